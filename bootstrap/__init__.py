@@ -1,0 +1,1 @@
+"""The `distro-bootstrap` command: flags and terminal output only."""

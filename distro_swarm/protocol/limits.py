@@ -1,0 +1,29 @@
+"""Format versions and size limits. Changing a version needs a migration and a new sample in the tests."""
+
+WIRE_VERSION = 1  # the messages on a link
+RECORD_VERSION = 1  # manifest, update, seal, checkpoint, contact and blob index
+HOME_VERSION = 1  # a home folder's layout and its log database
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+CHUNK_BYTES = 256 * KIB  # a fifth of a second on a 10 Mbit/s uplink, so gossip never queues long behind one
+PIECE_BYTES = 64 * KIB
+MAX_RECORD_BYTES = 8 * MIB
+MAX_FRAME_BYTES = MAX_RECORD_BYTES + KIB
+MAX_HELLO_BYTES = 8 * KIB
+MAX_BLOB_BYTES = 60 * GIB  # the most whose chunk hashes fit one record
+MAX_PAYLOAD_BYTES = 256 * MIB
+MAX_LIST_LENGTH = 65_536
+MAX_MAP_LENGTH = 1_024
+
+MAX_ROUNDS = 10**9
+MAX_STALENESS = 64
+MAX_UPDATES_PER_SEAL = 4_096
+MAX_IDS_PER_MESSAGE = 1_024
+MAX_SEALS_PER_MESSAGE = 64
+MAX_CONTACTS_PER_MESSAGE = 32
+MAX_ADDRESSES = 12
+MAX_ADDRESS_CHARS = 400
+MAX_NAME_CHARS = 64

@@ -1,0 +1,46 @@
+"""A run's manifest: everything that all its nodes must agree on. Its hash is the run id."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from .codec import Hash, Struct, record_tag
+from .identity import Signed
+from .limits import MAX_NAME_CHARS, MAX_PAYLOAD_BYTES, MAX_ROUNDS, MAX_STALENESS, MAX_UPDATES_PER_SEAL
+
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+
+
+class Rules(Struct, frozen=True):
+    """The ledger's parameters; docs/protocol.md explains each."""
+
+    rounds: Annotated[int, Meta(ge=1, le=MAX_ROUNDS)]
+    round_seconds: Seconds  # the longest a peer trains for one update
+    token_cap: Annotated[int, Meta(ge=1, le=2**40)]  # a peer stops early here; no update weighs more
+    grace_seconds: Seconds  # G: how long a round waits for stragglers
+    patience_seconds: Seconds  # T: how long without progress before a node is stranded, or finished
+    staleness: Annotated[int, Meta(ge=2, le=MAX_STALENESS)] = 16  # S, in rounds
+    checkpoint_every: Annotated[int, Meta(ge=1, le=10_000)] = 100  # C, in rounds
+    faults: Annotated[int, Meta(ge=0, le=255)] = 0  # f
+    min_peers: Annotated[int, Meta(ge=1, le=MAX_UPDATES_PER_SEAL)] = 1  # round 1 waits for this many
+    overlap: bool = True  # compute the next update while this one travels
+
+    def __post_init__(self) -> None:
+        if self.patience_seconds < self.round_seconds + 2 * self.grace_seconds:
+            raise ValueError("patience_seconds must be at least round_seconds + 2 * grace_seconds")
+
+
+class Manifest(Signed, frozen=True, tag=record_tag("manifest")):
+    """Signed by the run's key. The `task` and `optimizer` maps are checked by the layers that read them."""
+
+    name: Name
+    nonce: Hash  # two runs of one run file are different runs
+    rules: Rules
+    task: dict[str, Any]
+    optimizer: dict[str, Any]
+    parameters: Annotated[int, Meta(ge=1, le=2**40)]  # how many are trained
+    payload_bytes: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]  # the most an update may carry
+    weights: Hash  # blob: the trained parameters at round 0, as safetensors
+    assets: tuple[Hash, ...]  # blobs that every node holds: tokenizer, frozen weights, held-out data
+    shards: tuple[Hash, ...]  # blobs of training data, which peers fetch as they need them

@@ -1,0 +1,1 @@
+"""A node's home folder: identity, log, content-addressed blobs and checkpoints."""

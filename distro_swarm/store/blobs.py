@@ -1,0 +1,114 @@
+"""Content-addressed storage: one file for each chunk, checked against its name whenever it is read."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+from ..protocol.blob import BlobIndex
+from ..protocol.codec import digest
+from ..protocol.limits import CHUNK_BYTES
+from .files import write_atomically
+
+
+class BlobMissing(Exception):
+    """A blob is absent or damaged here, and could not be had from the swarm in time."""
+
+    def __init__(self, blob: bytes) -> None:
+        super().__init__(f"blob {blob.hex()[:12]} is missing or damaged")
+        self.blob = blob
+
+
+class BlobSource(Protocol):
+    """Where training gets its data: a `BlobStore`, or a running node that also asks the swarm."""
+
+    def has(self, blob: bytes) -> bool:
+        """Whether all of it is on this disk."""
+
+    def prefetch(self, blobs: Iterable[bytes]) -> None:
+        """Starts fetching these, in order, and returns at once."""
+
+    def stream(self, blob: bytes) -> Iterator[bytes]:
+        """Its chunks. A running node waits while a download makes progress, then raises `BlobMissing`."""
+
+    def read(self, blob: bytes) -> bytes:
+        """All of `stream`."""
+
+
+class BlobStore:
+    """Safe to share between threads. Chunks are not synced to disk: a torn one fails its hash."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _path(self, chunk: bytes) -> Path:
+        name = chunk.hex()
+        return self._folder / name[:2] / name[2:]
+
+    def put_chunk(self, data: bytes) -> bytes:
+        chunk = digest(data)
+        if self.chunk(chunk) is None:
+            path = self._path(chunk)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, data, sync=False)
+        return chunk
+
+    def has_chunk(self, chunk: bytes) -> bool:
+        return self._path(chunk).exists()
+
+    def chunk(self, chunk: bytes) -> bytes | None:
+        try:
+            data = self._path(chunk).read_bytes()
+        except FileNotFoundError:
+            return None
+        if digest(data) != chunk:
+            self.delete_chunk(chunk)  # so that it is fetched again
+            return None
+        return data
+
+    def delete_chunk(self, chunk: bytes) -> None:
+        self._path(chunk).unlink(missing_ok=True)
+
+    def all_chunks(self) -> Iterator[bytes]:
+        for path in self._folder.glob("??/" + "[0-9a-f]" * 62):
+            yield bytes.fromhex(path.parent.name + path.name)
+
+    def put(self, parts: bytes | Iterable[bytes | memoryview]) -> bytes:
+        """Stores the concatenation of `parts`, a chunk at a time, and returns the blob's name."""
+        hashes, size, pending = bytearray(), 0, bytearray()
+        for part in [parts] if isinstance(parts, bytes) else parts:
+            view = memoryview(part).cast("B") if len(part) else memoryview(b"")
+            size += len(view)
+            while view:
+                room = CHUNK_BYTES - len(pending)
+                pending += view[:room]
+                view = view[room:]
+                if len(pending) == CHUNK_BYTES:
+                    hashes += self.put_chunk(bytes(pending))
+                    pending.clear()
+        if pending:
+            hashes += self.put_chunk(bytes(pending))
+        return self.put_chunk(BlobIndex(size, bytes(hashes)).encode())
+
+    def index(self, blob: bytes) -> BlobIndex | None:
+        data = self.chunk(blob)
+        return None if data is None else BlobIndex.decode(data)
+
+    def has(self, blob: bytes) -> bool:
+        index = self.index(blob)
+        return index is not None and all(map(self.has_chunk, index.chunks))
+
+    def prefetch(self, blobs: Iterable[bytes]) -> None:
+        """A store on its own has nowhere to fetch from."""
+
+    def stream(self, blob: bytes) -> Iterator[bytes]:
+        index = self.index(blob)
+        if index is None:
+            raise BlobMissing(blob)
+        for chunk in index.chunks:
+            data = self.chunk(chunk)
+            if data is None:
+                raise BlobMissing(blob)
+            yield data
+
+    def read(self, blob: bytes) -> bytes:
+        return b"".join(self.stream(blob))

@@ -1,0 +1,1 @@
+"""The `distro-peer` command: flags and terminal output only."""
