@@ -1,0 +1,94 @@
+"""The optimizer settings that all peers of a run must agree on. Needs no torch."""
+
+from fractions import Fraction
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta
+
+from ..protocol.errors import FormatError, UserError, VersionError
+
+PAYLOAD_VERSION = 1  # covers the payload's bytes and the arithmetic that applies them
+MAX_WARMUP_ROUNDS = 2_000
+
+
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Make one with `pretraining` or `finetuning`."""
+
+    compression: Annotated[float, Meta(ge=8, le=1e6)]  # bf16 gradient bytes / payload bytes, at least
+    lr: Annotated[float, Meta(gt=0, le=1)]
+    weight_decay: Annotated[float, Meta(ge=0, le=1)]
+    whiten: bool
+    stateless: bool  # keep no momentum between rounds
+
+    @classmethod
+    def pretraining(
+        cls,
+        compression: float = 857,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        whiten: bool | None = None,
+        stateless: bool = False,
+    ) -> Self:
+        """For training from random weights. `None` takes the default."""
+        return cls._chosen(
+            compression=compression,
+            lr=4e-3 if lr is None else lr,
+            weight_decay=0.1 if weight_decay is None else weight_decay,
+            whiten=True if whiten is None else whiten,
+            stateless=stateless,
+        )
+
+    @classmethod
+    def finetuning(
+        cls,
+        compression: float = 10_000,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        whiten: bool | None = None,
+        stateless: bool = False,
+    ) -> Self:
+        """For adapting a trained model. `None` takes the default."""
+        return cls._chosen(
+            compression=compression,
+            lr=1e-3 if lr is None else lr,
+            weight_decay=0.0 if weight_decay is None else weight_decay,
+            whiten=False if whiten is None else whiten,
+            stateless=stateless,
+        )
+
+    @classmethod
+    def _chosen(cls, **settings: object) -> Self:
+        try:
+            return msgspec.convert(settings, cls)
+        except msgspec.ValidationError as error:
+            raise UserError(
+                f"An optimizer setting is not valid: {str(error).replace('$.', '')}.",
+                "Use a compression from 8 to 1,000,000, an lr above 0 and a weight_decay from 0, both up to 1.",
+            ) from None
+
+    def to_wire(self) -> dict[str, Any]:
+        return {"version": PAYLOAD_VERSION, **msgspec.structs.asdict(self)}
+
+    @classmethod
+    def from_wire(cls, wire: dict[str, Any]) -> Self:
+        """The recipe in an untrusted manifest. Raises `FormatError`."""
+        if not isinstance(wire, dict):
+            raise FormatError("the optimizer recipe is not a map")
+        settings = dict(wire)
+        version = settings.pop("version", None)
+        if type(version) is not int or version != PAYLOAD_VERSION:
+            raise VersionError("the optimizer recipe", version, PAYLOAD_VERSION)
+        try:
+            return msgspec.convert(settings, cls)
+        except msgspec.ValidationError as error:
+            raise FormatError(f"the optimizer recipe is not valid: {error!s:.200}") from None
+
+    def rate(self, round: int, rounds: int) -> float:
+        """The step size of a 1-based round. Rational arithmetic, rounded once, is the same everywhere."""
+        round = min(max(round, 1), rounds)
+        warmup = min(max(rounds // 20, 1), MAX_WARMUP_ROUNDS)
+        if round <= warmup:
+            return float(Fraction(self.lr) * Fraction(round, warmup))
+        left = Fraction(rounds - round, rounds - warmup)
+        return float(Fraction(self.lr) * (1 + 9 * left * left * (3 - 2 * left)) / 10)
