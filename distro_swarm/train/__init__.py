@@ -1,0 +1,1 @@
+"""Models, data and the local training loop. Nothing here touches the network."""

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distro_swarm.train.presets import PRESETS, LlamaShape
+from .presets import PRESETS, LlamaShape
 
 __all__ = ["PRESETS", "Llama", "LlamaShape"]
 

@@ -1,6 +1,6 @@
-"""Sizes of the built-in Llama. Free of torch, so that reading a run file is instant."""
+"""Sizes of the built-in models. Free of torch, so that reading a run file is instant."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -38,3 +38,24 @@ PRESETS = {
         layers=16, width=2048, feed_forward=8192, heads=8, vocabulary=32_000, context=2048
     ),
 }
+
+
+class UNetShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    image_size: Annotated[int, Meta(ge=4, le=1024)]
+    channels: Literal[1, 3]
+    layers: Annotated[int, Meta(ge=1, le=8)]  # residual blocks at each resolution
+    widths: Annotated[
+        tuple[Annotated[int, Meta(ge=8, le=4096, multiple_of=8)], ...], Meta(min_length=1, max_length=8)
+    ]
+
+    def __post_init__(self) -> None:
+        if self.image_size % (step := 2 ** (len(self.widths) - 1)):
+            raise ValueError(f"image_size ({self.image_size}) must be a multiple of {step}")
+
+
+UNET_PRESETS = {
+    "unet-tiny": UNetShape(image_size=16, channels=3, layers=1, widths=(32, 64)),
+    "unet-32": UNetShape(image_size=32, channels=3, layers=2, widths=(64, 128, 128)),
+    "unet-64": UNetShape(image_size=64, channels=3, layers=2, widths=(128, 256, 256, 512)),
+}
+PRESET_NAMES = (*PRESETS, *UNET_PRESETS)

@@ -1,0 +1,44 @@
+"""`distro-bootstrap init`: writes a run file."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from distro_swarm.console.text import printable
+from distro_swarm.train.presets import PRESET_NAMES
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "init", help="write a run file", description="Writes a short, commented run file."
+    )
+    parser.add_argument("run_file", type=Path, metavar="RUN.toml")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--preset", help=f"a built-in model: {', '.join(PRESET_NAMES)} (default: tiny)")
+    model.add_argument("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
+    model.add_argument("--task", metavar="NAME", help="your own installed task")
+    data = parser.add_mutually_exclusive_group()
+    data.add_argument(
+        "--data", type=Path, metavar="PATH", help="a file or folder (default: Python's library)"
+    )
+    data.add_argument("--dataset", metavar="NAME", help="a Hugging Face data set")
+    data.add_argument("--private", action="store_true", help="each peer trains on its own --data")
+    parser.add_argument("--rounds", type=int, metavar="N", help="how many optimizer steps the run takes")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from distro_swarm.train.runfile import write_run_file
+
+    write_run_file(
+        args.run_file,
+        preset=args.preset,
+        model=args.model,
+        task=args.task,
+        data=args.data,
+        dataset=args.dataset,
+        private=args.private,
+        rounds=args.rounds,
+    )
+    path = printable(shlex.quote(str(args.run_file)))
+    print(f"Wrote {path}. Start the run with:\n  distro-bootstrap host {path}")

@@ -1,0 +1,1 @@
+"""From the files that people have to hashed shards, and from shards to samples."""

@@ -1,0 +1,123 @@
+"""Which sample a peer trains on: a pure function of the run, the author, the slot and the sample's number.
+
+A small corpus is sampled uniformly. In a large one a peer reads through a few *lanes*, each of which stays
+on one shard for about an hour. A slot's first samples use the first lanes only, so a slow peer fetches a
+few shards an hour, and a fast one as many as it can use.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from ...protocol.errors import FormatError
+from ...store.blobs import BlobMissing, BlobSource
+from ..spec import Extent
+from .shards import Items, decode_shard
+
+SMALL_CORPUS_SHARDS = 16
+LANES_PER_GROUP = 8
+MAX_GROUPS = 16
+LANE_SECONDS = 3_600
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Draw:
+    run: bytes
+    author: bytes
+    slot: int
+
+    def number(self, purpose: str, *values: int) -> int:
+        """63 random bits, the same on every machine."""
+        seed = self.run + self.author + f"{purpose}{values}".encode()
+        return int.from_bytes(hashlib.sha256(seed).digest()[:8]) >> 1
+
+
+class Sampler(Generic[T]):
+    """`open_shard` checks a shard's items, raising `FormatError`, and returns what samples are cut from."""
+
+    def __init__(
+        self,
+        blobs: BlobSource,
+        shards: Sequence[bytes],
+        extent: Extent,
+        open_shard: Callable[[Items], T],
+        *,
+        sample_items: int,
+        round_seconds: float,
+    ) -> None:
+        self._blobs, self._shards, self._extent, self._open_shard = blobs, shards, extent, open_shard
+        group_samples = max(1, LANES_PER_GROUP * extent.per_shard // sample_items)
+        self._lane_slots = max(4, min(int(LANE_SECONDS / round_seconds), group_samples // LANES_PER_GROUP))
+        self._group_samples = max(1, group_samples // self._lane_slots)  # so a shard is read about once
+        self._groups = 1  # how many this peer has proved fast enough to reach
+        self._open: dict[bytes, T] = {}
+        self._unusable: dict[bytes, Exception] = {}
+        self._planned: Draw | None = None
+
+    def sample(self, draw: Draw, number: int) -> tuple[T, int]:
+        """A shard, and random bits that pick the sample within it."""
+        if draw != self._planned:
+            self._plan(draw)
+        bits = draw.number("sample", draw.slot, number)
+        if len(self._shards) <= SMALL_CORPUS_SHARDS:
+            shard = self._shard_at(draw.number("shard", draw.slot, number))
+        else:
+            group = number // self._group_samples % MAX_GROUPS
+            if group >= self._groups:
+                self._groups = group + 1
+                self._plan(draw)
+            lane = group * LANES_PER_GROUP + draw.number("lane", draw.slot, number) % LANES_PER_GROUP
+            shard = self._in_lane(draw, lane, draw.slot)
+        opened = self._load(shard)
+        return self._substitute(shard, bits) if opened is None else opened, bits
+
+    def _shard_at(self, bits: int) -> bytes:
+        return self._shards[bits % self._extent.items // self._extent.per_shard]
+
+    def _in_lane(self, draw: Draw, lane: int, slot: int) -> bytes:
+        stagger = lane % LANES_PER_GROUP * self._lane_slots // LANES_PER_GROUP  # one download at a time
+        return self._shard_at(draw.number("turn", lane, (slot + stagger) // self._lane_slots))
+
+    def _plan(self, draw: Draw) -> None:
+        self._planned = draw
+        wanted = dict.fromkeys(self._shards[:SMALL_CORPUS_SHARDS])
+        if len(self._shards) > SMALL_CORPUS_SHARDS:
+            lanes = range(self._groups * LANES_PER_GROUP)
+            soon = draw.slot + max(1, self._lane_slots // 4)
+            wanted = dict.fromkeys(
+                self._in_lane(draw, lane, slot) for slot in (draw.slot, soon) for lane in lanes
+            )
+        self._open = {shard: opened for shard, opened in self._open.items() if shard in wanted}
+        self._unusable = {shard: error for shard, error in self._unusable.items() if shard in wanted}
+        if absent := [shard for shard in wanted if shard not in self._open]:
+            self._blobs.prefetch(absent)
+
+    def _load(self, shard: bytes) -> T | None:
+        if shard not in self._open:
+            if isinstance(self._unusable.get(shard), FormatError):
+                return None
+            # After one fruitless wait, wait for nothing more while there is other data to train on.
+            waited = any(isinstance(error, BlobMissing) for error in self._unusable.values())
+            if waited and self._open and not self._blobs.has(shard):
+                self._unusable[shard] = BlobMissing(shard)
+                return None
+            try:
+                self._open[shard] = self._open_shard(decode_shard(self._blobs.stream(shard)))
+                self._unusable.pop(shard, None)
+            except (BlobMissing, FormatError) as error:
+                self._unusable[shard] = error.with_traceback(None)
+                return None
+        return self._open[shard]
+
+    def _substitute(self, missing: bytes, bits: int) -> T:
+        if not self._open:
+            start = bits % len(self._shards)
+            for shard in [*self._shards[start:], *self._shards[:start]]:
+                if self._blobs.has(shard) and self._load(shard) is not None:
+                    break
+            else:
+                raise self._unusable[missing]
+        return list(self._open.values())[(bits >> 40) % len(self._open)]

@@ -1,0 +1,25 @@
+"""Heavy dependencies are optional; a missing one gives its install line."""
+
+from importlib.util import find_spec
+
+from ..protocol.errors import UserError
+
+_EXTRAS = {
+    "transformers": "hf",
+    "tokenizers": "hf",
+    "peft": "hf",
+    "pyarrow": "data",
+    "zstandard": "data",
+    "datasets": "data",
+    "diffusers": "diffusion",
+    "PIL": "diffusion",
+    "lm_eval": "eval",
+}
+
+
+def require(module: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise UserError(
+            f"{purpose} needs the Python package {module}, which is not installed.",
+            f'In the distro-swarm checkout, run: pip install ".[{_EXTRAS[module]}]"',
+        )

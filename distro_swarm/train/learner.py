@@ -1,0 +1,140 @@
+"""A replica that also trains: samples in, one update out."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+from ..optim import NonFiniteGradient
+from ..protocol.errors import UserError
+from ..protocol.manifest import Manifest
+from ..store.blobs import BlobSource
+from .data.sampling import Draw
+from .device import is_out_of_memory, mixed_precision, release_memory
+from .output import new_folder
+from .parameters import trained
+from .replica import LocalUpdate, Replica
+from .tasks.catalog import open_objective
+from .tasks.language import LanguageObjective
+
+__all__ = ["Learner", "LocalUpdate"]
+
+MICRO_BATCHES_PER_ROUND = 8  # so a peer overruns the round's end by little
+# A CPU gains nothing from more, and its operating system kills where a GPU would raise.
+CPU_MICRO_BATCH_TOKENS = 2_048
+
+
+class Learner(Replica):
+    """Needs the manifest's assets on this disk. Call `load_weights` first."""
+
+    def __init__(
+        self, manifest: Manifest, blobs: BlobSource, device: torch.device, *, private_data: Path | None = None
+    ) -> None:
+        try:
+            self.objective = open_objective(manifest, blobs, device, private_data)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise _too_large(device) from None
+        super().__init__(manifest, blobs, trained(self.objective.model), device)
+        self.micro_batch = 1  # samples; follows this machine's speed
+        on_cpu = device.type == "cpu"
+        self._most = max(1, CPU_MICRO_BATCH_TOKENS // self.objective.sample_tokens) if on_cpu else 1 << 16
+
+    def compute(
+        self, author: bytes, slot: int, *, look_ahead: bool, should_stop: Callable[[], bool]
+    ) -> LocalUpdate:
+        """Trains until `should_stop()` or the token cap, for at least one micro-batch."""
+        draw = Draw(self.manifest.id, author, slot)
+        self.objective.model.train(self.objective.uses_train_mode)
+        while True:
+            try:
+                with self._looking_ahead(slot) if look_ahead else nullcontext():
+                    loss, tokens = self._accumulate(draw, should_stop)
+                if not math.isfinite(loss):
+                    raise NonFiniteGradient("the loss is NaN or infinite")
+                payload = self._compress_gradients(tokens)
+                return LocalUpdate(payload, min(tokens, self.manifest.rules.token_cap), loss / tokens)
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            finally:
+                self._drop_gradients()  # a failed backward pass leaves some of them half summed
+            self._shrink()
+
+    def _accumulate(self, draw: Draw, should_stop: Callable[[], bool]) -> tuple[float, int]:
+        """Leaves the summed gradient in the parameters. Returns the summed loss and the token count."""
+        objective, cap = self.objective, self.manifest.rules.token_cap
+        total, tokens, samples = 0.0, 0, 0
+        while True:
+            count = min(self.micro_batch, -(-(cap - tokens) // objective.sample_tokens))
+            batch = objective.batch(draw, range(samples, samples + count))
+            started = time.perf_counter()
+            with mixed_precision(self.device):
+                loss, scored = objective.loss(batch)
+            loss.backward()
+            total += loss.item()  # waits for the device, which the timing needs
+            self._fit_micro_batch(count, time.perf_counter() - started)
+            tokens, samples = tokens + scored, samples + count
+            if tokens >= cap or should_stop():
+                return total, tokens
+
+    def _fit_micro_batch(self, count: int, seconds: float) -> None:
+        affordable = int(
+            count * self.manifest.rules.round_seconds / MICRO_BATCHES_PER_ROUND / max(seconds, 1e-6)
+        )
+        if affordable < count or count == self.micro_batch:  # a quick remainder says nothing about a full one
+            self.micro_batch = max(1, min(affordable, 4 * count, self._most))
+        self.micro_batch = min(
+            self.micro_batch, -(-self.manifest.rules.token_cap // self.objective.sample_tokens)
+        )
+
+    def _shrink(self) -> None:
+        if self.micro_batch == 1:
+            raise _too_large(self.device)
+        self.micro_batch = self._most = self.micro_batch // 2
+        release_memory(self.device)
+
+    def held_out_loss(self) -> float | None:
+        """On a fixed part of the held-out data, small enough to measure during a run."""
+        size = sum(parameter.numel() for parameter in self.objective.model.parameters())
+        measured = self.evaluate(self.objective.quick_samples(size))
+        return None if measured is None else measured[0]
+
+    @torch.no_grad()
+    def evaluate(self, samples: int | None = None) -> tuple[float, int] | None:
+        """The mean loss on up to `samples` held-out samples, and its token count. None without any."""
+        self.objective.model.eval()
+        total, tokens = 0.0, 0
+        for batch in self.objective.held_out(samples):
+            with mixed_precision(self.device):
+                loss, scored = self.objective.loss(batch)
+            total, tokens = total + loss.item(), tokens + scored
+        return (total / tokens, tokens) if tokens else None
+
+    def export(self, folder: Path) -> None:
+        """Writes a folder that transformers or diffusers loads. It must be new or empty."""
+        self.objective.model.eval()
+        with new_folder(Path(folder)) as partial:
+            self.objective.export(partial)
+
+    def generate(
+        self, prompt: str, max_tokens: int, *, temperature: float = 0.8, seed: int = 0, chat: bool = False
+    ) -> str:
+        """What the model writes after `prompt`, or with `chat` its reply to it."""
+        if not isinstance(self.objective, LanguageObjective):
+            raise UserError(
+                "This run's model does not write text.", "Use `distro-peer export` to get the model."
+            )
+        self.objective.model.eval()
+        return self.objective.generate(prompt, max_tokens, temperature=temperature, seed=seed, chat=chat)
+
+
+def _too_large(device: torch.device) -> UserError:
+    return UserError(
+        f"{device} has too little free memory to train this model, even one sample at a time.",
+        "Close other programs that use it, or choose another --device.",
+    )

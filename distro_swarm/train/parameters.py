@@ -1,0 +1,28 @@
+"""Which of a model's tensors are trained, and which are fixed. A tied tensor appears once."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """Freezes the parameters that a pattern names. Returns the patterns that named none."""
+    unused = dict.fromkeys(patterns)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        for pattern in patterns:
+            if fnmatchcase(f".{name}.", f"*.{pattern}.*"):
+                parameter.requires_grad_(False)
+                unused.pop(pattern, None)
+    return list(unused)
+
+
+def trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def fixed(model: nn.Module) -> dict[str, Tensor]:
+    """Frozen parameters, and the buffers that belong in a saved model."""
+    tensors: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+    saved = model.state_dict(keep_vars=True)
+    return tensors | {name: buffer for name, buffer in model.named_buffers() if name in saved}

@@ -1,0 +1,178 @@
+"""Builds a run: a run file in, blobs and an unsigned manifest out."""
+
+import secrets
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from torch import nn
+
+from ..optim import Layout, Recipe
+from ..protocol.errors import FormatError, UserError
+from ..protocol.limits import GIB, MAX_BLOB_BYTES, MAX_PAYLOAD_BYTES, MIB
+from ..protocol.manifest import Manifest, Rules
+from ..store.blobs import BlobStore
+from .data.shards import encode_shard
+from .data.sources import Progress, Source, no_progress
+from .parameters import fixed, freeze, trained
+from .runfile import RunFile
+from .spec import AssetName, TaskSpec
+from .stdlib_text import stdlib_files
+from .tasks.catalog import draft_model
+from .tasks.objective import Draft, Encoder
+from .tensorfile import decode_tensors, encode_tensors
+
+# Adapters are already a small share of a model; at the usual ratio their update would be a few bytes.
+LORA_COMPRESSION = 100
+_WEIGHT_FILES = ("model.safetensors", "unet/diffusion_pytorch_model.safetensors")
+
+
+def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_progress) -> Manifest:
+    data = run_file.data
+    source = _training_source(run_file)
+    held_out = _files(run_file, data.held_out) if data.held_out else None
+    for given in filter(None, (source, held_out)):
+        given.files()  # a wrong path should not wait for a model's download
+    _check_size(getattr(run_file.shape, "parameters", 0))
+
+    progress("Building the model", 0, None)
+    draft = draft_model(run_file, source, progress)
+    if run_file.model.weights:
+        _load_earlier_weights(run_file, run_file.resolve(run_file.model.weights), draft.model)
+    for pattern in freeze(draft.model, run_file.model.freeze):
+        example = next(iter(dict(draft.model.named_parameters())))
+        raise run_file.error(
+            f"freeze names {pattern!r}, which the model lacks.", f"Its names look like {example}."
+        )
+    if not trained(draft.model):
+        raise run_file.error("every parameter is frozen.", "Shorten [model] freeze.")
+    recipe = _recipe(run_file, draft)
+    _layout(draft.model, recipe)  # refuses a ratio that cannot work before the data is read
+    rules = run_file.rules(
+        sum(parameter.numel() for parameter in draft.model.parameters()), draft.sample_tokens
+    )
+    progress("Building the model", 1, 1)
+
+    assets = {name: blobs.put(content) for name, content in draft.assets.items()}
+    sharded = None
+    if draft.encoder and held_out:
+        assets["held_out"] = blobs.put(_held_out_shard(held_out, draft.encoder))
+    if draft.encoder and source:
+        sharded = draft.encoder.write(source, blobs.put, progress, hold_out=held_out is None)
+        if sharded.held_out is not None:
+            assets["held_out"] = blobs.put(encode_shard(sharded.held_out))
+    spec = TaskSpec(
+        model=draft.spec,
+        assets=assets,
+        extent=sharded.extent if sharded else None,
+        private=data.private,
+        column=data.column if data.private else None,
+        token_type=data.token_type if data.private else None,
+        freeze=run_file.model.freeze,
+    )
+    progress("Storing the weights", 0, None)
+    manifest = assemble(
+        run_file.name, rules, spec, recipe, draft.model, blobs, sharded.shards if sharded else ()
+    )
+    progress("Storing the weights", 1, 1)
+    return manifest
+
+
+def assemble(
+    name: str,
+    rules: Rules,
+    spec: TaskSpec,
+    recipe: Recipe,
+    model: nn.Module,
+    blobs: BlobStore,
+    shards: tuple[bytes, ...] = (),
+) -> Manifest:
+    """Stores the model's weights, and names them with the rest in a manifest."""
+    layout = _layout(model, recipe)
+    assets: dict[AssetName, bytes] = dict(spec.assets)
+    if frozen := fixed(model):
+        assets["frozen"] = blobs.put(encode_tensors(frozen))
+    return Manifest(
+        name=name,
+        nonce=secrets.token_bytes(32),
+        rules=rules,
+        task=msgspec.structs.replace(spec, assets=assets).to_wire(),
+        optimizer=recipe.to_wire(),
+        parameters=layout.parameters,
+        payload_bytes=layout.payload_bytes,
+        weights=blobs.put(encode_tensors(trained(model), torch.float32)),
+        assets=tuple(assets.values()),
+        shards=shards,
+    )
+
+
+def _files(run_file: RunFile, paths: tuple[str, ...]) -> Source:
+    data = run_file.data
+    return Source(
+        tuple(map(run_file.resolve, paths)),
+        column=data.column,
+        encoding=data.encoding,
+        token_type=data.token_type,
+    )
+
+
+def _training_source(run_file: RunFile) -> Source | None:
+    data = run_file.data
+    if data.private or run_file.model.task:
+        return None
+    if data.dataset:
+        name = run_file.folder_or_name(data.dataset)
+        return Source(dataset=name, subset=data.subset, split=data.split, column=data.column)
+    return _files(run_file, data.path) if data.path else Source(tuple(stdlib_files()))
+
+
+def _held_out_shard(source: Source, encoder: Encoder) -> bytes:
+    """The first shard's worth."""
+    parts, size = [], 0
+    for _, items in encoder.pieces(source, no_progress):
+        parts.append(items)
+        if (size := size + len(items)) >= encoder.per_shard:
+            break
+    if not size:
+        raise UserError(f"The held-out data in {source} is empty.", "Fill it, or remove [data] held_out.")
+    return encode_shard(np.concatenate(parts)[: encoder.per_shard])
+
+
+def _recipe(run_file: RunFile, draft: Draft) -> Recipe:
+    chosen = msgspec.to_builtins(run_file.optimizer)
+    if run_file.model.lora_rank:
+        chosen.setdefault("compression", LORA_COMPRESSION)
+    return Recipe.finetuning(**chosen) if draft.pretrained else Recipe.pretraining(**chosen)
+
+
+def _layout(model: nn.Module, recipe: Recipe) -> Layout:
+    layout = Layout({name: tuple(parameter.shape) for name, parameter in trained(model).items()}, recipe)
+    _check_size(layout.parameters)
+    if layout.payload_bytes > MAX_PAYLOAD_BYTES:
+        raise UserError(f"An update would be over {MAX_PAYLOAD_BYTES // MIB} MiB.", "Raise the compression.")
+    return layout
+
+
+def _check_size(parameters: int) -> None:
+    if 4 * parameters > MAX_BLOB_BYTES - MIB:
+        raise UserError(
+            f"{parameters:,} parameters are over the limit of {MAX_BLOB_BYTES // GIB} GiB of weights.",
+            "Train a smaller model, freeze part of it, or use LoRA.",
+        )
+
+
+def _load_earlier_weights(run_file: RunFile, path: Path, model: nn.Module) -> None:
+    candidates = [path / name for name in _WEIGHT_FILES] if path.is_dir() else [path]
+    found = next(filter(Path.is_file, candidates), None)
+    if found is None:
+        raise run_file.error(
+            f"there are no weights at {path}.", "Name a folder that `distro-peer export` wrote."
+        )
+    try:
+        with found.open("rb") as file:
+            decode_tensors(iter(lambda: file.read(MIB), b""), {**trained(model), **fixed(model)})
+    except (OSError, FormatError) as error:
+        raise run_file.error(
+            f"{found} does not fit this model: {error}.", "Use the [model] settings of the run that wrote it."
+        ) from None

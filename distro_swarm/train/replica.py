@@ -1,0 +1,142 @@
+"""One peer's copy of the agreed weights, with its private momentum."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..optim import Compressor, Contribution, Layout, Recipe, apply_round, checksum
+from ..protocol.codec import digest
+from ..protocol.errors import FormatError
+from ..protocol.limits import MIB
+from ..protocol.manifest import Manifest
+from ..store.blobs import BlobSource, BlobStore
+from ..store.files import replacing
+from .tensorfile import decode_tensors, encode_tensors
+
+MOMENTUM_TAG = b"distro-momentum/1"
+
+
+class LocalUpdate(NamedTuple):
+    payload: bytes
+    tokens: int
+    loss: float
+
+
+class Replica:
+    """The weights change only through `load_weights`, `apply` and `restore`. Not for several threads."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        blobs: BlobSource,
+        parameters: Mapping[str, nn.Parameter],
+        device: torch.device,
+    ) -> None:
+        self.manifest = manifest
+        self.device = device
+        self.parameters = parameters
+        self.weights: dict[str, Tensor] = {name: parameter.data for name, parameter in parameters.items()}
+        self._blobs = blobs
+        self._recipe = Recipe.from_wire(manifest.optimizer)
+        self._layout = Layout(
+            {name: tuple(weight.shape) for name, weight in self.weights.items()}, self._recipe
+        )
+        if (self._layout.parameters, self._layout.payload_bytes) != (
+            manifest.parameters,
+            manifest.payload_bytes,
+        ):
+            raise FormatError(
+                f"the manifest declares {manifest.parameters:,} parameters and updates of "
+                f"{manifest.payload_bytes:,} bytes, but its model has {self._layout.parameters:,} "
+                f"and {self._layout.payload_bytes:,}"
+            )
+        self._made_compressor: Compressor | None = None
+        self._ahead: dict[str, Tensor] = {}
+
+    @property
+    def _compressor(self) -> Compressor:
+        """Made on first use: exporting and verifying need no momentum."""
+        if self._made_compressor is None:
+            self._made_compressor = Compressor(self._layout, self.device)
+        return self._made_compressor
+
+    def load_weights(self, blob: bytes) -> None:
+        """After `BlobMissing` or `FormatError` the weights may be half written: load others."""
+        decode_tensors(self._blobs.stream(blob), self.weights)
+
+    def save_weights(self, store: BlobStore) -> bytes:
+        return store.put(encode_tensors(self.weights))
+
+    def checksum(self) -> bytes:
+        return checksum(self.weights)
+
+    def apply(self, round: int, contributions: Sequence[Contribution]) -> None:
+        apply_round(self._layout, self.weights, contributions, self._rate(round))
+
+    def snapshot(self) -> object:
+        return {name: weight.to("cpu", copy=True) for name, weight in self.weights.items()}
+
+    def restore(self, snapshot: object) -> None:
+        for name, saved in cast(dict[str, Tensor], snapshot).items():
+            self.weights[name].copy_(saved)
+
+    def put_back(self, payload: bytes) -> None:
+        self._compressor.put_back(payload)
+
+    def save_momentum(self, path: Path) -> None:
+        state = self._compressor.state_dict()
+        with replacing(path) as file:
+            file.write(self._momentum_stamp(state))
+            file.writelines(encode_tensors(state))
+
+    def load_momentum(self, path: Path) -> None:
+        """A file that is missing, damaged or from another run leaves the momentum as it is."""
+        state = {
+            name: torch.empty_like(value, device="cpu")
+            for name, value in self._compressor.state_dict().items()
+        }
+        try:
+            with path.open("rb") as file:
+                stamp = file.read(32)
+                decode_tensors(iter(lambda: file.read(MIB), b""), state)
+        except (OSError, FormatError):
+            return
+        if stamp == self._momentum_stamp(state):
+            self._compressor.load_state_dict(state)
+
+    def _momentum_stamp(self, state: Mapping[str, Tensor]) -> bytes:
+        return digest(MOMENTUM_TAG + self.manifest.id + b"".join(map(digest, encode_tensors(state))))
+
+    def _rate(self, round: int) -> float:
+        return self._recipe.rate(round, self.manifest.rules.rounds)
+
+    @contextmanager
+    def _looking_ahead(self, slot: int) -> Iterator[None]:
+        """Points the model at a guess of the weights after the round that is still travelling."""
+        if not self._ahead:
+            self._ahead = {name: torch.empty_like(weight) for name, weight in self.weights.items()}
+        self._compressor.look_ahead(self.weights, self._ahead, self._rate(slot - 1))
+        try:
+            for name, parameter in self.parameters.items():
+                parameter.data = self._ahead[name]
+            yield
+        finally:
+            for name, parameter in self.parameters.items():
+                parameter.data = self.weights[name]
+
+    def _compress_gradients(self, divisor: float) -> bytes:
+        gradients = {
+            name: torch.zeros_like(parameter)
+            if parameter.grad is None
+            else parameter.grad.to_dense().div_(divisor)
+            for name, parameter in self.parameters.items()
+        }
+        return self._compressor.compress(gradients)
+
+    def _drop_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None

@@ -1,0 +1,103 @@
+"""The built-in Llama as a task. With the byte vocabulary it needs no Hugging Face library."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from ...protocol.limits import MIB
+from ..data.reading import read_records
+from ..data.records import Conversation, Document
+from ..data.sources import Progress, Source, no_progress
+from ..data.tokenizer import Tokenizer
+from ..llama import NORM_EPSILON, ROPE_BASE, Llama
+from ..presets import BYTE_VOCABULARY, LlamaShape
+from ..runfile import RunFile
+from ..spec import LlamaSpec
+from ..tensorfile import encode_tensors
+from .hub import load_tokenizer
+from .language import LanguageObjective, text_encoder
+from .objective import Draft, Opening
+
+VOCABULARY_SAMPLE_CHARS = 32 * MIB
+
+
+def draft_llama(run_file: RunFile, shape: LlamaShape, source: Source | None, progress: Progress) -> Draft:
+    tokenizer = _choose_tokenizer(run_file, shape, source, progress)
+    if tokenizer.size > shape.vocabulary:
+        raise run_file.error(
+            f"the tokenizer has {tokenizer.size:,} tokens, and the model {shape.vocabulary:,}.",
+            f"Set [model] vocabulary = {tokenizer.size}.",
+        )
+    encoder = text_encoder(tokenizer, shape.vocabulary, shape.context)
+    return Draft(LlamaSpec(shape), Llama(shape), {"tokenizer": tokenizer.to_bytes()}, encoder, shape.context)
+
+
+def _choose_tokenizer(
+    run_file: RunFile, shape: LlamaShape, source: Source | None, progress: Progress
+) -> Tokenizer:
+    if run_file.model.tokenizer:
+        return load_tokenizer(run_file.folder_or_name(run_file.model.tokenizer))
+    if shape.vocabulary <= BYTE_VOCABULARY:
+        return Tokenizer()
+    if run_file.model.weights:
+        weights = run_file.resolve(run_file.model.weights)
+        return load_tokenizer(str(weights.parent if weights.is_file() else weights))
+    needed = run_file.error(
+        "this model's tokenizer is learned from the run's text, and the run has none to read.",
+        "Name one as [model] tokenizer, or set vocabulary = 256 to train on bytes.",
+    )
+    if source is None or not any(_sample_text(source, no_progress)):
+        raise needed
+    return Tokenizer.learned_from(list(_sample_text(source, progress)), shape.vocabulary)
+
+
+def _sample_text(source: Source, progress: Progress) -> Iterator[str]:
+    size = 0
+    for record in read_records(source, no_progress):
+        if isinstance(record, Conversation):
+            record = Document(record.place, [message["content"] for message in record.messages])
+        for text in record.pieces if isinstance(record, Document) else ():
+            yield text
+            progress("Learning a vocabulary", size := size + len(text), None)
+            if size >= VOCABULARY_SAMPLE_CHARS:
+                return
+
+
+class LlamaObjective(LanguageObjective):
+    def __init__(self, spec: LlamaSpec, opening: Opening) -> None:
+        self._shape = shape = spec.shape
+        opening.check_size(shape.parameters)
+        tokenizer = Tokenizer.from_bytes(opening.asset("tokenizer"))
+        corpus = opening.corpus(text_encoder(tokenizer, shape.vocabulary, shape.context))
+        super().__init__(Llama(shape), tokenizer, shape.vocabulary, shape.context, corpus)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.model(tokens)
+        return logits
+
+    def export(self, folder: Path) -> None:
+        shape = self._shape
+        config = {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "dtype": "float32",
+            "vocab_size": shape.vocabulary,
+            "hidden_size": shape.width,
+            "intermediate_size": shape.feed_forward,
+            "num_hidden_layers": shape.layers,
+            "num_attention_heads": shape.heads,
+            "num_key_value_heads": shape.heads,
+            "max_position_embeddings": shape.context,
+            "hidden_act": "silu",
+            "rms_norm_eps": NORM_EPSILON,
+            "rope_theta": ROPE_BASE,
+            "tie_word_embeddings": False,
+            "bos_token_id": self.tokenizer.start,
+            "eos_token_id": self.tokenizer.end,
+        }
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+        with (folder / "model.safetensors").open("wb") as file:
+            file.writelines(encode_tensors(self.model.state_dict()))
+        self.tokenizer.save(folder, shape.context)

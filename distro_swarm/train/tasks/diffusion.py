@@ -1,0 +1,139 @@
+"""Denoising diffusion on pictures, with a diffusers UNet."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...protocol.errors import FormatError
+from ...protocol.limits import MIB
+from ..data.images import read_images
+from ..data.sampling import Draw
+from ..data.shards import Items
+from ..extras import require
+from ..presets import UNetShape
+from ..spec import UNetSpec
+from .objective import Corpus, Draft, Encoder, Objective, Opening, Samples, spread
+
+NOISE_LEVELS = 1_000
+SAMPLING_STEPS = 50
+EVALUATION_BATCH = 16
+GRID_SIDE = 4
+
+
+class NoisyBatch(NamedTuple):
+    images: Tensor  # (samples, channels, size, size) in [-1, 1]
+    noise: Tensor  # likewise
+    levels: Tensor  # (samples,)
+
+
+def _unet(shape: UNetShape) -> Any:
+    require("diffusers", "A diffusion run")
+    from diffusers import UNet2DModel
+
+    return UNet2DModel(
+        sample_size=shape.image_size,
+        in_channels=shape.channels,
+        out_channels=shape.channels,
+        layers_per_block=shape.layers,
+        block_out_channels=shape.widths,
+        down_block_types=("DownBlock2D",) * len(shape.widths),
+        up_block_types=("UpBlock2D",) * len(shape.widths),
+        norm_num_groups=8,
+        attention_head_dim=None,  # one head, in the middle block only
+    )
+
+
+def _encoder(shape: UNetShape) -> Encoder:
+    per_shard = max(1, 2 * MIB // (shape.image_size**2 * shape.channels))
+    return Encoder(partial(read_images, shape=shape), per_shard, fewest=1)
+
+
+def draft_unet(shape: UNetShape) -> Draft:
+    return Draft(UNetSpec(shape), _unet(shape), {}, _encoder(shape))
+
+
+class DiffusionObjective(Objective):
+    """A token is one picture."""
+
+    model: Any
+
+    def __init__(self, spec: UNetSpec, opening: Opening) -> None:
+        self._shape = spec.shape
+        with torch.device("meta"):
+            opening.check_size(sum(parameter.numel() for parameter in _unet(spec.shape).parameters()))
+        self.model = _unet(spec.shape)
+        from diffusers import DDIMScheduler
+
+        # Predicting velocity keeps the noisiest steps useful, so pictures take shape early in a run.
+        self._scheduler = DDIMScheduler(
+            NOISE_LEVELS,
+            beta_schedule="squaredcos_cap_v2",
+            prediction_type="v_prediction",
+            timestep_spacing="trailing",
+        )
+        corpus: Corpus = opening.corpus(_encoder(spec.shape))
+        self._samples = Samples(corpus, self._checked, 1)
+        self._held_out = None if corpus.held_out is None else self._checked(corpus.held_out)
+
+    def _checked(self, items: Items) -> Items:
+        size = self._shape.image_size
+        if items.dtype != np.uint8 or items.shape[1:] != (size, size, self._shape.channels):
+            raise FormatError("a shard does not hold this model's pictures")
+        return items
+
+    def batch(self, draw: Draw, numbers: range) -> NoisyBatch:
+        pictures = [shard[bits % len(shard)] for shard, bits in self._samples.pick(draw, numbers)]
+        return _noisy(pictures, [draw.number("noise", draw.slot, number) for number in numbers])
+
+    def loss(self, batch: NoisyBatch) -> tuple[Tensor, int]:
+        images, noise, levels = (part.to(self.device) for part in batch)
+        guess = self.model(self._scheduler.add_noise(images, noise, levels), levels).sample
+        return F.mse_loss(guess.float(), self._scheduler.get_velocity(images, noise, levels)) * len(
+            images
+        ), len(images)
+
+    def held_out(self, samples: int | None) -> Iterator[NoisyBatch]:
+        if (pictures := self._held_out) is not None:
+            for indices in spread(len(pictures), samples, EVALUATION_BATCH):
+                yield _noisy([pictures[index] for index in indices], indices)
+
+    def quick_samples(self, parameters: int) -> int:
+        return max(EVALUATION_BATCH, 2**15 // self._shape.image_size**2)
+
+    def _pipeline(self) -> Any:
+        from diffusers import DDIMPipeline
+
+        pipeline = DDIMPipeline(self.model, self._scheduler)
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def draw_pictures(self, path: Path, seed: int = 0, side: int = GRID_SIDE) -> None:
+        """Writes a PNG grid of new pictures, enlarged if they are too small to see."""
+        from diffusers.utils import make_image_grid
+        from PIL import Image
+
+        generator = torch.Generator().manual_seed(seed)
+        pictures = self._pipeline()(
+            side * side, generator=generator, num_inference_steps=SAMPLING_STEPS
+        ).images
+        grid = make_image_grid(pictures, side, side)
+        scale = max(1, 128 // self._shape.image_size)
+        grid.resize((grid.width * scale, grid.height * scale), Image.Resampling.NEAREST).save(path, "PNG")
+
+    def export(self, folder: Path) -> None:
+        self._pipeline().save_pretrained(folder)
+        self.draw_pictures(folder / "samples.png")
+
+
+def _noisy(pictures: Sequence[Items], seeds: Sequence[int]) -> NoisyBatch:
+    images = torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
+    generators = [np.random.default_rng(seed) for seed in seeds]
+    noise = np.stack([generator.standard_normal(images.shape[1:], np.float32) for generator in generators])
+    levels = [int(generator.integers(NOISE_LEVELS)) for generator in generators]
+    return NoisyBatch(images, torch.from_numpy(noise), torch.tensor(levels))

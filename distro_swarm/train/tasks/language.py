@@ -1,0 +1,153 @@
+"""Next-token prediction, on plain text or on the replies in conversations."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...protocol.errors import FormatError, UserError
+from ..data.reading import read_records
+from ..data.sampling import Draw
+from ..data.shards import NOT_SCORED, SHARD_TOKENS, STARTS_CONVERSATION, TOKEN_BITS, Items
+from ..data.tokenizer import Tokenizer
+from ..data.tokens import tokenize
+from .objective import Corpus, Encoder, Objective, Samples, spread
+
+IGNORED = -100
+EVALUATION_BATCH_TOKENS = 1_024
+TOP_K = 40
+
+
+def text_encoder(tokenizer: Tokenizer, vocabulary: int, context: int) -> Encoder:
+    return Encoder(
+        lambda source, progress: tokenize(read_records(source, progress), tokenizer, vocabulary, context),
+        per_shard=SHARD_TOKENS,
+        fewest=context + 1,
+    )
+
+
+class TokenBatch(NamedTuple):
+    inputs: Tensor  # (samples, length), padded on the right, where causal attention never looks
+    targets: Tensor  # (samples, length), IGNORED where not scored
+    scored: int
+
+
+class TokenShard:
+    """A sample is a window of text that starts anywhere, or one whole conversation."""
+
+    def __init__(self, items: Items, vocabulary: int, context: int) -> None:
+        wide = items.dtype == np.uint32
+        if (
+            items.ndim != 1
+            or items.itemsize > 4
+            or (items & TOKEN_BITS if wide else items).max() >= vocabulary
+        ):
+            raise FormatError("a shard does not hold this model's tokens")
+        self._items, self._context = items, context
+        self._spans: Items | None = None  # (conversations, from and to)
+        if wide and items.max() > TOKEN_BITS:
+            starts = np.flatnonzero(items & STARTS_CONVERSATION)
+            ends = np.minimum(np.append(starts[1:], len(items)), starts + context + 1)
+            scored_before = np.append(0, np.cumsum(items & NOT_SCORED == 0))
+            self._spans = np.stack([starts, ends], 1)[scored_before[ends] > scored_before[starts + 1]]
+
+    def check_trainable(self) -> "TokenShard":
+        if not len(self):
+            raise FormatError("a shard holds no whole sample")
+        return self
+
+    def __len__(self) -> int:
+        """How many samples cover it once."""
+        return -(-(len(self._items) - 1) // self._context) if self._spans is None else len(self._spans)
+
+    def __getitem__(self, index: int) -> Items:
+        if self._spans is None:
+            return self._items[index * self._context : (index + 1) * self._context + 1]
+        return self._items[slice(*self._spans[index])]
+
+    def random(self, bits: int) -> Items:
+        if self._spans is not None:
+            return self[bits % len(self)]
+        start = bits % max(1, len(self._items) - self._context)
+        return self._items[start : start + self._context + 1]
+
+
+class LanguageObjective(Objective):
+    uses_train_mode = False  # dropout would add noise to gradients that are about to be reduced to signs
+
+    def __init__(
+        self, model: nn.Module, tokenizer: Tokenizer, vocabulary: int, context: int, corpus: Corpus
+    ) -> None:
+        if max(tokenizer.size - 1, tokenizer.end, tokenizer.start or 0) >= vocabulary:
+            raise FormatError("the run's tokenizer has more tokens than its model")
+        self.model, self.tokenizer, self.sample_tokens = model, tokenizer, context
+        self._samples = Samples(
+            corpus, lambda items: TokenShard(items, vocabulary, context).check_trainable(), context
+        )
+        self._held_out = None if corpus.held_out is None else TokenShard(corpus.held_out, vocabulary, context)
+
+    @abstractmethod
+    def logits(self, tokens: Tensor) -> Tensor:
+        """(samples, length) -> (samples, length, vocabulary)"""
+
+    def batch(self, draw: Draw, numbers: range) -> TokenBatch:
+        return self._stack([shard.random(bits) for shard, bits in self._samples.pick(draw, numbers)])
+
+    def _stack(self, rows: Sequence[Items]) -> TokenBatch:
+        flagged = np.full((len(rows), max(map(len, rows))), NOT_SCORED, np.int64)
+        for index, row in enumerate(rows):
+            flagged[index, : len(row)] = row
+        tokens = flagged & TOKEN_BITS
+        targets = np.where(flagged & NOT_SCORED, IGNORED, tokens)[:, 1:]
+        return TokenBatch(
+            torch.from_numpy(tokens[:, :-1]), torch.from_numpy(targets), int((targets != IGNORED).sum())
+        )
+
+    def loss(self, batch: TokenBatch) -> tuple[Tensor, int]:
+        logits = self.logits(batch.inputs.to(self.device)).flatten(0, 1).float()
+        targets = batch.targets.to(self.device).flatten()
+        return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum"), batch.scored
+
+    def held_out(self, samples: int | None) -> Iterator[TokenBatch]:
+        if shard := self._held_out:
+            for indices in spread(len(shard), samples, max(1, EVALUATION_BATCH_TOKENS // self.sample_tokens)):
+                yield self._stack([shard[index] for index in indices])
+
+    def quick_samples(self, parameters: int) -> int:
+        tokens = min(max(int(1e10 / parameters), 2_048), 16_384)
+        return max(2, tokens // self.sample_tokens)
+
+    def generate(self, prompt: str, max_tokens: int, *, temperature: float, seed: int, chat: bool) -> str:
+        tokenizer = self.tokenizer
+        if chat:
+            prompt = tokenizer.render_chat([{"role": "user", "content": prompt}], invite_reply=True)
+        try:
+            tokens = tokenizer.encode([prompt])[0].tolist()
+        except (UnicodeEncodeError, TypeError):
+            raise UserError(
+                "The prompt is not valid text.", "Set the terminal's encoding to UTF-8."
+            ) from None
+        if tokenizer.start is not None and not chat:
+            tokens.insert(0, tokenizer.start)
+        tokens = tokens or [tokenizer.end]
+        known = len(tokenizer.decode(tokens))  # decoding the new tokens alone could drop a leading space
+        generator = torch.Generator().manual_seed(seed)
+        memory: dict[str, object] = {}
+        with torch.no_grad():
+            for _ in range(max_tokens):
+                logits = self.next_logits(tokens, memory)[: tokenizer.size].float().cpu()
+                best = logits.topk(min(TOP_K, len(logits)) if temperature > 0 else 1)
+                odds = ((best.values - best.values[0]) / max(temperature, 1e-6)).softmax(0)
+                token = int(best.indices[torch.multinomial(odds, 1, generator=generator)])
+                if token == tokenizer.end:
+                    break
+                tokens.append(token)
+        return tokenizer.decode(tokens)[known:]
+
+    def next_logits(self, tokens: list[int], memory: dict[str, object]) -> Tensor:
+        """`memory` lasts for one generation, during which `tokens` grows by one each call."""
+        return self.logits(torch.tensor([tokens[-self.sample_tokens :]], device=self.device))[0, -1]

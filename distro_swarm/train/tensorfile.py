@@ -1,0 +1,133 @@
+"""Safetensors as a stream, so that saving or loading a model never needs a second copy of it.
+
+The safetensors library works only on whole files or buffers, and does not promise identical bytes.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+import torch
+from torch import Tensor
+
+from ..protocol.errors import FormatError
+from ..protocol.limits import MIB
+
+MAX_HEADER_BYTES = 16 * MIB
+_STRIP = 1 << 20  # elements moved at a time
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def encode_tensors(tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> Iterator[bytes]:
+    """A safetensors file in pieces. Equal tensors give equal bytes."""
+    # Widest first keeps every tensor aligned.
+    names = sorted(tensors, key=lambda name: (-(dtype or tensors[name].dtype).itemsize, name))
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in names:
+        stored = dtype or tensors[name].dtype
+        end = offset + tensors[name].numel() * stored.itemsize
+        header[name] = {
+            "dtype": _DTYPE_NAMES[stored],
+            "shape": list(tensors[name].shape),
+            "data_offsets": [offset, end],
+        }
+        offset = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        flat = tensors[name].detach().reshape(-1)
+        for start in range(0, len(flat), _STRIP):
+            strip = flat[start : start + _STRIP].to("cpu", dtype or flat.dtype)
+            yield strip.view(torch.uint8).numpy().tobytes()
+
+
+class _Reader:
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self._pieces = iter(pieces)
+        self._rest = memoryview(b"")
+
+    def take(self, size: int) -> bytearray:
+        taken = bytearray()
+        while len(taken) < size:
+            if self.at_end():
+                raise FormatError("the tensor file is cut short")
+            wanted = size - len(taken)
+            taken += self._rest[:wanted]
+            self._rest = self._rest[wanted:]
+        return taken
+
+    def at_end(self) -> bool:
+        while not self._rest:
+            if (piece := next(self._pieces, None)) is None:
+                return True
+            self._rest = memoryview(piece)
+        return False
+
+
+def _entries(reader: _Reader) -> list[tuple[str, _Entry]]:
+    size = int.from_bytes(reader.take(8), "little")
+    if size > MAX_HEADER_BYTES:
+        raise FormatError("the tensor file's header is too large")
+    try:
+        header = msgspec.json.decode(reader.take(size), type=dict[str, msgspec.Raw])
+        header.pop("__metadata__", None)
+        entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"the tensor file's header is not valid: {error!s:.200}") from None
+    return sorted(entries.items(), key=lambda item: item[1].data_offsets)
+
+
+@torch.no_grad()
+def decode_tensors(pieces: Iterable[bytes], into: Mapping[str, Tensor]) -> None:
+    """Fills `into` from a safetensors stream that must hold exactly those names and shapes.
+
+    Nothing is written unless the header fits. Raises `FormatError`.
+    """
+    reader = _Reader(pieces)
+    entries = _entries(reader)
+    for name in sorted({name for name, _ in entries} ^ set(into)):
+        raise FormatError(f"the {'file' if name in into else 'model'} has no tensor {name!r:.200}")
+    offset = 0
+    for name, entry in entries:
+        if entry.shape != tuple(into[name].shape):
+            raise FormatError(
+                f"{name} has shape {entry.shape!s:.60} in the file and {tuple(into[name].shape)} in the model"
+            )
+        if entry.dtype not in _DTYPES:
+            raise FormatError(f"{name} has the unknown type {entry.dtype!r:.20}")
+        end = offset + math.prod(entry.shape) * _DTYPES[entry.dtype].itemsize
+        if entry.data_offsets != (offset, end):
+            raise FormatError(f"{name} is misplaced in the tensor file")
+        offset = end
+    for name, entry in entries:
+        dtype, target = _DTYPES[entry.dtype], into[name]
+        filled = target.contiguous()
+        flat = filled.view(-1)
+        for start in range(0, len(flat), _STRIP):
+            strip = flat[start : start + _STRIP]
+            strip.copy_(torch.frombuffer(reader.take(len(strip) * dtype.itemsize), dtype=dtype))
+        if filled is not target:
+            target.copy_(filled)
+    if not reader.at_end():
+        raise FormatError("the tensor file has bytes left over")
