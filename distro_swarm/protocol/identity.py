@@ -1,6 +1,6 @@
 """Ed25519 identities. One key signs a node's records and secures its libp2p connections."""
 
-from functools import cached_property
+from functools import lru_cache
 from typing import Annotated, Self, TypeVar
 
 import base58
@@ -41,7 +41,7 @@ class Signed(Record, frozen=True, kw_only=True):
     def signed_bytes(self) -> bytes:
         return pack(msgspec.structs.replace(self, signature=b""))
 
-    @cached_property
+    @property
     def is_authentic(self) -> bool:
         return _verify(self.author, self.signature, self.signed_bytes())
 
@@ -49,6 +49,7 @@ class Signed(Record, frozen=True, kw_only=True):
 S = TypeVar("S", bound=Signed)
 
 
+@lru_cache(maxsize=256)  # several neighbours often send the same record
 def _verify(key: bytes, signature: bytes, message: bytes) -> bool:
     try:
         Ed25519PublicKey.from_public_bytes(key).verify(signature, message)

@@ -30,7 +30,7 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, sync: bool =
         file.write(data)
 
 
-def remove_partial_files(folder: Path) -> None:
+def remove_partial_files(folder: Path, pattern: str) -> None:
     """Clears what a killed process left. Call it only while holding the folder's lock."""
-    for path in folder.rglob(f"*{_PARTIAL}"):
+    for path in folder.glob(pattern + _PARTIAL):
         path.unlink(missing_ok=True)

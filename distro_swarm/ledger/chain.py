@@ -1,0 +1,129 @@
+"""Chains of seals: what makes one valid, and which of two is better."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from ..protocol.errors import FormatError
+from ..protocol.manifest import Manifest, Rules
+from ..protocol.records import Checkpoint, PastSeal, Seal, Totals, Update
+
+
+class Obstacle(Enum):
+    """Why an update cannot go into the next seal."""
+
+    EARLY = "its round has not come yet"
+    REPEAT = "its author already has an update for that round"
+    ORPHANED = "the round it was computed on is not in this chain"
+    STALE = "it is older than the staleness limit"
+    MISPLACED = "its slot does not follow from its base"
+
+
+@dataclass(eq=False)
+class Block:
+    """A seal in its place in a chain. One known only from a checkpoint has no `seal` or `updates`."""
+
+    id: bytes
+    round: int
+    parent: Block | None
+    totals: Totals
+    claims: frozenset[tuple[bytes, int]]
+    seal: Seal | None = None
+    updates: tuple[Update, ...] = ()
+    origin: Checkpoint | None = None  # set on the block that a checkpoint stands for
+
+    @cached_property
+    def rank(self) -> tuple[int, int, bytes]:
+        """A total order that depends on the chain alone; higher is better."""
+        return self.totals.weight, self.totals.updates, self.id
+
+    def ancestry(self, count: int) -> Iterator[Block]:
+        """Up to `count` blocks: this one, its parent, and so on."""
+        block: Block | None = self
+        while block is not None and count > 0:
+            yield block
+            block, count = block.parent, count - 1
+
+    def forget_beyond(self, count: int) -> None:
+        *_, oldest = self.ancestry(count)
+        oldest.parent = None
+
+    def is_full(self, rules: Rules) -> bool:
+        """Whether more authors were on time than can be faulty. A trusted checkpoint counts as full."""
+        return self.origin is not None or sum(slot == self.round for _, slot in self.claims) > rules.faults
+
+    def base_round(self, update: Update) -> int:
+        """The round that one of this block's updates was computed on."""
+        return next(old.round for old in self.ancestry(self.round + 1) if old.id == update.base)
+
+    def checkpoint(self, run: bytes, rules: Rules, weights: bytes) -> Checkpoint:
+        recent = [PastSeal(old.id, tuple(sorted(old.claims))) for old in self.ancestry(rules.staleness)]
+        return Checkpoint(run, self.round, self.totals, weights, tuple(reversed(recent)))
+
+
+def genesis(manifest: Manifest) -> Checkpoint:
+    return Checkpoint(manifest.id, 0, Totals(), manifest.weights, (PastSeal(manifest.id, ()),))
+
+
+def block_at(checkpoint: Checkpoint) -> Block:
+    block = None
+    for round_, past in enumerate(checkpoint.recent, checkpoint.round + 1 - len(checkpoint.recent)):
+        block = Block(past.id, round_, block, checkpoint.totals, frozenset(past.claims))
+    assert block is not None
+    block.origin = checkpoint
+    return block
+
+
+def obstacle(update: Update, parent: Block, rules: Rules) -> Obstacle | None:
+    """What keeps `update` out of a seal on `parent`, if anything does."""
+    slot = update.slot
+    if slot > parent.round + 2:
+        return Obstacle.EARLY
+    for old in parent.ancestry(rules.staleness):
+        if old.id == update.base:
+            if not 1 <= slot - old.round <= 1 + rules.overlap:
+                return Obstacle.MISPLACED
+            return Obstacle.EARLY if slot > parent.round + 1 else None
+        if update.claim in old.claims:
+            return Obstacle.REPEAT
+        if old.round <= slot - 2:
+            return Obstacle.ORPHANED
+    return Obstacle.STALE
+
+
+def extend(parent: Block, seal: Seal, updates: Sequence[Update], rules: Rules) -> Block:
+    """The block that `seal` makes on `parent`, or a `FormatError` that says why it is invalid."""
+    if seal.parent != parent.id or seal.updates != tuple(update.id for update in updates):
+        raise FormatError("the seal does not match its parent or its updates")
+    if parent.round >= rules.rounds:
+        raise FormatError("the seal comes after the last round")
+    claims = frozenset(update.claim for update in updates)
+    if len(claims) != len(updates):
+        raise FormatError(f"the seal holds an update that is invalid: {Obstacle.REPEAT.value}")
+    for update in updates:
+        if problem := obstacle(update, parent, rules):
+            raise FormatError(f"the seal holds an update that is invalid: {problem.value}")
+    authors = len({update.author for update in updates})
+    totals = Totals(
+        parent.totals.weight + max(0, authors - rules.faults),
+        parent.totals.updates + len(updates),
+        min(parent.totals.tokens + sum(counted_tokens(update, rules) for update in updates), 2**62),
+    )
+    return Block(seal.id, parent.round + 1, parent, totals, claims, seal, tuple(updates))
+
+
+def counted_tokens(update: Update, rules: Rules) -> int:
+    return min(update.tokens, rules.token_cap)
+
+
+def check_update(update: Update, manifest: Manifest) -> None:
+    """The checks that need no chain."""
+    if update.run != manifest.id:
+        raise FormatError("the update belongs to another run")
+    if update.size > manifest.payload_bytes:
+        raise FormatError("the update's payload is larger than the run allows")
+    if not update.is_authentic:
+        raise FormatError("the update's signature is wrong")

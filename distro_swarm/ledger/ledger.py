@@ -1,0 +1,176 @@
+"""One node's view of the agreement: when to adopt a chain, when to seal, and when the run is over."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from ..protocol.codec import digest
+from ..protocol.identity import Identity
+from ..protocol.limits import MAX_UPDATES_PER_SEAL
+from ..protocol.manifest import Manifest
+from ..protocol.records import Checkpoint, Seal, Update
+from .chain import Block, block_at, extend, obstacle
+from .pool import Pool
+from .tree import Switch, Tree
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A better chain that this node will not take, because it leaves out these updates."""
+
+    tip: Block
+    omitted: list[Update]
+
+
+class Ledger:
+    """Feed it what arrives, then call `decide`; call it again by `seal_time`. Times are monotonic."""
+
+    def __init__(self, manifest: Manifest, identity: Identity, chain: Iterable[Block], now: float) -> None:
+        self.rules = manifest.rules
+        self._run = manifest.id
+        self._identity = identity
+        self.tree = Tree(self.rules, chain)
+        self.pool = Pool(self.rules, self.head)
+        for block in self.head.ancestry(self.rules.staleness):
+            for update in block.updates:
+                self.pool.updates[update.id], self.pool.since[update.id] = update, now
+        self._best_weight = self.head.totals.weight
+        self._gained_at = self.head_since = now
+        self._contenders: list[Block] = []  # those that beat the head
+        self._refused: set[Block] = set()
+        self._spread_at: dict[bytes, float] = {}  # own updates: when a neighbour first had each
+        self._expected = self._regulars()
+
+    @property
+    def head(self) -> Block:
+        return self.tree.head
+
+    def hold(self, update: Update, now: float) -> None:
+        if update.author == self._identity.key:
+            self._spread_at.setdefault(update.id, math.inf)
+        self.pool.add(update, now)
+
+    def note_spread(self, update: bytes, now: float) -> None:
+        """A neighbour has this update. Until then, nobody can be blamed for leaving one's own out."""
+        if update in self._spread_at:
+            self._spread_at[update] = min(self._spread_at[update], now)
+
+    def add_seal(self, seal: Seal, seen: float, now: float) -> Block:
+        """Its parent must be known and its updates held. Raises `FormatError` if it is invalid."""
+        updates = [self.pool.updates[id_] for id_ in seal.updates]
+        return self._add(extend(self.tree.blocks[seal.parent], seal, updates, self.rules), seen, now)
+
+    def add_checkpoint(self, checkpoint: Checkpoint, now: float) -> Block:
+        return self._add(block_at(checkpoint), now, now)
+
+    def _add(self, new: Block, seen: float, now: float) -> Block:
+        block = self.tree.add(new, seen)
+        if block.totals.weight > self._best_weight:
+            self._best_weight, self._gained_at = block.totals.weight, now
+        if block is new and block.rank > self.head.rank:
+            self._contenders.append(block)
+        return block
+
+    def is_stranded(self, now: float) -> bool:
+        return now - self._gained_at >= self.rules.patience_seconds
+
+    def is_finished(self, now: float) -> bool:
+        return (
+            self.head.round == self.rules.rounds
+            and now - self.head_since >= self.rules.patience_seconds
+            and not self._contenders
+        )
+
+    def decide(self, now: float, *, may_seal: bool) -> list[Switch | Refusal]:
+        """Adopts the best acceptable chain, or else seals if it is time. Call again after a `Switch`."""
+        decisions: list[Switch | Refusal] = []
+        for tip in sorted(self._contenders, key=lambda block: block.rank, reverse=True):
+            if self.is_stranded(now):
+                return [*decisions, self._switch(tip, "stranded", now)]
+            if tip in self._refused or not tip.is_full(self.rules):
+                continue
+            if not (omitted := self._omitted_by(tip)):
+                return [*decisions, self._switch(tip, "better chain", now)]
+            self._refused.add(tip)
+            decisions.append(Refusal(tip, omitted))
+        if may_seal and now >= self.seal_time(now):
+            decisions.append(self._switch(self._seal(now), "sealed here", now))
+        return decisions
+
+    def _omitted_by(self, tip: Block) -> list[Update]:
+        if tip.origin is not None or tip.parent is None or len(tip.updates) == MAX_UPDATES_PER_SEAL:
+            return []
+        # Judged at the moment the seal was first seen, so that a slow download cannot turn against it.
+        held_before = self.tree.branches[tip] - 2 * self.rules.grace_seconds
+        start, _ = self.tree.path_to(tip)
+        undone = [update for block in self.tree.above(start) for update in block.updates]
+        return [
+            update
+            for update in (*self.pool.pending.values(), *undone)
+            if update.claim not in tip.claims
+            and self._spread_at.get(update.id, self.pool.since.get(update.id, math.inf)) < held_before
+            and obstacle(update, tip.parent, self.rules) is None
+        ]
+
+    def _switch(self, tip: Block, reason: str, now: float) -> Switch:
+        switch = self.tree.switch(tip, reason, now)
+        self.pool.follow(switch, tip, now)
+        self.head_since = now
+        self._expected = self._regulars()
+        self._drop_dead_contenders()
+        return switch
+
+    def _drop_dead_contenders(self) -> None:
+        self._contenders = [
+            block for block in self._contenders if block.rank > self.head.rank and block in self.tree.branches
+        ]
+        self._refused.intersection_update(self._contenders)
+
+    def _regulars(self) -> set[bytes]:
+        """Authors worth waiting for: those who made the head on time or one round late."""
+        return {author for author, slot in self.head.claims if slot >= self.head.round - 1}
+
+    def closing_since(self, slot: int, now: float) -> float:
+        """When enough updates for `slot` had arrived to seal it, or infinity."""
+        needed = 1 if self.is_stranded(now) else self.rules.faults + 1
+        if self.head.round == 0:
+            needed = max(needed, self.rules.min_peers)
+        return next(islice(self.pool.arrivals.get(slot, {}).values(), needed - 1, None), math.inf)
+
+    def seal_time(self, now: float) -> float:
+        slot = self.head.round + 1
+        due = self.closing_since(slot, now) + self.rules.grace_seconds
+        if due == math.inf or slot > self.rules.rounds:
+            return math.inf
+        arrivals = self.pool.arrivals[slot]
+        if self._expected and self._expected <= arrivals.keys():
+            due = min(due, max(arrivals[author] for author in self._expected))
+        due = max(due, self.head_since)
+        if now < due:
+            return due  # the turn is worked out only when it matters: it costs a hash for each author
+        return due + self.rules.grace_seconds / 4 * math.log2(1 + self._turn(arrivals, slot))
+
+    def _turn(self, authors: Collection[bytes], slot: int) -> int:
+        """Nodes seal in an order drawn afresh each round, so that usually only the first has to."""
+        if self._identity.key not in authors:
+            return len(authors)
+        salt = self._run + slot.to_bytes(8, "big")
+        mine = digest(salt + self._identity.key)
+        return sum(digest(salt + author) < mine for author in authors)
+
+    def _seal(self, now: float) -> Block:
+        newest_first = sorted(self.pool.includable.values(), key=lambda update: (-update.slot, update.id))
+        ids = tuple(sorted(update.id for update in newest_first[:MAX_UPDATES_PER_SEAL]))
+        return self.add_seal(self._identity.sign(Seal(self.head.id, ids)), now, now)
+
+    def prune(
+        self, now: float, *, floor: int, last_slot: int, cursors: Sequence[Block], awaited: Iterable[bytes]
+    ) -> list[bytes]:
+        """Bounds memory, sparing what downloads build on. Returns the updates that were dropped unused."""
+        self.tree.prune(floor=floor, seen_before=now - 2 * self.rules.patience_seconds, pinned=cursors)
+        self._drop_dead_contenders()
+        pinned = {*awaited, *(update.id for block in self.tree.branches for update in block.updates)}
+        dropped = self.pool.prune(last_slot, pinned)
+        self._spread_at = {id_: at for id_, at in self._spread_at.items() if id_ in self.pool.updates}
+        return dropped

@@ -1,0 +1,83 @@
+"""What the log's authors say about weights: which checkpoints to believe, and whether to doubt one's own."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ..protocol.manifest import Rules
+from ..protocol.records import Checkpoint, Update
+from .chain import Block
+
+
+@dataclass
+class Named:
+    """A checkpoint and the updates that name it, one for each author."""
+
+    round: int
+    id: bytes
+    witnesses: dict[bytes, Update] = field(default_factory=dict)
+
+
+def trusted_checkpoints(
+    blocks: Iterable[Block], rules: Rules, me: bytes = b"", mine: Mapping[int, bytes] | None = None
+) -> list[Named]:
+    """Checkpoints that more than f others name in `blocks`: clear winners, newest first, then ties.
+
+    This node's own checkpoints (`mine`, by round) count as one vote, so one faulty peer cannot outvote it.
+    """
+    rounds: dict[int, dict[bytes, Named]] = defaultdict(dict)
+    for block in blocks:
+        for update in block.updates:
+            if update.author != me:
+                base = block.base_round(update)
+                at = base - base % rules.checkpoint_every
+                if update.checkpoint not in rounds[at]:
+                    rounds[at][update.checkpoint] = Named(at, update.checkpoint)
+                rounds[at][update.checkpoint].witnesses.setdefault(update.author, update)
+    clear: list[Named] = []
+    tied: list[Named] = []
+    for at, names in sorted(rounds.items(), reverse=True):
+        if own := (mine or {}).get(at):
+            names.setdefault(own, Named(at, own))
+        votes = sorted(((len(one.witnesses) + (id_ == own), id_) for id_, one in names.items()), reverse=True)
+        if votes[0][0] > rules.faults:
+            is_tie = len(votes) > 1 and votes[1][0] == votes[0][0]
+            (tied if is_tie else clear).append(names[votes[0][1]])
+    return clear + tied
+
+
+def is_witnessed(checkpoint: Checkpoint, witnesses: Iterable[Update], rules: Rules) -> bool:
+    """The updates must already have been checked."""
+    return len({update.author for update in witnesses if update.checkpoint == checkpoint.id}) > rules.faults
+
+
+class Comparison:
+    """Compares this replica's checksums with those that others' updates carry."""
+
+    def __init__(self, rules: Rules, me: bytes) -> None:
+        self._rules = rules
+        self._me = me
+        self._states: dict[bytes, tuple[int, bytes]] = {}  # by seal: its round and this replica's checksum
+        self._verdicts: dict[bytes, tuple[int, bool]] = {}  # by author: as of which round, whether it agreed
+        self._deaf_until = -1
+
+    def record(self, block: Block, state: bytes) -> None:
+        for update in block.updates:
+            at, own = self._states.get(update.base, (-1, b""))
+            if update.author != self._me and at > self._deaf_until:
+                self._verdicts[update.author] = at, update.state == own
+        self._states[block.id] = block.round, state
+        oldest = block.round - self._rules.staleness
+        self._states = {seal: entry for seal, entry in self._states.items() if entry[0] >= oldest}
+        self._verdicts = {author: entry for author, entry in self._verdicts.items() if entry[0] >= oldest}
+
+    @property
+    def is_outvoted(self) -> bool:
+        """A tie counts: of two peers that disagree, both rebuild, and only the faulty one changes."""
+        against = sum(not agreed for _, agreed in self._verdicts.values())
+        return against > max(self._rules.faults, len(self._verdicts) - against)
+
+    def restart(self, deaf_until: int) -> None:
+        """Ignores checksums up to that round: their authors may be repairing too."""
+        self._verdicts.clear()
+        self._deaf_until = deaf_until

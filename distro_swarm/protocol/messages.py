@@ -1,0 +1,126 @@
+"""What neighbours say to each other on a link; docs/protocol.md describes the exchanges."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from .codec import Count, Hash, Struct, conform, parse, record_tag
+from .errors import FormatError, VersionError
+from .identity import Signed
+from .limits import (
+    MAX_ADDRESS_CHARS,
+    MAX_ADDRESSES,
+    MAX_CONTACTS_PER_MESSAGE,
+    MAX_IDS_PER_MESSAGE,
+    MAX_SEALS_PER_MESSAGE,
+    WIRE_VERSION,
+)
+from .manifest import Name
+from .records import Checkpoint, Round, Seal, Update
+
+Ids = Annotated[tuple[Hash, ...], Meta(max_length=MAX_IDS_PER_MESSAGE)]
+
+
+class Contact(Signed, frozen=True, tag=record_tag("contact")):
+    """Where a node can be dialled. A higher `sequence` replaces a lower one, so no clock is needed."""
+
+    run: Hash
+    sequence: Count
+    name: Name
+    role: Literal["trainer", "bootstrap"]
+    addresses: Annotated[
+        tuple[Annotated[str, Meta(max_length=MAX_ADDRESS_CHARS)], ...], Meta(max_length=MAX_ADDRESSES)
+    ]
+
+
+class Hello(Struct, frozen=True, tag="hello"):
+    """Each side's first message. In every version it starts `["hello", version`."""
+
+    version: int
+    run: Hash | None  # None asks for the manifest, after which the link closes
+
+
+class Head(Struct, frozen=True, tag="head"):
+    """The sender's best chain. Sent on every change, and as a heartbeat."""
+
+    tip: Hash
+    round: Round
+    weight: Count
+    updates: Count
+
+    @property
+    def rank(self) -> tuple[int, int, bytes]:
+        return self.weight, self.updates, self.tip
+
+
+class Have(Struct, frozen=True, tag="have"):
+    """The sender holds these updates and their payloads."""
+
+    ids: Ids
+
+
+class Want(Struct, frozen=True, tag="want"):
+    """Asks for things by hash; each gets one `Data` or `Missing`. Parts of a blob yield to all else."""
+
+    ids: Ids
+    blob: Hash | None = None
+
+
+class Data(Struct, frozen=True, tag="data"):
+    body: bytes
+    payload: bytes = b""  # with an update of one piece, saving a round trip
+
+
+class Missing(Struct, frozen=True, tag="missing"):
+    id: Hash
+
+
+class GetSeals(Struct, frozen=True, tag="get-seals"):
+    """Asks for the seals that follow the first of `known` that is on the receiver's chain."""
+
+    known: Annotated[tuple[Hash, ...], Meta(max_length=64)]
+
+
+class Seals(Struct, frozen=True, tag="seals"):
+    seals: Annotated[tuple[Seal, ...], Meta(max_length=MAX_SEALS_PER_MESSAGE)]
+
+
+class GetCheckpoint(Struct, frozen=True, tag="get-checkpoint"):
+    pass
+
+
+class Offer(Struct, frozen=True, tag="offer"):
+    """A checkpoint on the sender's chain, with updates that name it."""
+
+    checkpoint: Checkpoint
+    witnesses: Annotated[tuple[Update, ...], Meta(max_length=256)]
+
+
+class Contacts(Struct, frozen=True, tag="contacts"):
+    contacts: Annotated[tuple[Contact, ...], Meta(max_length=MAX_CONTACTS_PER_MESSAGE)]
+
+
+Message = Head | Have | Want | Data | Missing | GetSeals | Seals | GetCheckpoint | Offer | Contacts
+_KINDS = {kind.__struct_config__.tag: kind for kind in Message.__args__}
+
+
+def _tagged(data: bytes) -> list[object]:
+    plain = parse(data)
+    if not (isinstance(plain, list) and plain and isinstance(plain[0], str)):
+        raise FormatError("not a message")
+    return plain
+
+
+def decode_message(data: bytes) -> Message:
+    plain = _tagged(data)
+    if plain[0] not in _KINDS:
+        raise FormatError(f"unknown message {plain[0]!r:.40}")
+    message: Message = conform(plain, _KINDS[plain[0]], data)
+    return message
+
+
+def decode_hello(data: bytes) -> Hello:
+    plain = _tagged(data)
+    if plain[0] == "hello" and len(plain) > 1 and plain[1] != WIRE_VERSION:
+        raise VersionError("its protocol", plain[1], WIRE_VERSION)
+    return conform(plain, Hello, data)

@@ -1,0 +1,92 @@
+"""The records that make up a run's log."""
+
+import math
+from functools import cached_property
+from typing import Annotated
+
+from msgspec import Meta
+
+from .codec import Count, Hash, Key, Record, Struct, digest, pack, record_tag
+from .identity import Signed
+from .limits import MAX_PAYLOAD_BYTES, MAX_ROUNDS, MAX_STALENESS, MAX_UPDATES_PER_SEAL, PIECE_BYTES
+
+Round = Annotated[int, Meta(ge=0, le=MAX_ROUNDS)]
+
+
+def split_payload(payload: bytes) -> list[bytes]:
+    return [payload[start : start + PIECE_BYTES] for start in range(0, len(payload), PIECE_BYTES)]
+
+
+def piece_hashes(payload: bytes) -> tuple[bytes, ...]:
+    return tuple(map(digest, split_payload(payload)))
+
+
+class Update(Signed, frozen=True, tag=record_tag("update")):
+    """One peer's work for one round. The payload travels beside it, in pieces named here."""
+
+    run: Hash
+    base: Hash  # the seal whose weights it was computed on
+    slot: Round  # the round it is meant for: the base's + 1, or + 2 when overlapping
+    tokens: Annotated[int, Meta(ge=1, le=2**48)]
+    loss: float
+    state: Hash  # checksum of the author's weights at the base
+    checkpoint: Hash  # the author's newest checkpoint at or before the base
+    size: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]
+    pieces: tuple[Hash, ...]
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.loss):
+            raise ValueError("the loss is not finite")
+        if len(self.pieces) != -(-self.size // PIECE_BYTES):
+            raise ValueError("the piece count does not fit the size")
+
+    @cached_property
+    def claim(self) -> tuple[bytes, int]:
+        """A chain holds at most one update for each claim."""
+        return self.author, self.slot
+
+    def carries(self, payload: bytes) -> bool:
+        return len(payload) == self.size and piece_hashes(payload) == self.pieces
+
+
+class Seal(Signed, frozen=True, tag=record_tag("seal")):
+    """The updates that make up one round. Round 1's parent is the run id."""
+
+    parent: Hash
+    updates: Annotated[tuple[Hash, ...], Meta(min_length=1, max_length=MAX_UPDATES_PER_SEAL)]
+
+    def __post_init__(self) -> None:
+        if list(self.updates) != sorted(set(self.updates)):
+            raise ValueError("the update ids are not sorted and distinct")
+
+    @cached_property
+    def id(self) -> bytes:
+        """Leaves the signer out, so that equal seals are one seal."""
+        return digest(pack([self.__struct_config__.tag, self.parent, self.updates]))
+
+
+class Totals(Struct, frozen=True):
+    """Sums over a chain. Chains are ordered by weight, then updates; tokens are self-reported."""
+
+    weight: Count = 0
+    updates: Count = 0
+    tokens: Count = 0
+
+
+class PastSeal(Struct, frozen=True):
+    id: Hash
+    claims: Annotated[tuple[tuple[Key, Round], ...], Meta(max_length=MAX_UPDATES_PER_SEAL)]
+
+
+class Checkpoint(Record, frozen=True, tag=record_tag("checkpoint")):
+    """All it takes to follow a chain from one seal on. Every healthy replica writes the same bytes."""
+
+    run: Hash
+    round: Round
+    totals: Totals
+    weights: Hash  # blob
+    recent: Annotated[tuple[PastSeal, ...], Meta(min_length=1, max_length=MAX_STALENESS)]  # oldest first
+
+    @property
+    def seal(self) -> bytes:
+        return self.recent[-1].id

@@ -1,0 +1,82 @@
+"""What a running node tells its user. `--json` prints each as one object, named by its `event` field."""
+
+import msgspec
+
+
+class Report(msgspec.Struct, frozen=True, tag_field="event"):
+    pass
+
+
+class Listening(Report, frozen=True, tag="listening"):
+    address: str  # the best of `addresses` to give to others
+    peer_id: str
+    dashboard: str | None
+    addresses: list[str]
+
+
+class Joined(Report, frozen=True, tag="joined"):
+    run: str
+    name: str
+    rounds: int
+    parameters: int
+    payload_bytes: int
+
+
+class RoundDone(Report, frozen=True, tag="round"):
+    round: int
+    seal: str
+    state: str | None  # checksum of this node's own weights; a bootstrap has none
+    loss: float  # the contributors' self-reported training loss, weighted by tokens
+    contributors: list[str]
+    tokens: int  # in the whole chain
+    updates: int  # likewise
+    sent: int = 0  # bytes since the start, on all links
+    received: int = 0
+
+
+class Reorg(Report, frozen=True, tag="reorg"):
+    """The rounds after `round` are undone, and will be reported again."""
+
+    round: int
+
+
+class Finished(Report, frozen=True, tag="finished"):
+    round: int
+    state: str | None
+
+
+class HeldOut(Report, frozen=True, tag="held_out"):
+    round: int
+    loss: float
+
+
+class Published(Report, frozen=True, tag="published"):
+    update: str
+    slot: int
+    tokens: int
+    bytes: int
+
+
+class Landed(Report, frozen=True, tag="landed"):
+    update: str
+    round: int
+
+
+class Lost(Report, frozen=True, tag="lost"):
+    update: str
+    reason: str
+
+
+class Neighbours(Report, frozen=True, tag="neighbours"):
+    peers: list[str]
+
+
+class Progress(Report, frozen=True, tag="progress"):
+    label: str
+    done: int
+    total: int | None
+
+
+class Notice(Report, frozen=True, tag="notice"):
+    kind: str  # stable, for programs
+    message: str

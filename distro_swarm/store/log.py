@@ -1,0 +1,228 @@
+"""The log: the head chain's seals, updates and payloads, and the checkpoints on it, in one SQLite file."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..ledger.chain import Block, block_at
+from ..ledger.tree import Switch, window
+from ..protocol.errors import FormatError, VersionError
+from ..protocol.limits import HOME_VERSION, MAX_SEALS_PER_MESSAGE, MAX_UPDATES_PER_SEAL
+from ..protocol.manifest import Rules
+from ..protocol.records import Checkpoint, Seal, Totals, Update, split_payload
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+CREATE TABLE seals (
+    round INTEGER PRIMARY KEY, id BLOB NOT NULL UNIQUE, body BLOB NOT NULL,
+    weight INTEGER NOT NULL, updates INTEGER NOT NULL, tokens INTEGER NOT NULL);
+-- round is NULL until the update is in the head chain
+CREATE TABLE updates (id BLOB PRIMARY KEY, round INTEGER, body BLOB NOT NULL);
+CREATE INDEX updates_by_round ON updates (round);
+CREATE TABLE pieces (
+    owner BLOB NOT NULL REFERENCES updates ON DELETE CASCADE, position INTEGER NOT NULL,
+    hash BLOB NOT NULL, body BLOB NOT NULL, PRIMARY KEY (owner, position));
+CREATE INDEX pieces_by_hash ON pieces (hash);
+CREATE TABLE checkpoints (id BLOB PRIMARY KEY, round INTEGER NOT NULL, body BLOB NOT NULL, whole INTEGER NOT NULL);
+PRAGMA user_version = {HOME_VERSION};
+COMMIT;
+"""
+
+
+@dataclass(frozen=True)
+class Kept:
+    checkpoint: Checkpoint
+    whole: bool  # its weights are all on this disk
+
+
+class Log:
+    """Every change is one transaction, so a crash leaves a valid chain. For use from one thread."""
+
+    def __init__(self, path: Path | str) -> None:
+        self._db = sqlite3.connect(path, isolation_level=None)
+        version = self._one("PRAGMA user_version")
+        if version not in (0, HOME_VERSION):
+            raise VersionError("the log", version, HOME_VERSION)
+        self._db.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
+            "PRAGMA journal_size_limit = 16777216;"
+        )
+        if version == 0:
+            self._db.executescript(_SCHEMA)
+        body = self.fact("root")
+        self._root = Checkpoint.decode(body) if body else None
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _one(self, query: str, *arguments: object) -> object:
+        row = self._db.execute(query, arguments).fetchone()
+        return row[0] if row else None
+
+    def _bytes(self, query: str, *arguments: object) -> bytes | None:
+        value = self._one(query, *arguments)
+        return value if isinstance(value, bytes) else None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Also gives a reader one consistent view while a node writes."""
+        self._db.execute("BEGIN")
+        with self._db:
+            yield
+
+    def fact(self, name: str) -> bytes | None:
+        return self._bytes("SELECT value FROM facts WHERE name = ?", name)
+
+    def set_fact(self, name: str, value: bytes) -> None:
+        self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, value))
+
+    @property
+    def root(self) -> Checkpoint:
+        """Where the log starts; it holds the seals after this."""
+        assert self._root is not None, "the log has not been started"
+        return self._root
+
+    def start(self, genesis: Checkpoint) -> None:
+        if self._root is None:
+            self._set_root(genesis)
+
+    def _set_root(self, root: Checkpoint) -> None:
+        self.set_fact("root", root.encode())
+        self._root = root
+
+    @property
+    def last_round(self) -> int:
+        last = self._one("SELECT max(round) FROM seals")
+        return last if isinstance(last, int) else self.root.round
+
+    @property
+    def size(self) -> int:
+        used: int = self._db.execute(
+            "SELECT (page_count - freelist_count) * page_size"
+            " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        ).fetchone()[0]
+        return used
+
+    def round_of(self, seal: bytes) -> int | None:
+        if seal == self.root.seal:
+            return self.root.round
+        found = self._one("SELECT round FROM seals WHERE id = ?", seal)
+        return found if isinstance(found, int) else None
+
+    def put_update(self, update: Update, payload: bytes) -> None:
+        with self.transaction():
+            added = self._db.execute(
+                "INSERT OR IGNORE INTO updates VALUES (?, NULL, ?)", (update.id, update.encode())
+            ).rowcount
+            if added:
+                pieces = enumerate(zip(update.pieces, split_payload(payload), strict=True))
+                self._db.executemany(
+                    "INSERT INTO pieces VALUES (?, ?, ?, ?)", [(update.id, at, *piece) for at, piece in pieces]
+                )
+
+    def discard_pending(self, ids: Iterable[bytes]) -> None:
+        with self.transaction():
+            self._db.executemany("DELETE FROM updates WHERE id = ? AND round IS NULL", [(id_,) for id_ in ids])
+
+    def pending(self) -> list[Update]:
+        return [Update.decode(body) for (body,) in self._db.execute("SELECT body FROM updates WHERE round IS NULL")]
+
+    def update_bytes(self, id_: bytes) -> bytes | None:
+        return self._bytes("SELECT body FROM updates WHERE id = ?", id_)
+
+    def piece(self, hash_: bytes) -> bytes | None:
+        return self._bytes("SELECT body FROM pieces WHERE hash = ?", hash_)
+
+    def sole_piece(self, update: bytes) -> bytes:
+        """The payload, if it is one piece."""
+        query = "SELECT body FROM pieces WHERE owner = ?1 AND (SELECT count(*) FROM pieces WHERE owner = ?1) = 1"
+        return self._bytes(query, update) or b""
+
+    def payload(self, update: Update) -> bytes:
+        rows = self._db.execute("SELECT body FROM pieces WHERE owner = ? ORDER BY position", (update.id,))
+        payload = b"".join(body for (body,) in rows)
+        if not update.carries(payload):
+            raise FormatError(f"the payload of update {update.id.hex()[:12]} is damaged")
+        return payload
+
+    def read(self, round_: int) -> tuple[Seal, list[Update]]:
+        body = self._bytes("SELECT body FROM seals WHERE round = ?", round_)
+        if body is None:
+            raise FormatError(f"round {round_} is missing")
+        rows = self._db.execute("SELECT body FROM updates WHERE round = ? ORDER BY id", (round_,))
+        return Seal.decode(body), [Update.decode(update) for (update,) in rows]
+
+    def seals_after(self, round_: int) -> list[Seal]:
+        """As many as fit one message."""
+        seals, ids = [], 0
+        query = "SELECT body FROM seals WHERE round > ? ORDER BY round LIMIT ?"
+        for (body,) in self._db.execute(query, (round_, MAX_SEALS_PER_MESSAGE)).fetchall():
+            seals.append(Seal.decode(body))
+            ids += len(seals[-1].updates)
+            if ids >= MAX_UPDATES_PER_SEAL:
+                break
+        return seals
+
+    def recent_chain(self, rules: Rules) -> list[Block]:
+        """The blocks that a ledger starts from, oldest first."""
+        after = max(self.root.round, self.last_round - window(rules) - rules.staleness)
+        chain = [block_at(self.root)] if after == self.root.round else []
+        query = "SELECT round, weight, updates, tokens FROM seals WHERE round > ? ORDER BY round"
+        for round_, *totals in self._db.execute(query, (after,)).fetchall():
+            seal, updates = self.read(round_)
+            claims = frozenset(update.claim for update in updates)
+            parent = chain[-1] if chain else None
+            chain.append(Block(seal.id, round_, parent, Totals(*totals), claims, seal, tuple(updates)))
+        return chain[-window(rules) :]
+
+    def follow(self, switch: Switch) -> None:
+        with self.transaction():
+            start = switch.start
+            if self.round_of(start.id) is None:
+                assert start.origin is not None
+                self._drop_until(self.last_round + 1)
+                self._set_root(start.origin)
+            elif start.round < self.last_round:
+                self._db.execute("DELETE FROM seals WHERE round > ?", (start.round,))
+                self._db.execute("UPDATE updates SET round = NULL WHERE round > ?", (start.round,))
+            for block in switch.added:
+                assert block.seal is not None
+                totals = block.totals
+                self._db.execute(
+                    "INSERT INTO seals VALUES (?, ?, ?, ?, ?, ?)",
+                    (block.round, block.id, block.seal.encode(), totals.weight, totals.updates, totals.tokens),
+                )
+                self._db.executemany(
+                    "UPDATE updates SET round = ? WHERE id = ?", [(block.round, id_) for id_ in block.seal.updates]
+                )
+
+    def _drop_until(self, round_: int) -> None:
+        self._db.execute("DELETE FROM seals WHERE round <= ?", (round_,))
+        self._db.execute("DELETE FROM updates WHERE round <= ?", (round_,))
+
+    def trim(self, root: Checkpoint) -> None:
+        """Makes the log start at `root`, a checkpoint on it."""
+        with self.transaction():
+            self._drop_until(root.round)
+            self._set_root(root)
+
+    def checkpoints(self) -> list[Kept]:
+        """Oldest first. Some may be left from a chain that has since been undone."""
+        rows = self._db.execute("SELECT body, whole FROM checkpoints ORDER BY round, id")
+        return [Kept(Checkpoint.decode(body), bool(whole)) for body, whole in rows]
+
+    def checkpoint_bytes(self, id_: bytes) -> bytes | None:
+        return self._bytes("SELECT body FROM checkpoints WHERE id = ?", id_)
+
+    def put_checkpoint(self, kept: Kept) -> None:
+        checkpoint = kept.checkpoint
+        self._db.execute(
+            "REPLACE INTO checkpoints VALUES (?, ?, ?, ?)",
+            (checkpoint.id, checkpoint.round, checkpoint.encode(), kept.whole),
+        )
+
+    def delete_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._db.execute("DELETE FROM checkpoints WHERE id = ?", (checkpoint.id,))
