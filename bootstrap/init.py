@@ -17,6 +17,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     model.add_argument("--preset", help=f"a built-in model: {', '.join(PRESET_NAMES)} (default: tiny)")
     model.add_argument("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
     model.add_argument("--task", metavar="NAME", help="your own installed task")
+    parser.add_argument(
+        "--weights", type=Path, metavar="DIR", help="start a preset or task from an earlier run's export"
+    )
     data = parser.add_mutually_exclusive_group()
     data.add_argument(
         "--data", type=Path, metavar="PATH", help="a file or folder (default: Python's library)"
@@ -39,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
         dataset=args.dataset,
         private=args.private,
         rounds=args.rounds,
+        weights=args.weights,
     )
     path = printable(shlex.quote(str(args.run_file)))
     print(f"Wrote {path}. Start the run with:\n  distro-bootstrap host {path}")

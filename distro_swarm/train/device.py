@@ -33,17 +33,20 @@ def pick_device(name: str = "auto") -> torch.device:
     return torch.device("cuda", index)
 
 
-def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
-    """bf16 where the hardware has it. Never fp16, which would need loss scaling."""
-    native = (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8) or (
+def has_bfloat16(device: torch.device) -> bool:
+    return (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8) or (
         device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)
     )
-    return torch.autocast(device.type, torch.bfloat16) if native else nullcontext()
+
+
+def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
+    """bf16 where the hardware has it. Never fp16, which would need loss scaling."""
+    return torch.autocast(device.type, torch.bfloat16) if has_bfloat16(device) else nullcontext()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA has an exception type for it; the CPU and MPS allocators raise RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or (
         isinstance(error, RuntimeError)
         and any(sign in str(error) for sign in ("out of memory", "can't allocate memory", "ALLOC_FAILED"))
     )

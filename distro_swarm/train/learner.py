@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -12,11 +13,14 @@ from ..optim import NonFiniteGradient
 from ..protocol.errors import UserError
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobSource
+from .data.private import own_source, run_settings_fixed
 from .data.sampling import Draw
+from .data.sources import Progress, no_progress
 from .device import is_out_of_memory, mixed_precision, release_memory
 from .output import new_folder
 from .parameters import trained
 from .replica import LocalUpdate, Replica
+from .spec import TaskSpec
 from .tasks.catalog import open_objective
 from .tasks.language import LanguageObjective
 
@@ -27,14 +31,27 @@ MICRO_BATCHES_PER_ROUND = 8  # so a peer overruns the round's end by little
 CPU_MICRO_BATCH_TOKENS = 2_048
 
 
+class Measurement(NamedTuple):
+    loss: float  # the mean, in nats for a language model
+    tokens: int
+
+
 class Learner(Replica):
     """Needs the manifest's assets on this disk. Call `load_weights` first."""
 
     def __init__(
-        self, manifest: Manifest, blobs: BlobSource, device: torch.device, *, private_data: Path | None = None
+        self,
+        manifest: Manifest,
+        blobs: BlobSource,
+        device: torch.device,
+        *,
+        private_data: Path | None = None,
+        private_cache: Path | None = None,
+        progress: Progress = no_progress,
     ) -> None:
+        """`private_cache` is a folder that keeps the tokens of `private_data` from one start to the next."""
         try:
-            self.objective = open_objective(manifest, blobs, device, private_data)
+            self.objective = open_objective(manifest, blobs, device, private_data, private_cache, progress)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -49,7 +66,7 @@ class Learner(Replica):
     ) -> LocalUpdate:
         """Trains until `should_stop()` or the token cap, for at least one micro-batch."""
         draw = Draw(self.manifest.id, author, slot)
-        self.objective.model.train(self.objective.uses_train_mode)
+        self.objective.prepare_to_train()
         while True:
             try:
                 with self._looking_ahead(slot) if look_ahead else nullcontext():
@@ -71,6 +88,7 @@ class Learner(Replica):
         total, tokens, samples = 0.0, 0, 0
         while True:
             count = min(self.micro_batch, -(-(cap - tokens) // objective.sample_tokens))
+            count = max(count, objective.fewest_samples)
             batch = objective.batch(draw, range(samples, samples + count))
             started = time.perf_counter()
             with mixed_precision(self.device):
@@ -86,7 +104,7 @@ class Learner(Replica):
         affordable = int(
             count * self.manifest.rules.round_seconds / MICRO_BATCHES_PER_ROUND / max(seconds, 1e-6)
         )
-        if affordable < count or count == self.micro_batch:  # a quick remainder says nothing about a full one
+        if affordable < count or count >= self.micro_batch:  # a quick remainder says nothing about a full one
             self.micro_batch = max(1, min(affordable, 4 * count, self._most))
         self.micro_batch = min(
             self.micro_batch, -(-self.manifest.rules.token_cap // self.objective.sample_tokens)
@@ -99,25 +117,41 @@ class Learner(Replica):
         release_memory(self.device)
 
     def held_out_loss(self) -> float | None:
-        """On a fixed part of the held-out data, small enough to measure during a run."""
+        """On a fixed part of the held-out data, small enough to measure during a run. None if it cannot."""
         size = sum(parameter.numel() for parameter in self.objective.model.parameters())
-        measured = self.evaluate(self.objective.quick_samples(size))
-        return None if measured is None else measured[0]
+        try:
+            measured = self.evaluate(self.objective.quick_samples(size))
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+        return measured.loss if measured and math.isfinite(measured.loss) else None
+
+    def evaluate(self, samples: int | None = None) -> Measurement | None:
+        """On up to `samples` held-out samples. None without any."""
+        return self._measure(self.objective.held_out(samples))
+
+    def evaluate_on(self, data: Path, progress: Progress = no_progress) -> Measurement | None:
+        """On all of a file or folder. None if it is empty."""
+        spec = TaskSpec.of(self.manifest)
+        source = own_source(spec, data)
+        source.files()
+        with run_settings_fixed(spec):
+            return self._measure(self.objective.batches_in(source, progress))
 
     @torch.no_grad()
-    def evaluate(self, samples: int | None = None) -> tuple[float, int] | None:
-        """The mean loss on up to `samples` held-out samples, and its token count. None without any."""
-        self.objective.model.eval()
+    def _measure(self, batches: Iterable[object]) -> Measurement | None:
+        self.objective.prepare_to_measure()
         total, tokens = 0.0, 0
-        for batch in self.objective.held_out(samples):
+        for batch in batches:
             with mixed_precision(self.device):
                 loss, scored = self.objective.loss(batch)
             total, tokens = total + loss.item(), tokens + scored
-        return (total / tokens, tokens) if tokens else None
+        return Measurement(total / tokens, tokens) if tokens else None
 
     def export(self, folder: Path) -> None:
         """Writes a folder that transformers or diffusers loads. It must be new or empty."""
-        self.objective.model.eval()
+        self.objective.prepare_to_measure()
         with new_folder(Path(folder)) as partial:
             self.objective.export(partial)
 
@@ -129,8 +163,9 @@ class Learner(Replica):
             raise UserError(
                 "This run's model does not write text.", "Use `distro-peer export` to get the model."
             )
-        self.objective.model.eval()
-        return self.objective.generate(prompt, max_tokens, temperature=temperature, seed=seed, chat=chat)
+        self.objective.prepare_to_measure()
+        with mixed_precision(self.device):
+            return self.objective.generate(prompt, max_tokens, temperature=temperature, seed=seed, chat=chat)
 
 
 def _too_large(device: torch.device) -> UserError:

@@ -4,7 +4,6 @@ import secrets
 from pathlib import Path
 
 import msgspec
-import numpy as np
 import torch
 from torch import nn
 
@@ -129,14 +128,9 @@ def _training_source(run_file: RunFile) -> Source | None:
 
 def _held_out_shard(source: Source, encoder: Encoder) -> bytes:
     """The first shard's worth."""
-    parts, size = [], 0
-    for _, items in encoder.pieces(source, no_progress):
-        parts.append(items)
-        if (size := size + len(items)) >= encoder.per_shard:
-            break
-    if not size:
-        raise UserError(f"The held-out data in {source} is empty.", "Fill it, or remove [data] held_out.")
-    return encode_shard(np.concatenate(parts)[: encoder.per_shard])
+    for block in encoder.blocks(source, no_progress):
+        return encode_shard(block[: encoder.per_shard])
+    raise UserError(f"The held-out data in {source} is empty.", "Fill it, or remove [data] held_out.")
 
 
 def _recipe(run_file: RunFile, draft: Draft) -> Recipe:

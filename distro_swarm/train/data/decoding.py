@@ -27,7 +27,7 @@ _MARKS = (  # UTF-32's begin with UTF-16's
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 # Undecodable bytes become a NUL, which no text holds. Raising instead would lose the line number.
-codecs.register_error("distro-mark", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("distro-mark", lambda error: ("\0", error.end))
 
 
 class NotText(Exception):

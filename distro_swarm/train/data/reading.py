@@ -56,7 +56,8 @@ def read_records(source: Source, progress: Progress, label: str = "Reading data"
     skipped = []
     for path, size in sizes.items():
         try:
-            with io.BufferedReader(_Watched(path, on_read), BLOCK) as raw:
+            raw: io.BufferedReader = io.BufferedReader(_Watched(path, on_read), BLOCK)
+            with raw:
                 yield from _file_records(raw, path, source)
         except READ_ERRORS as error:
             raise _unreadable(path, error) from None

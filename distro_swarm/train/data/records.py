@@ -41,7 +41,7 @@ def plain_name(name: object) -> str:
 
 def find_columns(names: Sequence[str], wanted: str | None) -> list[list[str]]:
     """Every way to read a table with these columns: one column, or a prompt and its reply."""
-    if wanted in names and names.count(wanted) == 1:
+    if wanted and names.count(wanted) == 1:
         return [[wanted]]
     known = (plain_name(wanted),) if wanted else KNOWN_COLUMNS
     found = [[name] for name in names if plain_name(name) in known]

@@ -104,6 +104,12 @@ class Tokenizer(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=Tr
             return bytes(tokens).decode(errors="replace")
         return str(self.backend.decode(tokens))
 
+    @cached_property
+    def markers(self) -> frozenset[int]:
+        """The special tokens, one of which ends a turn in a conversation."""
+        added = self.backend.get_added_tokens_decoder()
+        return frozenset({self.end, *(id for id, token in added.items() if token.special)})
+
     @property
     def _special_tokens(self) -> dict[SpecialName, str]:
         return self.specials if self.definition else {"eos_token": "\0"}

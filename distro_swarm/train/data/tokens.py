@@ -138,8 +138,6 @@ def _reply_spans(conversation: Conversation, text: str, tokenizer: Tokenizer) ->
         else:
             end = len(text) - len(after)
         closing = tokenizer.backend.encode(text[end : end + 64], add_special_tokens=False)
-        specials = tokenizer.backend.get_added_tokens_decoder()
-        end += next(
-            (span[1] for id, span in zip(closing.ids[:3], closing.offsets, strict=False) if id in specials), 0
-        )
+        following = zip(closing.ids[:3], closing.offsets, strict=False)
+        end += next((span[1] for id, span in following if id in tokenizer.markers), 0)
         yield start, end

@@ -4,13 +4,15 @@ from pathlib import Path
 
 import torch
 
-from ...protocol.errors import FormatError, UserError
+from ...protocol.errors import FormatError
 from ...protocol.limits import MIB
 from ...protocol.manifest import Manifest
 from ...store.blobs import BlobSource
-from ..data.private import PrivateShards
+from ..data.private import PrivateShards, own_source, run_settings_fixed
 from ..data.shards import decode_shard, read_limited
-from ..data.sources import Progress, Source, no_progress
+from ..data.sources import Progress, Source
+from ..device import has_bfloat16
+from ..needs import check_private_data, script_needed
 from ..parameters import fixed, freeze
 from ..presets import LlamaShape, UNetShape
 from ..runfile import RunFile
@@ -37,16 +39,16 @@ def draft_model(run_file: RunFile, source: Source | None, progress: Progress) ->
 
 
 def open_objective(
-    manifest: Manifest, blobs: BlobSource, device: torch.device, private_data: Path | None
+    manifest: Manifest,
+    blobs: BlobSource,
+    device: torch.device,
+    private_data: Path | None,
+    private_cache: Path | None,
+    progress: Progress,
 ) -> Objective:
     """The run's model on `device`, with its frozen weights but not yet its trained ones."""
     spec = TaskSpec.of(manifest)
-    if private_data is not None:
-        if not spec.private:
-            raise UserError(
-                "This run trains on the swarm's data, not on each peer's own.", "Leave out --data."
-            )
-        Source((private_data,)).files()  # a wrong path should not wait for the model
+    check_private_data(spec, private_data)
 
     def asset(name: AssetName) -> bytes:
         if name not in spec.assets:
@@ -58,9 +60,13 @@ def open_objective(
         seconds = manifest.rules.round_seconds
         if private_data is None:
             return Corpus(blobs, manifest.shards, spec.extent, held_out, seconds)
-        store = PrivateShards()
-        source = Source((private_data,), column=spec.column, token_type=spec.token_type)
-        own = encoder.write(source, store.put, no_progress, hold_out=held_out is None)
+        store, source = PrivateShards(private_cache), own_source(spec, private_data)
+        with run_settings_fixed(spec):
+            own = store.prepared(
+                manifest.id,
+                source,
+                lambda: encoder.write(source, store.put, progress, hold_out=held_out is None),
+            )
         return Corpus(store, own.shards, own.extent, own.held_out if held_out is None else held_out, seconds)
 
     frozen = spec.assets.get("frozen")
@@ -78,12 +84,13 @@ def open_objective(
         case PluginSpec():
             objective = PluginObjective(spec.model, spec.private, private_data)
         case _:
-            raise UserError(
-                "This run's model lives in a Python script, not in the swarm.",
-                "Get that script from the run's author, and run it with this address.",
-            )
+            raise script_needed()
     freeze(objective.model, spec.freeze)
     if frozen:
         decode_tensors(blobs.stream(frozen), fixed(objective.model))
+    if isinstance(spec.model, TransformersSpec) and spec.model.lora and has_bfloat16(device):
+        for tensor in fixed(objective.model).values():
+            if tensor.ndim > 1 and tensor.is_floating_point():
+                tensor.data = tensor.data.bfloat16()  # halves the memory; matrix products round them anyway
     objective.model.to(device)
     return objective

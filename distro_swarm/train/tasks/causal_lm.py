@@ -50,7 +50,7 @@ def inert(value: Any) -> Any:
     return {
         key: inert(item)
         for key, item in value.items()
-        if not key.startswith("_") and not any(word in key for word in _ACTIVE_KEYS)
+        if not (key.startswith("_") or any(word in key for word in _ACTIVE_KEYS))
     }
 
 
@@ -62,6 +62,16 @@ def _positions(config: Any) -> int | None:
 def _blank_model(config: Any) -> Any:
     models = import_transformers("This run's model").AutoModelForCausalLM
     return models.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+@torch.no_grad()
+def _sees_ahead(model: Any) -> bool:
+    """transformers also gives a language-model head to encoders such as BERT, which would copy the answer."""
+    tokens = torch.tensor([[5, 6, 7], [5, 8, 9]]) % model.get_input_embeddings().weight.shape[0]
+    first = model.eval()(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits[
+        :, 0
+    ]
+    return bool((first[0] - first[1]).abs().max() > 16 * torch.finfo(first.dtype).eps * first.abs().max())
 
 
 def _with_lora(model: Any, lora: Lora | None) -> Any:
@@ -96,7 +106,12 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
             f"the tokenizer has {tokenizer.size:,} tokens, and the model {vocabulary:,}.",
             "Use the model's own.",
         )
-    described = json.dumps(inert(json.loads(model.config.to_json_string(use_diff=False)))).encode()
+    if _sees_ahead(model):
+        raise run_file.error(
+            f"{name} sees the tokens after the one it predicts, so it is not a causal language model.",
+            "Choose a decoder, such as a GPT-2, Llama or Qwen.",
+        )
+    described = json.dumps(inert(json.loads(json.dumps(model.config.to_dict())))).encode()
     rank = section.lora_rank
     lora = Lora(rank, section.lora_alpha or rank, section.lora_targets) if rank else None
     try:

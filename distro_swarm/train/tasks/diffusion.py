@@ -15,6 +15,7 @@ from ...protocol.limits import MIB
 from ..data.images import read_images
 from ..data.sampling import Draw
 from ..data.shards import Items
+from ..data.sources import Progress, Source
 from ..extras import require
 from ..presets import UNetShape
 from ..spec import UNetSpec
@@ -94,14 +95,15 @@ class DiffusionObjective(Objective):
     def loss(self, batch: NoisyBatch) -> tuple[Tensor, int]:
         images, noise, levels = (part.to(self.device) for part in batch)
         guess = self.model(self._scheduler.add_noise(images, noise, levels), levels).sample
-        return F.mse_loss(guess.float(), self._scheduler.get_velocity(images, noise, levels)) * len(
-            images
-        ), len(images)
+        velocity = self._scheduler.get_velocity(images, noise, levels)
+        return F.mse_loss(guess.float(), velocity) * len(images), len(images)
 
     def held_out(self, samples: int | None) -> Iterator[NoisyBatch]:
-        if (pictures := self._held_out) is not None:
-            for indices in spread(len(pictures), samples, EVALUATION_BATCH):
-                yield _noisy([pictures[index] for index in indices], indices)
+        return iter(()) if self._held_out is None else _batches(self._held_out, samples)
+
+    def batches_in(self, source: Source, progress: Progress) -> Iterator[NoisyBatch]:
+        for block in _encoder(self._shape).blocks(source, progress):
+            yield from _batches(block, None)
 
     def quick_samples(self, parameters: int) -> int:
         return max(EVALUATION_BATCH, 2**15 // self._shape.image_size**2)
@@ -129,6 +131,11 @@ class DiffusionObjective(Objective):
     def export(self, folder: Path) -> None:
         self._pipeline().save_pretrained(folder)
         self.draw_pictures(folder / "samples.png")
+
+
+def _batches(pictures: Items, samples: int | None) -> Iterator[NoisyBatch]:
+    for indices in spread(len(pictures), samples, EVALUATION_BATCH):
+        yield _noisy([pictures[index] for index in indices], indices)
 
 
 def _noisy(pictures: Sequence[Items], seeds: Sequence[int]) -> NoisyBatch:

@@ -13,6 +13,7 @@ from ...protocol.errors import FormatError, UserError
 from ..data.reading import read_records
 from ..data.sampling import Draw
 from ..data.shards import NOT_SCORED, SHARD_TOKENS, STARTS_CONVERSATION, TOKEN_BITS, Items
+from ..data.sources import Progress, Source
 from ..data.tokenizer import Tokenizer
 from ..data.tokens import tokenize
 from .objective import Corpus, Encoder, Objective, Samples, spread
@@ -77,18 +78,20 @@ class TokenShard:
 
 
 class LanguageObjective(Objective):
-    uses_train_mode = False  # dropout would add noise to gradients that are about to be reduced to signs
-
     def __init__(
         self, model: nn.Module, tokenizer: Tokenizer, vocabulary: int, context: int, corpus: Corpus
     ) -> None:
         if max(tokenizer.size - 1, tokenizer.end, tokenizer.start or 0) >= vocabulary:
             raise FormatError("the run's tokenizer has more tokens than its model")
         self.model, self.tokenizer, self.sample_tokens = model, tokenizer, context
+        self._vocabulary = vocabulary
         self._samples = Samples(
             corpus, lambda items: TokenShard(items, vocabulary, context).check_trainable(), context
         )
         self._held_out = None if corpus.held_out is None else TokenShard(corpus.held_out, vocabulary, context)
+
+    def prepare_to_train(self) -> None:
+        self.model.eval()  # dropout would add noise to gradients that are about to be reduced to signs
 
     @abstractmethod
     def logits(self, tokens: Tensor) -> Tensor:
@@ -113,9 +116,16 @@ class LanguageObjective(Objective):
         return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum"), batch.scored
 
     def held_out(self, samples: int | None) -> Iterator[TokenBatch]:
-        if shard := self._held_out:
-            for indices in spread(len(shard), samples, max(1, EVALUATION_BATCH_TOKENS // self.sample_tokens)):
-                yield self._stack([shard[index] for index in indices])
+        return self._batches(self._held_out, samples) if self._held_out else iter(())
+
+    def batches_in(self, source: Source, progress: Progress) -> Iterator[TokenBatch]:
+        context = self.sample_tokens
+        for block in text_encoder(self.tokenizer, self._vocabulary, context).blocks(source, progress):
+            yield from self._batches(TokenShard(block, self._vocabulary, context), None)
+
+    def _batches(self, shard: TokenShard, samples: int | None) -> Iterator[TokenBatch]:
+        for indices in spread(len(shard), samples, max(1, EVALUATION_BATCH_TOKENS // self.sample_tokens)):
+            yield self._stack([shard[index] for index in indices])
 
     def quick_samples(self, parameters: int) -> int:
         tokens = min(max(int(1e10 / parameters), 2_048), 16_384)
@@ -123,9 +133,9 @@ class LanguageObjective(Objective):
 
     def generate(self, prompt: str, max_tokens: int, *, temperature: float, seed: int, chat: bool) -> str:
         tokenizer = self.tokenizer
-        if chat:
-            prompt = tokenizer.render_chat([{"role": "user", "content": prompt}], invite_reply=True)
         try:
+            if chat:
+                prompt = tokenizer.render_chat([{"role": "user", "content": prompt}], invite_reply=True)
             tokens = tokenizer.encode([prompt])[0].tolist()
         except (UnicodeEncodeError, TypeError):
             raise UserError(
@@ -140,10 +150,12 @@ class LanguageObjective(Objective):
         with torch.no_grad():
             for _ in range(max_tokens):
                 logits = self.next_logits(tokens, memory)[: tokenizer.size].float().cpu()
+                if not logits.max().isfinite():
+                    raise UserError("The model's output is not finite.", "Train it again with a lower lr.")
                 best = logits.topk(min(TOP_K, len(logits)) if temperature > 0 else 1)
                 odds = ((best.values - best.values[0]) / max(temperature, 1e-6)).softmax(0)
                 token = int(best.indices[torch.multinomial(odds, 1, generator=generator)])
-                if token == tokenizer.end:
+                if token == tokenizer.end or (chat and token in tokenizer.markers):
                     break
                 tokens.append(token)
         return tokenizer.decode(tokens)[known:]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from ...store.blobs import BlobSource
 from ..data.sampling import Draw, Sampler
 from ..data.shards import Items, Sharded, write_shards
 from ..data.sources import Progress, Source
+from ..needs import private_data_needed
 from ..spec import AssetName, Extent, ModelSpec
 
 T = TypeVar("T")
@@ -24,7 +26,7 @@ class Objective(ABC):
 
     model: nn.Module
     sample_tokens = 1  # the most that one sample holds
-    uses_train_mode = True
+    fewest_samples = 1  # in a micro-batch
 
     @property
     def device(self) -> torch.device:
@@ -43,7 +45,18 @@ class Objective(ABC):
         """The same batches every time, with at most about `samples` samples."""
 
     @abstractmethod
+    def batches_in(self, source: Source, progress: Progress) -> Iterator[Any]:
+        """Every sample in other data, once."""
+
+    @abstractmethod
     def export(self, folder: Path) -> None: ...
+
+    def prepare_to_train(self) -> None:
+        self.model.train()
+
+    def prepare_to_measure(self) -> None:
+        """Called before evaluating and exporting."""
+        self.model.eval()
 
     def quick_samples(self, parameters: int) -> int:
         """How many held-out samples to measure during a run."""
@@ -87,12 +100,6 @@ def spread(available: int, wanted: int | None, batch: int) -> Iterator[list[int]
         yield [index * available // count for index in range(start, min(start + batch, count))]
 
 
-def private_data_needed() -> UserError:
-    return UserError(
-        "In this run each peer trains on its own private data, and none was given.", "Add --data PATH."
-    )
-
-
 @dataclass(frozen=True)
 class Encoder:
     """Turns a user's files into (record number, items) pieces."""
@@ -100,6 +107,17 @@ class Encoder:
     pieces: Callable[[Source, Progress], Iterator[tuple[int, Items]]]
     per_shard: int
     fewest: int  # items needed to train at all
+
+    def blocks(self, source: Source, progress: Progress) -> Iterator[Items]:
+        """All the items, about a shard at a time. No conversation is split."""
+        parts, size = [], 0
+        for _, items in self.pieces(source, progress):
+            parts.append(items)
+            if (size := size + len(items)) >= self.per_shard:
+                yield np.concatenate(parts)
+                parts, size = [], 0
+        if size:
+            yield np.concatenate(parts)
 
     def write(
         self, source: Source, put: Callable[[bytes], bytes], progress: Progress, *, hold_out: bool

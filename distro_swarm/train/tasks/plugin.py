@@ -13,13 +13,16 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ...protocol.errors import UserError
 from ..data.sampling import Draw
+from ..data.sources import Progress, Source
+from ..needs import ENTRY_POINT_GROUP, find_task, installed_task, private_data_needed
 from ..parameters import fixed, trained
 from ..runfile import RunFile
 from ..spec import PluginSpec
 from ..tensorfile import encode_tensors
-from .objective import Draft, Objective, private_data_needed
+from .objective import Draft, Objective
 
-ENTRY_POINT_GROUP = "distro_swarm.tasks"
+CALIBRATION_BATCHES = 16
+CALIBRATION_SAMPLES = 32
 
 Batch = TypeVar("Batch")
 
@@ -51,12 +54,6 @@ class Task(ABC, Generic[Batch]):
         return ()
 
 
-def _find(name: str, remedy: str) -> EntryPoint:
-    for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):
-        return entry
-    raise UserError(f"The task {name!r} is not installed on this machine.", remedy)
-
-
 def _instantiate(entry: EntryPoint, settings: Mapping[str, Any], data: Path | None) -> Task[Any]:
     try:
         kind = entry.load()
@@ -71,7 +68,7 @@ def _instantiate(entry: EntryPoint, settings: Mapping[str, Any], data: Path | No
 
 def draft_plugin(run_file: RunFile, name: str) -> Draft:
     installed = ", ".join(sorted(entry_points(group=ENTRY_POINT_GROUP).names)) or "none"
-    entry = _find(name, f"Install its package (docs/own-task.md). Installed tasks: {installed}.")
+    entry = find_task(name, f"Install its package (docs/own-task.md). Installed tasks: {installed}.")
     try:
         settings = json.loads(json.dumps(run_file.model.settings, allow_nan=False))
     except (TypeError, ValueError):
@@ -84,17 +81,26 @@ def _samples_in(batch: Any) -> int:
     return next((len(leaf) for leaf in tree_flatten(batch)[0] if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
 
+def _is_frozen(module: nn.Module) -> bool:
+    return any(not parameter.requires_grad for parameter in module.parameters())
+
+
 class PluginObjective(Objective):
     """A token is one sample."""
 
+    fewest_samples = 2  # batch norm refuses one
+
     def __init__(self, spec: PluginSpec, private: bool, data: Path | None) -> None:
-        remedy = (
-            f"It comes in the package {spec.package}. That is code: if you trust the run's author, "
-            f"ask where to get it, then run: pip install {spec.package}"
-        )
-        self._task = _instantiate(_find(spec.entry_point, remedy), spec.settings, data)
+        self._entry, self._settings = installed_task(spec), spec.settings
+        self._task = _instantiate(self._entry, spec.settings, data)
         self._lacks_data = private and data is None
         self.model = self._task.model().float()
+
+    def prepare_to_train(self) -> None:
+        self.model.train()
+        for module in self.model.modules():
+            if getattr(module, "track_running_stats", False) and _is_frozen(module):
+                module.eval()  # a frozen batch norm keeps the statistics it came with
 
     def batch(self, draw: Draw, numbers: range) -> Any:
         if self._lacks_data:
@@ -114,6 +120,30 @@ class PluginObjective(Objective):
             seen += _samples_in(batch)
             if samples is not None and seen >= samples:
                 return
+
+    def batches_in(self, source: Source, progress: Progress) -> Iterator[Any]:
+        return iter(_instantiate(self._entry, self._settings, source.paths[0]).held_out())
+
+    @torch.no_grad()
+    def prepare_to_measure(self) -> None:
+        """Batch-norm statistics are not in the updates, so they are measured afresh for these weights."""
+        norms: list[Any] = [
+            module
+            for module in self.model.modules()
+            if getattr(module, "track_running_stats", False) and not _is_frozen(module)
+        ]
+        self.model.eval()
+        momenta = [norm.momentum for norm in norms]
+        for norm in norms:
+            norm.train().reset_running_stats()
+        try:
+            for number in range(CALIBRATION_BATCHES if norms else 0):
+                for norm in norms:
+                    norm.momentum = 1 / (number + 1)  # a plain average
+                self.loss(self.batch(Draw(b"", b"", number), range(CALIBRATION_SAMPLES)))
+        finally:
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.eval().momentum = momentum
 
     def export(self, folder: Path) -> None:
         export_tensors(self.model, folder)

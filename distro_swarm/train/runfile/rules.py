@@ -1,0 +1,25 @@
+"""The ledger's rules for a run that does not choose them."""
+
+from typing import Any
+
+import msgspec
+
+from ...protocol.manifest import Rules
+
+
+def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[str, Any]) -> Rules:
+    """Larger models get longer rounds, and a cap that only a fast GPU reaches."""
+    if parameters < 2e6:
+        seconds, cap = 2.0, 8 * sample_tokens if sample_tokens > 1 else 32
+    else:
+        seconds = 5.0 if parameters < 1e7 else 15.0 if parameters < 5e8 else 60.0
+        cap = (128 if parameters < 1e7 else 512) * sample_tokens
+    seconds = chosen.get("round_seconds", seconds)
+    grace = chosen.get("grace_seconds", max(0.5, seconds / 5))
+    defaults = {
+        "round_seconds": seconds,
+        "token_cap": cap,
+        "grace_seconds": grace,
+        "patience_seconds": min(max(2.5 * seconds, seconds + 4 * grace, 5.0), 86_400.0),
+    }
+    return msgspec.convert(msgspec.structs.astuple(Rules(rounds=rounds, **defaults | chosen)), Rules)
