@@ -15,6 +15,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         description="Writes the newest weights in this home as a transformers or diffusers folder.",
     )
     parser.add_argument("folder", type=Path, metavar="OUT_DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--data", type=Path, metavar="PATH", help="your private data, if the model has batch norms to measure"
+    )
     add_home(parser)
     add_json(parser)
     parser.set_defaults(run=run)
@@ -26,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     check_unused(args.folder)
     from distro_swarm.node.replay import open_newest
 
-    learner, round = open_newest(args.home)
+    learner, round = open_newest(args.home, private_data=args.data)
     learner.export(args.folder)
     if args.json:
         state = learner.checksum().hex()

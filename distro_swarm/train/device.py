@@ -33,6 +33,11 @@ def pick_device(name: str = "auto") -> torch.device:
     return torch.device("cuda", index)
 
 
+def use_threads(count: int | None) -> None:
+    if count:
+        torch.set_num_threads(count)
+
+
 def has_bfloat16(device: torch.device) -> bool:
     return (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8) or (
         device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)

@@ -14,6 +14,7 @@ _EXTRAS = {
     "diffusers": "diffusion",
     "PIL": "diffusion",
     "lm_eval": "eval",
+    "accelerate": "eval",
 }
 
 

@@ -127,26 +127,27 @@ class Learner(Replica):
             return None
         return measured.loss if measured and math.isfinite(measured.loss) else None
 
-    def evaluate(self, samples: int | None = None) -> Measurement | None:
-        """On up to `samples` held-out samples. None without any."""
-        return self._measure(self.objective.held_out(samples))
-
-    def evaluate_on(self, data: Path, progress: Progress = no_progress) -> Measurement | None:
-        """On all of a file or folder. None if it is empty."""
+    def evaluate(
+        self, samples: int | None = None, *, data: Path | None = None, progress: Progress = no_progress
+    ) -> Measurement | None:
+        """On up to `samples` samples of a file or folder, or else of the held-out data. None without any."""
+        if data is None:
+            return self._measure(self.objective.held_out(samples), progress)
         spec = TaskSpec.of(self.manifest)
         source = own_source(spec, data)
         source.files()
         with run_settings_fixed(spec):
-            return self._measure(self.objective.batches_in(source, progress))
+            return self._measure(self.objective.batches_in(source, samples), progress)
 
     @torch.no_grad()
-    def _measure(self, batches: Iterable[object]) -> Measurement | None:
+    def _measure(self, batches: Iterable[object], progress: Progress) -> Measurement | None:
         self.objective.prepare_to_measure()
         total, tokens = 0.0, 0
         for batch in batches:
             with mixed_precision(self.device):
                 loss, scored = self.objective.loss(batch)
             total, tokens = total + loss.item(), tokens + scored
+            progress("Measuring", tokens, None)
         return Measurement(total / tokens, tokens) if tokens else None
 
     def export(self, folder: Path) -> None:

@@ -1,12 +1,14 @@
-"""An output folder appears whole or not at all, and never replaces someone's files."""
+"""An output file or folder appears whole or not at all, and never replaces someone's files."""
 
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from ..protocol.errors import UserError
+from ..store.files import replacing
 
 
 def check_unused(folder: Path) -> None:
@@ -33,3 +35,16 @@ def new_folder(folder: Path) -> Iterator[Path]:
         ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if path.exists():
+            raise UserError(f"{path} already exists.", "Choose another name with --out.")
+        with replacing(path) as file:
+            yield file
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}.", "Free some space, or choose another place."
+        ) from None

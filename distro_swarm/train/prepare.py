@@ -128,7 +128,7 @@ def _training_source(run_file: RunFile) -> Source | None:
 
 def _held_out_shard(source: Source, encoder: Encoder) -> bytes:
     """The first shard's worth."""
-    for block in encoder.blocks(source, no_progress):
+    for block in encoder.blocks(source, only_first=True):
         return encode_shard(block[: encoder.per_shard])
     raise UserError(f"The held-out data in {source} is empty.", "Fill it, or remove [data] held_out.")
 

@@ -1,5 +1,6 @@
 """A folder of pictures to square arrays."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,27 +12,23 @@ from ..presets import UNetShape
 from .shards import Items
 from .sources import Progress, Source
 
-IMAGE_SUFFIXES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".ppm",
-    ".pgm",
-}
+log = logging.getLogger(__name__)
+
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm"}
 
 
 def read_images(source: Source, progress: Progress, shape: UNetShape) -> Iterator[tuple[int, Items]]:
     require("PIL", "Reading pictures")
-    paths = [path for path in source.files() if path.suffix.lower() in IMAGE_SUFFIXES]
+    files = source.files()
+    paths = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if not paths:
         raise UserError(f"{source} holds no pictures.", "Use a folder of PNG, JPEG or WebP files.")
+    if others := sorted(set(files) - set(paths)):
+        log.warning(
+            "Skipped %d files that are not in a known picture format, such as %r.",
+            len(others),
+            str(others[0]),
+        )
     for number, path in enumerate(paths):
         yield number, _pixels(path, shape)
         progress("Reading pictures", number + 1, len(paths))

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -64,7 +65,7 @@ def read_records(source: Source, progress: Progress, label: str = "Reading data"
         except NotText:
             if path in source.paths or suffix_of(path) in JSON_SUFFIXES | TABLE_SUFFIXES:
                 raise UserError(
-                    f"{path} is not text.",
+                    f"{path} is not text: it is a PDF, or holds NUL bytes.",
                     "Use text, JSON Lines, CSV, Parquet or token files; unpack an archive.",
                 ) from None
             skipped.append(path)
@@ -122,7 +123,7 @@ def _text_pieces(file: TextFile) -> Iterator[str]:
 
 
 def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -> Iterator[NDArray[Any]]:
-    head = stream.peek(8)
+    head, promised = stream.peek(8), 0
     if head.startswith(b"\x93NUMPY"):
         try:
             version = np.lib.format.read_magic(stream)
@@ -136,8 +137,9 @@ def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -
             raise UserError(f"{path} is not a valid NumPy file: {error!s:.100}.", "Write it again.") from None
         if dtype.kind not in "iu" or (by_column and len(shape) > 1):
             raise UserError(f"{path} does not hold rows of token ids.", "Save a C-ordered array of integers.")
+        promised = math.prod(shape)
     elif kind := _LLM_C_MAGIC.get(int.from_bytes(head[:4], "little")):
-        stream.read(1024)
+        promised = int.from_bytes(stream.read(1024)[8:12], "little")
         dtype = np.dtype(kind)
     elif declared:
         dtype = np.dtype(declared)
@@ -149,4 +151,7 @@ def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -
     while data := stream.read(MIB):
         if len(data) % dtype.itemsize:
             raise UserError(f"{path} ends in the middle of a {dtype} token.", "Check [data] token_type.")
+        promised -= len(data) // dtype.itemsize
         yield np.frombuffer(data, dtype)
+    if promised > 0:
+        raise UserError(f"{path} is cut short by {promised:,} tokens.", "Download or write it again.")

@@ -14,7 +14,8 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation")
 TOKEN_COLUMNS = ("input_ids", "tokens")
 KNOWN_COLUMNS = (*TEXT_COLUMNS, *CHAT_COLUMNS, *TOKEN_COLUMNS)
 _PAIRS = (("prompt", "completion"), ("prompt", "response"))
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
+_ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
 class Document(NamedTuple):
@@ -58,6 +59,7 @@ def choose_columns(names: Sequence[str], wanted: str | None, place: str) -> list
     remedy = 'Name the right one under [data], as column = "NAME".'
     if found:
         raise UserError(f"{place}: the text could be in {' or '.join(repr(c[-1]) for c in found)}.", remedy)
+    remedy += ' To leave a file out, use a pattern, such as path = "corpus/**/*.txt".'
     listed = ", ".join(f"{name!r:.40}" for name in names[:12]) or "none"
     raise UserError(f"{place}: there is no column {wanted or 'text'!r}; the columns are {listed}.", remedy)
 
@@ -133,7 +135,11 @@ def _conversation(turns: list[Any], place: str) -> Conversation:
                 f"{place}: message {number} lacks a role or its text.",
                 'Write each as {"role": "user", "content": "..."}.',
             )
-        messages.append(
-            {"role": _ROLES.get(plain_name(role), plain_name(role)), "content": tidy(content, place)}
-        )
+        role = _ROLE_ALIASES.get(plain_name(role), plain_name(role))
+        if role not in _ROLES:  # a misspelt "assistant" would quietly drop its replies from the loss
+            raise UserError(
+                f"{place}: message {number} has the unknown role {role!r:.40}.",
+                f"Use one of: {', '.join(_ROLES)}.",
+            )
+        messages.append({"role": role, "content": tidy(content, place)})
     return Conversation(place, messages)

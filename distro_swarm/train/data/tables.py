@@ -16,6 +16,7 @@ from .records import Record, choose_columns, find_columns, plain_name, row_recor
 from .sources import Source, suffix_of
 
 DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 MAX_TITLE_LINES = 20
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
@@ -115,6 +116,8 @@ def csv_records(file: TextFile, column: str | None) -> Iterator[Record]:
     if not (header := _csv_header(file, lines, column)):
         return
     names, delimiter = header
+    if len(names) == 1:
+        delimiter = _NO_DELIMITER  # which one the writer had in mind does not show, so each is just text
     columns = choose_columns(names, column, f"{file.path}, line {file.line}")
     fewest = max(index for index, name in enumerate(names) if name in columns) + 1
     plain_names = list(map(plain_name, names))
@@ -171,7 +174,7 @@ def dataset_records(source: Source) -> Iterator[Record]:
                 yield f"{source.dataset}, row {number}", row
         except Exception as error:  # datasets passes on the errors of a dozen libraries
             raise UserError(
-                f"Cannot read the data set {source.dataset}: {error!s:.300}",
+                f"Cannot read the data set {source.dataset}: {' '.join(str(error).split()):.300}.",
                 "Check [data] dataset, subset and split, and for a gated one run `hf auth login`.",
             ) from None
 

@@ -145,10 +145,13 @@ class Tokenizer(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=Tr
 
 
 def _byte_definition() -> str:
-    """BPE with no merges and no characters: every byte takes the fallback, whose id is its value."""
+    """BPE with no merges, in which a byte's id is its value.
+
+    ASCII is spelt out, because the fallback's decoder drops a whole run of bytes if one is invalid.
+    """
     end = {"id": 0, "content": "\0", "special": True}
     end |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    vocabulary = {"\0": 0} | {f"<0x{byte:02X}>": byte for byte in range(1, BYTE_VOCABULARY)}
+    vocabulary = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(BYTE_VOCABULARY)}
     return json.dumps(
         {
             "version": "1.0",

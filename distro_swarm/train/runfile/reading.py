@@ -80,7 +80,7 @@ def parse_run_file(path: Path, text: str) -> RunFile:
             "Write each setting as key = value, with text in straight quotes ('...' around a Windows path).",
         ) from None
     version = document.pop("version", RUN_FILE_VERSION)
-    if version != RUN_FILE_VERSION:
+    if str(version).strip().removesuffix(".0") != str(RUN_FILE_VERSION):
         raise UserError(
             f"{path} has version {version!r:.20}, and this release reads version {RUN_FILE_VERSION}.",
             "Upgrade distro-swarm, or write a new file with `distro-bootstrap init`.",

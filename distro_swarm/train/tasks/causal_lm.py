@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from ...protocol.errors import FormatError, UserError
 from ..data.tokenizer import Tokenizer
 from ..extras import require
+from ..parameters import fixed
 from ..runfile import RunFile
 from ..spec import Lora, TransformersSpec
 from .hub import import_transformers, load_config, load_model, load_tokenizer
@@ -100,6 +102,10 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
         raise run_file.error(f"{name} reads at most {positions} tokens at once.", "Lower [model] context.")
     tokenizer = load_tokenizer(run_file.folder_or_name(section.tokenizer) if section.tokenizer else name)
     model = _blank_model(config) if section.from_scratch else load_model(name, config)
+    with torch.device("meta"):
+        kept_fixed = fixed(_blank_model(copy.deepcopy(config)))
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(key not in kept_fixed)  # loading thaws what the architecture keeps fixed
     vocabulary = model.get_input_embeddings().weight.shape[0]
     if tokenizer.size > vocabulary:
         raise run_file.error(
@@ -172,18 +178,30 @@ class CausalLMObjective(LanguageObjective):
         ).logits
         return logits
 
-    def next_logits(self, tokens: list[int], memory: dict[str, object]) -> Tensor:
-        cache = memory.get("cache") if len(tokens) <= self._window else None
-        seen = torch.tensor([tokens[-self._window :]], device=self.device)
-        output = self.model(
-            input_ids=seen if cache is None else seen[:, -1:],
+    def following(
+        self, tokens: list[int], most: int, choose: Callable[[Tensor], int], stops: frozenset[int]
+    ) -> list[int]:
+        """Through the model's own `generate`, which knows its kind of cache."""
+
+        def only_the_choice(_: Tensor, logits: Tensor) -> Tensor:
+            scores = torch.full_like(logits, -torch.inf)
+            scores[0, choose(logits[0])] = 0
+            return scores
+
+        room = max(self._window - len(tokens), min(most, self._window // 2))
+        seen = torch.tensor([tokens[room - self._window :]], device=self.device)
+        written = self.model.generate(
+            input_ids=seen,
             attention_mask=torch.ones_like(seen),
-            past_key_values=cache,
-            use_cache=True,
+            logits_processor=[only_the_choice],
+            max_new_tokens=min(most, room),
+            do_sample=False,
+            num_beams=1,
+            eos_token_id=list(stops),
+            pad_token_id=self.tokenizer.end,
+            forced_eos_token_id=None,
         )
-        memory["cache"] = getattr(output, "past_key_values", None)
-        logits: Tensor = output.logits[0, -1]
-        return logits
+        return list(written[0, seen.shape[1] :].tolist())
 
     def export(self, folder: Path) -> None:
         model = self.model

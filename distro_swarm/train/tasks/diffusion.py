@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from ...protocol.limits import MIB
 from ..data.images import read_images
 from ..data.sampling import Draw
 from ..data.shards import Items
-from ..data.sources import Progress, Source
+from ..data.sources import Source
 from ..extras import require
 from ..presets import UNetShape
 from ..spec import UNetSpec
@@ -101,9 +101,9 @@ class DiffusionObjective(Objective):
     def held_out(self, samples: int | None) -> Iterator[NoisyBatch]:
         return iter(()) if self._held_out is None else _batches(self._held_out, samples)
 
-    def batches_in(self, source: Source, progress: Progress) -> Iterator[NoisyBatch]:
-        for block in _encoder(self._shape).blocks(source, progress):
-            yield from _batches(block, None)
+    def batches_in(self, source: Source, samples: int | None) -> Iterator[NoisyBatch]:
+        for block in _encoder(self._shape).blocks(source, only_first=samples is not None):
+            yield from _batches(block, samples)
 
     def quick_samples(self, parameters: int) -> int:
         return max(EVALUATION_BATCH, 2**15 // self._shape.image_size**2)
@@ -115,7 +115,7 @@ class DiffusionObjective(Objective):
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
-    def draw_pictures(self, path: Path, seed: int = 0, side: int = GRID_SIDE) -> None:
+    def draw_pictures(self, path: Path | BinaryIO, seed: int = 0, side: int = GRID_SIDE) -> None:
         """Writes a PNG grid of new pictures, enlarged if they are too small to see."""
         from diffusers.utils import make_image_grid
         from PIL import Image

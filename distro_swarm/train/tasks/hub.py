@@ -60,14 +60,14 @@ def load_tokenizer(name: str) -> Tokenizer:
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
-        raise UserError(f"Cannot load a tokenizer from {name}: {_first_line(error)}", remedy) from None
+        raise UserError(f"Cannot load a tokenizer from {name}: {first_line(error)}", remedy) from None
     # Without tokenizer files, transformers makes an empty one of the model's kind.
     if not hasattr(loaded, "backend_tokenizer") or loaded.eos_token_id is None or not loaded.tokenize("a"):
         raise UserError(f"{name} has no usable tokenizer.", remedy)
     return Tokenizer.from_transformers(loaded)
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300]
 
 
@@ -84,6 +84,6 @@ def _refusal(name: str, error: Exception) -> UserError:
             "Convert it with save_pretrained(), or set [model] from_scratch = true.",
         )
     return UserError(
-        f"Cannot load the model {name}: {_first_line(error)}",
+        f"Cannot load the model {name}: {first_line(error)}",
         "Check the name or folder and the connection; for a gated model run `hf auth login`.",
     )

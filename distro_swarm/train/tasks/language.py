@@ -1,7 +1,7 @@
 """Next-token prediction, on plain text or on the replies in conversations."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...protocol.errors import FormatError, UserError
 from ..data.reading import read_records
 from ..data.sampling import Draw
 from ..data.shards import NOT_SCORED, SHARD_TOKENS, STARTS_CONVERSATION, TOKEN_BITS, Items
-from ..data.sources import Progress, Source
+from ..data.sources import Source
 from ..data.tokenizer import Tokenizer
 from ..data.tokens import tokenize
 from .objective import Corpus, Encoder, Objective, Samples, spread
@@ -118,10 +118,11 @@ class LanguageObjective(Objective):
     def held_out(self, samples: int | None) -> Iterator[TokenBatch]:
         return self._batches(self._held_out, samples) if self._held_out else iter(())
 
-    def batches_in(self, source: Source, progress: Progress) -> Iterator[TokenBatch]:
+    def batches_in(self, source: Source, samples: int | None) -> Iterator[TokenBatch]:
         context = self.sample_tokens
-        for block in text_encoder(self.tokenizer, self._vocabulary, context).blocks(source, progress):
-            yield from self._batches(TokenShard(block, self._vocabulary, context), None)
+        encoder = text_encoder(self.tokenizer, self._vocabulary, context)
+        for block in encoder.blocks(source, only_first=samples is not None):
+            yield from self._batches(TokenShard(block, self._vocabulary, context), samples)
 
     def _batches(self, shard: TokenShard, samples: int | None) -> Iterator[TokenBatch]:
         for indices in spread(len(shard), samples, max(1, EVALUATION_BATCH_TOKENS // self.sample_tokens)):
@@ -146,20 +147,27 @@ class LanguageObjective(Objective):
         tokens = tokens or [tokenizer.end]
         known = len(tokenizer.decode(tokens))  # decoding the new tokens alone could drop a leading space
         generator = torch.Generator().manual_seed(seed)
-        memory: dict[str, object] = {}
+
+        def choose(logits: Tensor) -> int:
+            logits = logits[: tokenizer.size].float().cpu()
+            if not logits.max().isfinite():
+                raise UserError("The model's output is not finite.", "Train it again with a lower lr.")
+            best = logits.topk(min(TOP_K, len(logits)) if temperature > 0 else 1)
+            odds = ((best.values - best.values[0]) / max(temperature, 1e-6)).softmax(0)
+            return int(best.indices[torch.multinomial(odds, 1, generator=generator)])
+
+        stops = tokenizer.markers if chat else frozenset({tokenizer.end})
+        most = len(tokens) + max_tokens
         with torch.no_grad():
-            for _ in range(max_tokens):
-                logits = self.next_logits(tokens, memory)[: tokenizer.size].float().cpu()
-                if not logits.max().isfinite():
-                    raise UserError("The model's output is not finite.", "Train it again with a lower lr.")
-                best = logits.topk(min(TOP_K, len(logits)) if temperature > 0 else 1)
-                odds = ((best.values - best.values[0]) / max(temperature, 1e-6)).softmax(0)
-                token = int(best.indices[torch.multinomial(odds, 1, generator=generator)])
-                if token == tokenizer.end or (chat and token in tokenizer.markers):
+            while len(tokens) < most:
+                tokens += self.following(tokens, most - len(tokens), choose, stops)
+                if tokens[-1] in stops:
+                    tokens.pop()
                     break
-                tokens.append(token)
         return tokenizer.decode(tokens)[known:]
 
-    def next_logits(self, tokens: list[int], memory: dict[str, object]) -> Tensor:
-        """`memory` lasts for one generation, during which `tokens` grows by one each call."""
-        return self.logits(torch.tensor([tokens[-self.sample_tokens :]], device=self.device))[0, -1]
+    def following(
+        self, tokens: list[int], most: int, choose: Callable[[Tensor], int], stops: frozenset[int]
+    ) -> list[int]:
+        """From one to `most` more tokens, of which only the last may be a stop."""
+        return [choose(self.logits(torch.tensor([tokens[-self.sample_tokens :]], device=self.device))[0, -1])]

@@ -14,7 +14,7 @@ from ...protocol.errors import FormatError, UserError
 from ...store.blobs import BlobSource
 from ..data.sampling import Draw, Sampler
 from ..data.shards import Items, Sharded, write_shards
-from ..data.sources import Progress, Source
+from ..data.sources import Progress, Source, no_progress
 from ..needs import private_data_needed
 from ..spec import AssetName, Extent, ModelSpec
 
@@ -45,8 +45,8 @@ class Objective(ABC):
         """The same batches every time, with at most about `samples` samples."""
 
     @abstractmethod
-    def batches_in(self, source: Source, progress: Progress) -> Iterator[Any]:
-        """Every sample in other data, once."""
+    def batches_in(self, source: Source, samples: int | None) -> Iterator[Any]:
+        """Every sample in other data, once; or about `samples` of those in its first shard."""
 
     @abstractmethod
     def export(self, folder: Path) -> None: ...
@@ -108,13 +108,15 @@ class Encoder:
     per_shard: int
     fewest: int  # items needed to train at all
 
-    def blocks(self, source: Source, progress: Progress) -> Iterator[Items]:
-        """All the items, about a shard at a time. No conversation is split."""
+    def blocks(self, source: Source, *, only_first: bool) -> Iterator[Items]:
+        """The items, about a shard at a time. No conversation is split."""
         parts, size = [], 0
-        for _, items in self.pieces(source, progress):
+        for _, items in self.pieces(source, no_progress):
             parts.append(items)
             if (size := size + len(items)) >= self.per_shard:
                 yield np.concatenate(parts)
+                if only_first:
+                    return
                 parts, size = [], 0
         if size:
             yield np.concatenate(parts)

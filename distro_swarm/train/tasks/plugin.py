@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ...protocol.errors import UserError
 from ..data.sampling import Draw
-from ..data.sources import Progress, Source
+from ..data.sources import Source
 from ..needs import ENTRY_POINT_GROUP, find_task, installed_task, private_data_needed
 from ..parameters import fixed, trained
 from ..runfile import RunFile
@@ -81,6 +81,15 @@ def _samples_in(batch: Any) -> int:
     return next((len(leaf) for leaf in tree_flatten(batch)[0] if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
 
+def _first(batches: Iterable[Any], samples: int | None) -> Iterator[Any]:
+    seen = 0
+    for batch in batches:
+        yield batch
+        seen += _samples_in(batch)
+        if samples is not None and seen >= samples:
+            return
+
+
 def _is_frozen(module: nn.Module) -> bool:
     return any(not parameter.requires_grad for parameter in module.parameters())
 
@@ -114,15 +123,10 @@ class PluginObjective(Objective):
         return self._task.loss(self.model, moved) * samples, samples
 
     def held_out(self, samples: int | None) -> Iterator[Any]:
-        seen = 0
-        for batch in () if self._lacks_data else self._task.held_out():
-            yield batch
-            seen += _samples_in(batch)
-            if samples is not None and seen >= samples:
-                return
+        return _first(() if self._lacks_data else self._task.held_out(), samples)
 
-    def batches_in(self, source: Source, progress: Progress) -> Iterator[Any]:
-        return iter(_instantiate(self._entry, self._settings, source.paths[0]).held_out())
+    def batches_in(self, source: Source, samples: int | None) -> Iterator[Any]:
+        return _first(_instantiate(self._entry, self._settings, source.paths[0]).held_out(), samples)
 
     @torch.no_grad()
     def prepare_to_measure(self) -> None:

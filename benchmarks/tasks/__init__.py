@@ -1,0 +1,1 @@
+"""What real models and data achieve in a swarm. docs/task-results.md holds the figures."""

@@ -1,0 +1,193 @@
+import math
+
+import msgspec
+import pytest
+import torch
+
+from distro_swarm.optim import NonFiniteGradient
+from distro_swarm.protocol.errors import FormatError, UserError, VersionError
+from distro_swarm.train.data.sampling import Draw
+from distro_swarm.train.device import pick_device
+from tests.train.runs import MINI_LLAMA, build, compute, opened, train
+
+
+@pytest.fixture
+def run(tmp_path):
+    return build(tmp_path)
+
+
+def test_two_learners_lower_the_loss_and_stay_identical(run):
+    first, second = opened(*run), opened(*run)
+    assert first.held_out_loss() == pytest.approx(math.log(256), abs=0.1)
+    train(first, second, rounds=20)
+    assert first.held_out_loss() < 4.5
+    assert first.checksum() == second.checksum()
+
+
+def test_accumulated_gradients_equal_those_of_one_batch(run, monkeypatch):
+    learner, seen = opened(*run), {}
+
+    def capture(tokens):
+        seen.update({name: parameter.grad / tokens for name, parameter in learner.parameters.items()})
+
+    monkeypatch.setattr(learner, "_compress_gradients", capture)
+    update = compute(learner)
+    loss, tokens = learner.objective.loss(learner.objective.batch(Draw(run[0].id, b"a", 1), range(8)))
+    (loss / tokens).backward()
+    assert (update.tokens, update.loss) == (256, pytest.approx(loss.item() / 256))
+    torch.testing.assert_close(seen, {name: parameter.grad for name, parameter in learner.parameters.items()})
+
+
+def test_a_peer_that_is_out_of_time_sends_what_it_has(run):
+    assert opened(*run).compute(b"a", 1, look_ahead=False, should_stop=lambda: True).tokens == 32
+
+
+def test_looking_ahead_changes_the_gradient_but_never_the_weights(run):
+    ahead, plain = opened(*run), opened(*run)
+    before = ahead.checksum()
+    assert compute(ahead) == compute(plain)
+    assert compute(ahead, 2, look_ahead=True).loss < compute(plain, 2).loss
+    assert ahead.checksum() == before
+    assert ahead.held_out_loss() == plain.held_out_loss()
+
+
+def test_snapshots_and_saved_weights_bring_back_the_same_bits(run):
+    learner = opened(*run)
+    snapshot, start = learner.snapshot(), learner.checksum()
+    train(learner, rounds=1)
+    saved, end = learner.save_weights(run[1]), learner.checksum()
+    learner.restore(snapshot)
+    assert learner.checksum() == start != end
+    learner.load_weights(saved)
+    assert learner.checksum() == end
+
+
+def test_saved_momentum_resumes_and_a_damaged_file_is_ignored(run, tmp_path):
+    first, resumed, damaged = opened(*run), opened(*run), opened(*run)
+    path = tmp_path / "momentum"
+    compute(first)
+    first.save_momentum(path)
+    resumed.load_momentum(path)
+    path.write_bytes(path.read_bytes()[:-4] + b"\xff" * 4)
+    damaged.load_momentum(path)
+    assert compute(resumed, 2).payload == compute(first, 2).payload
+    assert compute(damaged, 2).payload == compute(opened(*run), 2).payload
+
+
+def fail_above(learner, samples, error):
+    """Makes larger batches fail in the middle of the backward pass, as a full GPU does."""
+
+    def fail(gradient):
+        raise error
+
+    def watch(module, inputs, output):
+        if len(output) > samples:
+            output.register_hook(fail) if output.requires_grad else fail(None)
+
+    learner.objective.model.model.layers[0].register_forward_hook(watch)
+
+
+@pytest.mark.parametrize(
+    "error", [torch.cuda.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory"), MemoryError()]
+)
+def test_out_of_memory_shrinks_the_micro_batch_and_loses_nothing(run, error):
+    cramped, roomy = opened(*run), opened(*run)
+    fail_above(cramped, 1, error)
+    roomy._most = 1
+    assert [compute(cramped, slot) for slot in (1, 2)] == [compute(roomy, slot) for slot in (1, 2)]
+    assert cramped.micro_batch == 1
+    assert cramped.held_out_loss() is None
+
+
+def test_no_room_for_one_sample_is_explained_and_other_errors_pass(run):
+    cramped, broken = opened(*run), opened(*run)
+    fail_above(cramped, 0, MemoryError())
+    fail_above(broken, 0, RuntimeError("a bug"))
+    with pytest.raises(UserError, match="too little free memory"):
+        compute(cramped)
+    with pytest.raises(RuntimeError, match="a bug"):
+        compute(broken)
+
+
+@pytest.mark.parametrize("where", ["loss", "gradient"])
+def test_a_non_finite_round_leaves_the_momentum_clean(run, where):
+    struck, healthy = opened(*run), opened(*run)
+    assert compute(struck) == compute(healthy)
+    head = struck.objective.model.lm_head
+    if where == "loss":
+        hook = head.register_forward_hook(lambda module, inputs, output: output * math.nan)
+    else:
+        hook = head.weight.register_hook(lambda gradient: gradient * math.inf)
+    with pytest.raises(NonFiniteGradient):
+        compute(struck, 2)
+    hook.remove()
+    assert compute(struck, 3) == compute(healthy, 3)
+
+
+def test_frozen_weights_come_from_the_swarm_and_stay_as_they_are(tmp_path):
+    run = build(tmp_path, MINI_LLAMA + '\nfreeze = ["embed_tokens", "layers.*.mlp"]')
+    first, second = opened(*run), opened(*run)
+    train(first, rounds=2)
+    assert not any("embed" in name or "mlp" in name for name in first.weights)
+    assert torch.equal(*(each.objective.model.model.embed_tokens.weight for each in (first, second)))
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        ("", 'path = "absent"', "There is no file or folder"),
+        ("", 'path = "hollow"', "holds no files"),
+        ("", 'path = "blank.txt"', "nothing to train on"),
+        ("", 'path = "short.txt"', "a sample takes 33"),
+        ("", 'path = "text.txt"\nheld_out = "blank.txt"', "held-out data .* is empty"),
+        ('freeze = "encoder"', 'path = "text.txt"', "freeze names 'encoder'"),
+        ('freeze = "*"', 'path = "text.txt"', "every parameter is frozen"),
+        ('weights = "hollow"', 'path = "text.txt"', "there are no weights at"),
+        ('weights = "text.txt"', 'path = "text.txt"', "does not fit this model"),
+        ("vocabulary = 1000", "private = true", "tokenizer is learned from the run's text"),
+    ],
+)
+def test_a_run_that_cannot_be_built_says_why(tmp_path, model, data, message):
+    (tmp_path / "hollow").mkdir()
+    (tmp_path / "blank.txt").write_text("\n \n")
+    (tmp_path / "short.txt").write_text("Too short.")
+    with pytest.raises(UserError, match=message):
+        build(tmp_path, f"{MINI_LLAMA}\n{model}", data)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        (lambda task: task.update(version=2), VersionError),
+        (lambda task: task.update(command="ls"), FormatError),
+        (lambda task: task["model"]["shape"].update(width=32_768, layers=256), FormatError),
+        (lambda task: task["model"]["shape"].update(width=16), FormatError),
+        (lambda task: task["assets"].update(tokenizer=bytes(32)), FormatError),
+        (lambda task: task["extent"].update(per_shard=1), FormatError),
+        (
+            lambda task: task.update(
+                model={"kind": "plugin", "entry_point": "a", "package": "a; rm -r x", "settings": {}}
+            ),
+            FormatError,
+        ),
+    ],
+)
+def test_a_manifest_that_does_not_add_up_is_refused(run, change, error):
+    manifest, blobs = run
+    change(manifest.task)
+    with pytest.raises(error):
+        opened(msgspec.structs.replace(manifest), blobs)
+
+
+def test_devices(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert pick_device("auto") == pick_device(" CPU ") == torch.device("cpu")
+    for name, message in {"cuda": "no CUDA GPU", "mps": "no Apple GPU", "gpu": "not a device"}.items():
+        with pytest.raises(UserError, match=message):
+            pick_device(name)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert (pick_device("auto"), pick_device("cuda:1")) == (torch.device("cuda:0"), torch.device("cuda:1"))
+    with pytest.raises(UserError, match="from cuda:0 to cuda:1"):
+        pick_device("cuda:2")
