@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 
 _PUBLIC = {
     "DisTrO": "distro_swarm.optim",
+    "SwarmOptimizer": "distro_swarm.node.library",
+    "Task": "distro_swarm.train.tasks.plugin",
     "UserError": "distro_swarm.protocol.errors",
 }
 __all__ = list(_PUBLIC)

@@ -1,0 +1,1 @@
+"""What the two commands share: flags, error handling and terminal output."""

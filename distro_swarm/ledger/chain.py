@@ -127,3 +127,13 @@ def check_update(update: Update, manifest: Manifest) -> None:
         raise FormatError("the update's payload is larger than the run allows")
     if not update.is_authentic:
         raise FormatError("the update's signature is wrong")
+
+
+def check_checkpoint(checkpoint: Checkpoint, manifest: Manifest) -> None:
+    rules = manifest.rules
+    if checkpoint.run != manifest.id:
+        raise FormatError("the checkpoint belongs to another run")
+    if checkpoint.round > rules.rounds or len(checkpoint.recent) != min(checkpoint.round + 1, rules.staleness):
+        raise FormatError("the checkpoint does not fit the run's rules")
+    if checkpoint.round == 0 and checkpoint != genesis(manifest):
+        raise FormatError("the checkpoint replaces the run's first weights")

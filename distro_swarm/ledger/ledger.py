@@ -39,7 +39,7 @@ class Ledger:
         self._gained_at = self.head_since = now
         self._contenders: list[Block] = []  # those that beat the head
         self._refused: set[Block] = set()
-        self._spread_at: dict[bytes, float] = {}  # own updates: when a neighbour first had each
+        self._unspread: set[bytes] = set()  # own updates that no neighbour has yet
         self._expected = self._regulars()
 
     @property
@@ -47,14 +47,15 @@ class Ledger:
         return self.tree.head
 
     def hold(self, update: Update, now: float) -> None:
-        if update.author == self._identity.key:
-            self._spread_at.setdefault(update.id, math.inf)
+        if update.author == self._identity.key and update.id not in self.pool.updates:
+            self._unspread.add(update.id)
         self.pool.add(update, now)
 
     def note_spread(self, update: bytes, now: float) -> None:
         """A neighbour has this update. Until then, nobody can be blamed for leaving one's own out."""
-        if update in self._spread_at:
-            self._spread_at[update] = min(self._spread_at[update], now)
+        if update in self._unspread:
+            self._unspread.remove(update)
+            self.pool.since[update] = now
 
     def add_seal(self, seal: Seal, seen: float, now: float) -> Block:
         """Its parent must be known and its updates held. Raises `FormatError` if it is invalid."""
@@ -109,7 +110,8 @@ class Ledger:
             update
             for update in (*self.pool.pending.values(), *undone)
             if update.claim not in tip.claims
-            and self._spread_at.get(update.id, self.pool.since.get(update.id, math.inf)) < held_before
+            and update.id not in self._unspread
+            and self.pool.since.get(update.id, math.inf) < held_before
             and obstacle(update, tip.parent, self.rules) is None
         ]
 
@@ -131,6 +133,15 @@ class Ledger:
         """Authors worth waiting for: those who made the head on time or one round late."""
         return {author for author, slot in self.head.claims if slot >= self.head.round - 1}
 
+    def open_slot(self, now: float) -> int | None:
+        """The slot that this node should train for next, if there is one."""
+        me, first = self._identity.key, self.head.round + 1
+        slots = [first, first + 1] if self.rules.overlap else [first]
+        if me not in self._expected and self.closing_since(first, now) < math.inf:
+            slots = slots[-1:]  # nobody waits for this node, so it would miss the first
+        free = (slot for slot in slots if slot <= self.rules.rounds and me not in self.pool.arrivals.get(slot, ()))
+        return next(free, None)
+
     def closing_since(self, slot: int, now: float) -> float:
         """When enough updates for `slot` had arrived to seal it, or infinity."""
         needed = 1 if self.is_stranded(now) else self.rules.faults + 1
@@ -144,12 +155,33 @@ class Ledger:
         if due == math.inf or slot > self.rules.rounds:
             return math.inf
         arrivals = self.pool.arrivals[slot]
-        if self._expected and self._expected <= arrivals.keys():
-            due = min(due, max(arrivals[author] for author in self._expected))
+        if not self._held_back(slot):
+            due = min(due, self._idle_since(slot))
+            if self._expected and self._expected <= arrivals.keys():
+                due = min(due, max(arrivals[author] for author in self._expected))
         due = max(due, self.head_since)
         if now < due:
             return due  # the turn is worked out only when it matters: it costs a hash for each author
         return due + self.rules.grace_seconds / 4 * math.log2(1 + self._turn(arrivals, slot))
+
+    def _held_back(self, slot: int) -> list[bytes]:
+        """Own updates that nobody has yet, if the round can do without: a slow uplink must not hold it up."""
+        arrivals = self.pool.arrivals[slot]
+        if len(arrivals) - (self._identity.key in arrivals) <= self.rules.faults:
+            return []
+        return [
+            update.id
+            for id_ in self._unspread
+            if (update := self.pool.pending.get(id_)) and self.pool.includable.get(update.claim) is update
+        ]
+
+    def _idle_since(self, slot: int) -> float:
+        """When most regulars had finished the next slot too: waiting longer would leave them idle."""
+        arrivals, me = self.pool.arrivals[slot], self._identity.key
+        voters = self._expected if me in arrivals else self._expected - {me}
+        ahead = [at for author, at in self.pool.arrivals.get(slot + 1, {}).items() if author in voters and author in arrivals]
+        needed = max(len(voters) // 2, self.rules.faults) + 1
+        return ahead[needed - 1] if len(ahead) >= needed else math.inf
 
     def _turn(self, authors: Collection[bytes], slot: int) -> int:
         """Nodes seal in an order drawn afresh each round, so that usually only the first has to."""
@@ -160,7 +192,9 @@ class Ledger:
         return sum(digest(salt + author) < mine for author in authors)
 
     def _seal(self, now: float) -> Block:
-        newest_first = sorted(self.pool.includable.values(), key=lambda update: (-update.slot, update.id))
+        held_back = self._held_back(self.head.round + 1)
+        ready = (update for update in self.pool.includable.values() if update.id not in held_back)
+        newest_first = sorted(ready, key=lambda update: (-update.slot, update.id))
         ids = tuple(sorted(update.id for update in newest_first[:MAX_UPDATES_PER_SEAL]))
         return self.add_seal(self._identity.sign(Seal(self.head.id, ids)), now, now)
 
@@ -172,5 +206,5 @@ class Ledger:
         self._drop_dead_contenders()
         pinned = {*awaited, *(update.id for block in self.tree.branches for update in block.updates)}
         dropped = self.pool.prune(last_slot, pinned)
-        self._spread_at = {id_: at for id_, at in self._spread_at.items() if id_ in self.pool.updates}
+        self._unspread.intersection_update(self.pool.updates)
         return dropped

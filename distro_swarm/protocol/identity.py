@@ -18,6 +18,7 @@ _PRIVATE_PREFIX = bytes.fromhex("08011240")
 _PEER_ID_PREFIX = bytes.fromhex("002408011220")
 
 
+@lru_cache(maxsize=4096)
 def peer_id(key: bytes) -> str:
     return base58.b58encode(_PEER_ID_PREFIX + key).decode()
 

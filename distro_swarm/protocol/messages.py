@@ -33,6 +33,13 @@ class Contact(Signed, frozen=True, tag=record_tag("contact")):
     ]
 
 
+class Listing(Signed, frozen=True, tag=record_tag("listing")):
+    """A contact in the DHT. The expiry is signed, so that nobody can renew an old one."""
+
+    contact: Contact
+    expires: Count  # Unix time
+
+
 class Hello(Struct, frozen=True, tag="hello"):
     """Each side's first message. In every version it starts `["hello", version`."""
 

@@ -1,5 +1,8 @@
 """What a running node tells its user. `--json` prints each as one object, named by its `event` field."""
 
+import operator
+from functools import reduce
+
 import msgspec
 
 
@@ -67,7 +70,7 @@ class Lost(Report, frozen=True, tag="lost"):
     reason: str
 
 
-class Neighbours(Report, frozen=True, tag="neighbours"):
+class Linked(Report, frozen=True, tag="neighbours"):
     peers: list[str]
 
 
@@ -80,3 +83,11 @@ class Progress(Report, frozen=True, tag="progress"):
 class Notice(Report, frozen=True, tag="notice"):
     kind: str  # stable, for programs
     message: str
+
+
+_decoder = msgspec.json.Decoder(reduce(operator.or_, Report.__subclasses__()))
+
+
+def decode_report(line: bytes) -> Report:
+    report: Report = _decoder.decode(line)
+    return report

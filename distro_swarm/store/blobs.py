@@ -1,11 +1,14 @@
 """Content-addressed storage: one file for each chunk, checked against its name whenever it is read."""
 
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from ..protocol.blob import BlobIndex
 from ..protocol.codec import digest
+from ..protocol.errors import FormatError
 from ..protocol.limits import CHUNK_BYTES
 from .files import write_atomically
 
@@ -52,6 +55,10 @@ class BlobStore:
             write_atomically(path, data, sync=False)
         return chunk
 
+    def sync(self) -> None:
+        if hasattr(os, "sync"):
+            os.sync()
+
     def has_chunk(self, chunk: bytes) -> bool:
         return self._path(chunk).exists()
 
@@ -96,6 +103,26 @@ class BlobStore:
     def has(self, blob: bytes) -> bool:
         index = self.index(blob)
         return index is not None and all(map(self.has_chunk, index.chunks))
+
+    def _parts(self, blobs: Iterable[bytes]) -> set[bytes]:
+        parts = set()
+        for blob in blobs:
+            with suppress(FormatError):
+                parts.add(blob)
+                parts.update(index.chunks if (index := self.index(blob)) else ())
+        return parts
+
+    def delete(self, blob: bytes, *, sparing: Iterable[bytes]) -> None:
+        """Blobs may share chunks, so name the ones that must stay whole."""
+        for chunk in self._parts([blob]) - self._parts(sparing):
+            self.delete_chunk(chunk)
+
+    def sweep(self, *, sparing: Iterable[bytes]) -> None:
+        """Deletes every chunk that is not part of these blobs."""
+        wanted = self._parts(sparing)
+        for chunk in list(self.all_chunks()):
+            if chunk not in wanted:
+                self.delete_chunk(chunk)
 
     def prefetch(self, blobs: Iterable[bytes]) -> None:
         """A store on its own has nowhere to fetch from."""

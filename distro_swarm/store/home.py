@@ -15,7 +15,7 @@ from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest
 from .blobs import BlobStore
 from .files import remove_partial_files, write_atomically
-from .log import Log
+from .log import Log, LogDamaged
 
 
 @contextmanager
@@ -23,6 +23,8 @@ def explaining_disk_errors(folder: Path) -> Iterator[None]:
     """Turns a full, read-only or damaged disk into a message with a remedy."""
     try:
         yield
+    except LogDamaged as error:
+        raise _damaged_log(folder, error) from None
     except (OSError, sqlite3.DatabaseError) as error:
         code = getattr(error, "sqlite_errorname", None) or errno.errorcode.get(getattr(error, "errno", 0), "")
         if code in ("ENOSPC", "EDQUOT", "EFBIG", "SQLITE_FULL") or code.startswith("SQLITE_IOERR"):
@@ -31,7 +33,7 @@ def explaining_disk_errors(folder: Path) -> Iterator[None]:
                 "Free some space and run the same command again; it resumes where it stopped.",
             ) from None
         if code in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
-            raise damaged_log(folder, error) from None
+            raise _damaged_log(folder, error) from None
         if code in ("EACCES", "EPERM", "EROFS", "ENOTDIR", "EEXIST", "SQLITE_CANTOPEN", "SQLITE_READONLY"):
             raise UserError(
                 f"Cannot use {folder} as a home folder ({error}).", "Pass --home with a folder you can write to."
@@ -39,7 +41,7 @@ def explaining_disk_errors(folder: Path) -> Iterator[None]:
         raise
 
 
-def damaged_log(folder: Path, error: Exception) -> UserError:
+def _damaged_log(folder: Path, error: Exception) -> UserError:
     return UserError(
         f"The log in {folder} is damaged ({error}).",
         "Move log.db* out of that folder and join again: the node keeps its identity and fetches the rest.",
@@ -53,6 +55,7 @@ class Home:
         self.folder = folder.expanduser().absolute()
         self.identity_path = self.folder / "identity.key"
         self.momentum_path = self.folder / "momentum.safetensors"
+        self.private_path = self.folder / "private"  # apart from the blobs, which are served to anyone
         self._manifest_path = self.folder / "manifest.bin"
         self._lock = filelock.FileLock(self.folder / "lock", thread_local=False)
         self.blobs = BlobStore(self.folder / "blobs")
@@ -70,8 +73,6 @@ class Home:
                 raise UserError(
                     f"{self.folder} was written by another release: {error}.", "Upgrade distro-swarm."
                 ) from None
-            except FormatError as error:
-                raise damaged_log(self.folder, error) from None
             if self.manifest:
                 self.log.start(genesis(self.manifest))
 
@@ -125,6 +126,11 @@ class Home:
     def run_key(self) -> Identity:
         """The key that signs the manifest of a run built here."""
         return self._key(self.folder / "run.key")
+
+    @property
+    def is_founder(self) -> bool:
+        has_key = (self.folder / "run.key").exists()
+        return has_key and self.manifest is not None and self.manifest.author == self.run_key().key
 
     @staticmethod
     def _key(path: Path) -> Identity:

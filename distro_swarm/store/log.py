@@ -5,13 +5,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from ..ledger.chain import Block, block_at
 from ..ledger.tree import Switch, window
+from ..protocol.codec import Record
 from ..protocol.errors import FormatError, VersionError
 from ..protocol.limits import HOME_VERSION, MAX_SEALS_PER_MESSAGE, MAX_UPDATES_PER_SEAL
 from ..protocol.manifest import Rules
 from ..protocol.records import Checkpoint, Seal, Totals, Update, split_payload
+
+R = TypeVar("R", bound=Record)
 
 _SCHEMA = f"""
 BEGIN;
@@ -30,6 +34,17 @@ CREATE TABLE checkpoints (id BLOB PRIMARY KEY, round INTEGER NOT NULL, body BLOB
 PRAGMA user_version = {HOME_VERSION};
 COMMIT;
 """
+
+
+class LogDamaged(Exception):
+    """Not a `FormatError`, which would be blamed on whichever neighbour asked."""
+
+
+def _decode(kind: type[R], body: bytes) -> R:
+    try:
+        return kind.decode(body)
+    except FormatError as error:
+        raise LogDamaged(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -52,8 +67,12 @@ class Log:
         )
         if version == 0:
             self._db.executescript(_SCHEMA)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """For a reader, since the node may have moved the root."""
         body = self.fact("root")
-        self._root = Checkpoint.decode(body) if body else None
+        self._root = _decode(Checkpoint, body) if body else None
 
     def close(self) -> None:
         self._db.close()
@@ -128,7 +147,7 @@ class Log:
             self._db.executemany("DELETE FROM updates WHERE id = ? AND round IS NULL", [(id_,) for id_ in ids])
 
     def pending(self) -> list[Update]:
-        return [Update.decode(body) for (body,) in self._db.execute("SELECT body FROM updates WHERE round IS NULL")]
+        return [_decode(Update, body) for (body,) in self._db.execute("SELECT body FROM updates WHERE round IS NULL")]
 
     def update_bytes(self, id_: bytes) -> bytes | None:
         return self._bytes("SELECT body FROM updates WHERE id = ?", id_)
@@ -145,22 +164,25 @@ class Log:
         rows = self._db.execute("SELECT body FROM pieces WHERE owner = ? ORDER BY position", (update.id,))
         payload = b"".join(body for (body,) in rows)
         if not update.carries(payload):
-            raise FormatError(f"the payload of update {update.id.hex()[:12]} is damaged")
+            raise LogDamaged(f"the payload of update {update.id.hex()[:12]} is damaged")
         return payload
 
     def read(self, round_: int) -> tuple[Seal, list[Update]]:
         body = self._bytes("SELECT body FROM seals WHERE round = ?", round_)
         if body is None:
-            raise FormatError(f"round {round_} is missing")
+            raise LogDamaged(f"round {round_} is missing")
         rows = self._db.execute("SELECT body FROM updates WHERE round = ? ORDER BY id", (round_,))
-        return Seal.decode(body), [Update.decode(update) for (update,) in rows]
+        seal, updates = _decode(Seal, body), [_decode(Update, update) for (update,) in rows]
+        if seal.updates != tuple(update.id for update in updates) or self.round_of(seal.id) != round_:
+            raise LogDamaged(f"round {round_} does not match its seal")
+        return seal, updates
 
     def seals_after(self, round_: int) -> list[Seal]:
         """As many as fit one message."""
         seals, ids = [], 0
         query = "SELECT body FROM seals WHERE round > ? ORDER BY round LIMIT ?"
         for (body,) in self._db.execute(query, (round_, MAX_SEALS_PER_MESSAGE)).fetchall():
-            seals.append(Seal.decode(body))
+            seals.append(_decode(Seal, body))
             ids += len(seals[-1].updates)
             if ids >= MAX_UPDATES_PER_SEAL:
                 break
@@ -212,7 +234,7 @@ class Log:
     def checkpoints(self) -> list[Kept]:
         """Oldest first. Some may be left from a chain that has since been undone."""
         rows = self._db.execute("SELECT body, whole FROM checkpoints ORDER BY round, id")
-        return [Kept(Checkpoint.decode(body), bool(whole)) for body, whole in rows]
+        return [Kept(_decode(Checkpoint, body), bool(whole)) for body, whole in rows]
 
     def checkpoint_bytes(self, id_: bytes) -> bytes | None:
         return self._bytes("SELECT body FROM checkpoints WHERE id = ?", id_)

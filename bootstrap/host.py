@@ -1,0 +1,43 @@
+"""`distro-bootstrap host`: be a run's entry point, relay and archive."""
+
+import argparse
+from pathlib import Path
+
+from distro_swarm.console.flags import add_home, add_json, add_network
+from distro_swarm.protocol.errors import UserError
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "host",
+        help="serve a run",
+        description="Builds the run on first use, prints the line that peers join with, and serves until stopped.",
+    )
+    parser.add_argument("run_file", type=Path, nargs="?", metavar="RUN.toml")
+    parser.add_argument("--join", nargs="+", default=[], metavar="ADDR", help="serve a run that exists already")
+    add_home(parser, "bootstrap")
+    add_network(parser, "0.0.0.0:31337")
+    add_json(parser)
+    parser.set_defaults(run=run, interrupted_status=0)
+
+
+def run(args: argparse.Namespace) -> None:
+    from distro_swarm.console.output import output_for
+    from distro_swarm.console.serving import network_from, opened, serve
+    from distro_swarm.node.founding import found_run
+    from distro_swarm.node.launch import build_node, place
+    from distro_swarm.node.profile import Profile
+    from distro_swarm.train.runfile import load_run_file
+
+    if args.run_file and args.join:
+        raise UserError("A run file starts a new run, and --join serves one that exists.", "Give only one.")
+    network = network_from(args, args.join)
+    run_file = load_run_file(args.run_file) if args.run_file else None
+    with opened(args.home) as home, output_for(as_json=args.json, trains=False) as output:
+        if not (run_file or network.seeds or home.manifest):
+            raise UserError("There is no run to serve.", "Give a run file (see `init`), or --join ADDR.")
+        place(home, network, is_bootstrap=True)  # a busy port should not wait for the run to be built
+        if run_file:
+            found_run(home, run_file, output.report)
+        profile = Profile(trains=False, name=args.name, seeds=network.seeds)
+        serve(build_node(home, network, profile, None, output.report))

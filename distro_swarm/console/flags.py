@@ -1,0 +1,63 @@
+"""Flags that several commands take."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from ..protocol.limits import MAX_NAME_CHARS
+
+
+def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.strip().isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
+            raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from {lowest} to {highest:,}")
+        return int(text)
+
+    return parse
+
+
+def _name(text: str) -> str:
+    if len(text) > MAX_NAME_CHARS:
+        raise argparse.ArgumentTypeError(f"use at most {MAX_NAME_CHARS} characters")
+    return text.encode(errors="replace").decode()
+
+
+def add_home(parser: argparse.ArgumentParser, role: str = "peer") -> None:
+    parser.add_argument(
+        "--home",
+        type=Path,
+        metavar="DIR",
+        default=Path("~/.distro-swarm") / role,
+        help="where this node keeps its identity, log and weights (default: %(default)s)",
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda[:N] or mps (default: auto)")
+    parser.add_argument(
+        "--threads", type=whole_number(1, 1024), metavar="N", help="CPU threads (default: fits the model)"
+    )
+
+
+def add_network(parser: argparse.ArgumentParser, listen_help: str) -> None:
+    parser.add_argument("--name", type=_name, default="", help="how others see this node")
+    parser.add_argument("--listen", metavar="HOST:PORT", help=f"port 0 picks one (default: {listen_help})")
+    parser.add_argument(
+        "--announce",
+        metavar="HOST:PORT",
+        action="append",
+        default=[],
+        help="where others reach this node, if that is a forwarded port or a DNS name",
+    )
+    parser.add_argument(
+        "--wait",
+        type=whole_number(0, 10**8),
+        default=90,
+        metavar="SECONDS",
+        help="how long a first join keeps trying an unreachable address (default: %(default)s)",
+    )
+    parser.add_argument("--no-port-map", action="store_true", help="do not ask the router to open a port")

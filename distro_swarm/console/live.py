@@ -1,0 +1,55 @@
+"""A node's reports as a live view, for a terminal."""
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from ..protocol import reports
+from .output import describe
+from .progress import Bars
+from .text import size
+
+
+class LiveView:
+    def __init__(self, trains: bool | None, console: Console | None = None) -> None:
+        self._trains = trains
+        self._console = console or Console(highlight=False)
+        self._bars = Bars(self._console)
+        self._rounds = 0
+        self._neighbours = 0
+        self._round: reports.RoundDone | None = None
+        self._own = Text()
+        self._live = Live(console=self._console, get_renderable=self._render, refresh_per_second=4)
+        self._live.start()
+
+    def _render(self) -> RenderableType:
+        lines = [self._own] if self._own else []
+        if done := self._round:
+            summary = (
+                f"Loss {done.loss:.4f} · {len(done.contributors)} contributing · {self._neighbours} linked · "
+                f"sent {size(done.sent)} · received {size(done.received)}"
+            )
+            lines.insert(0, Text(summary))
+        return Group(self._bars.view, *lines)
+
+    def report(self, report: reports.Report) -> None:
+        match report:
+            case reports.Joined():
+                self._rounds = report.rounds
+            case reports.Linked():
+                self._neighbours = len(report.peers)
+            case reports.RoundDone():
+                self._round = report
+                self._bars.show(f"Round {report.round:,}/{self._rounds:,}", report.round, self._rounds, key="run")
+            case reports.Landed():
+                self._own = Text(f"Your last update was included in round {report.round:,}.", "green")
+            case reports.Lost():
+                self._own = Text(f"Your last update was not included: {report.reason}.", "yellow")
+            case reports.Progress():
+                self._bars.show(report.label, report.done, report.total)
+        if line := describe(report, self._trains):
+            style = "yellow" if isinstance(report, reports.Notice) else ""
+            self._console.print(Text(line, style), soft_wrap=True)  # a wrapped address could not be copied
+
+    def close(self) -> None:
+        self._live.stop()

@@ -1,0 +1,110 @@
+"""A node's reports as JSON lines, or as plain lines for a log file."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import msgspec
+
+from ..protocol import reports
+from .text import printable, size
+
+ROUND_LINE_SECONDS = 2.0
+PROGRESS_LINE_SECONDS = 5.0
+
+
+class Output(Protocol):
+    def report(self, report: reports.Report) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class JsonLines:
+    def report(self, report: reports.Report) -> None:
+        print(json.dumps(msgspec.to_builtins(report)), flush=True)
+
+    def close(self) -> None:
+        pass
+
+
+def describe(report: reports.Report, trains: bool | None) -> str | None:
+    """The reports that deserve a line of their own. `trains` is None for the demo, which sums up itself."""
+    match report:
+        case reports.Listening():
+            lines = [f"{'Others can join through this peer' if trains else 'Peers join with'}:"]
+            lines.append(f"  distro-peer join {report.address}")
+            return "\n".join([*lines, *([f"Dashboard: {report.dashboard}"] if report.dashboard else [])])
+        case reports.Joined():
+            return (
+                f"Run {printable(report.name)} ({report.run[:8]}): {report.parameters:,} parameters, "
+                f"{report.rounds:,} rounds, updates of {size(report.payload_bytes)}."
+            )
+        case reports.HeldOut():
+            return f"Round {report.round:,}: held-out loss {report.loss:.4f}"
+        case reports.Notice():
+            return printable(report.message)
+        case reports.Finished() if trains is None:
+            return None
+        case reports.Finished(state=None):
+            return f"The run finished at round {report.round:,}. This node goes on serving it; Ctrl-C stops it."
+        case reports.Finished(state=str(state)):
+            return f"Finished at round {report.round:,} with weights {state[:16]}. Next: distro-peer export DIR"
+    return None
+
+
+class PlainLines:
+    def __init__(self, trains: bool | None) -> None:
+        self._trains = trains
+        self._rounds = 0
+        self._own = ""
+        self._due: dict[str, float] = {}
+
+    def _is_due(self, topic: str, seconds: float) -> bool:
+        now = time.monotonic()
+        if is_due := now >= self._due.get(topic, now):
+            self._due[topic] = now + seconds
+        return is_due
+
+    def _line(self, report: reports.Report) -> str | None:
+        match report:
+            case reports.Joined():
+                self._rounds = report.rounds
+            case reports.Landed():
+                self._own = f"; your last update was included in round {report.round:,}"
+            case reports.Lost():
+                self._own = f"; your last update was not included: {report.reason}"
+            case reports.RoundDone() if report.round == self._rounds or self._is_due("", ROUND_LINE_SECONDS):
+                return (
+                    f"Round {report.round:,}/{self._rounds:,}: loss {report.loss:.4f}, "
+                    f"{len(report.contributors)} contributing, sent {size(report.sent)}{self._own}"
+                )
+            case reports.Progress() if self._is_due(report.label, PROGRESS_LINE_SECONDS):
+                return printable(report.label) + (f": {report.done / report.total:.0%}" if report.total else "")
+        return describe(report, self._trains)
+
+    def report(self, report: reports.Report) -> None:
+        if line := self._line(report):
+            print(line, flush=True)
+
+    def close(self) -> None:
+        pass
+
+
+@contextmanager
+def output_for(*, as_json: bool, trains: bool | None) -> Iterator[Output]:
+    output: Output
+    if as_json:
+        output = JsonLines()
+    elif sys.stdout.isatty():
+        from .live import LiveView
+
+        output = LiveView(trains)
+    else:
+        output = PlainLines(trains)
+    try:
+        yield output
+    finally:
+        output.close()

@@ -1,0 +1,198 @@
+"""Fetches things by hash: each from one neighbour, and from another only if the first stalls."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+
+from ..protocol.codec import digest
+from ..protocol.errors import FormatError
+from ..protocol.limits import CHUNK_BYTES, MAX_IDS_PER_MESSAGE, MIB
+from ..protocol.messages import Data, Want
+from .neighbours import Neighbours
+
+BULK_STALL_SECONDS = 5.0
+ABSENT_SECONDS = 2.0  # how long a neighbour that lacks part of a blob is left alone
+TARGET_DELAY_SECONDS = 0.5  # a longer queue at the sender would hold up gossip
+MAX_WINDOW_BYTES = 8 * MIB
+
+Receiver = Callable[[Data, float], None]
+
+
+@dataclass(eq=False)
+class _Lane:
+    """One neighbour's requests of one priority. It answers them in order."""
+
+    peer: bytes
+    stall_seconds: float
+    queue: deque[bytes] = field(default_factory=deque)
+    flight: dict[bytes, tuple[int, float]] = field(default_factory=dict)  # size, and when it was asked for
+    flying_bytes: int = 0
+    window: int = CHUNK_BYTES
+    waiting_since: float = 0.0  # for the oldest in flight
+    stalled: bool = False
+    absent_until: dict[bytes | None, float] = field(default_factory=dict)  # by blob
+
+    @property
+    def has_room(self) -> bool:
+        return not self.stalled and self.flying_bytes < self.window and len(self.flight) < MAX_IDS_PER_MESSAGE
+
+    def settle(self, id_: bytes, now: float) -> None:
+        if id_ == next(iter(self.flight)):
+            self.waiting_since, self.stalled = now, False
+        size, asked_at = self.flight.pop(id_)
+        if now - asked_at > TARGET_DELAY_SECONDS:
+            self.window = max(CHUNK_BYTES // 4, self.window - size // 2)
+        elif self.flying_bytes >= self.window:
+            self.window = min(MAX_WINDOW_BYTES, self.window + size)
+        self.flying_bytes -= size
+
+
+@dataclass(eq=False)
+class _Request:
+    size: int
+    blob: bytes | None
+    receivers: dict[Hashable, Receiver] = field(default_factory=dict)
+    sources: list[_Lane] = field(default_factory=list)  # anyone may have part of a blob, so it lists none
+    asked: list[_Lane] = field(default_factory=list)
+
+
+class Fetcher:
+    def __init__(self, neighbours: Neighbours, stall_seconds: float) -> None:
+        self._neighbours = neighbours
+        self._stall_seconds = stall_seconds
+        self._requests: dict[bytes, _Request] = {}
+        self._urgent: dict[bytes, _Lane] = {}
+        self._bulk: dict[bytes, _Lane] = {}
+        self._changed: dict[_Lane, None] = {}
+
+    def link_up(self, peer: bytes) -> None:
+        self._urgent[peer] = _Lane(peer, self._stall_seconds)
+        self._bulk[peer] = _Lane(peer, BULK_STALL_SECONDS)
+        self._offer_blobs(self._bulk[peer])
+
+    def link_down(self, peer: bytes) -> None:
+        for lane in (self._urgent.pop(peer), self._bulk.pop(peer)):
+            self._changed.pop(lane, None)
+            for id_, request in list(self._requests.items()):
+                if lane in request.asked or lane in request.sources:
+                    self._give_up_on(lane, id_, request)
+
+    def fetch(self, id_: bytes, size: int, sources: Iterable[bytes], owner: Hashable, to: Receiver) -> None:
+        """Something a round waits for. It is forgotten once no source is left."""
+        lanes = [self._urgent[peer] for peer in sources if peer in self._urgent]
+        if lanes or id_ in self._requests:
+            request = self._requests.setdefault(id_, _Request(size, None))
+            request.receivers[owner] = to
+            lanes = [lane for lane in lanes if lane not in request.sources]
+            request.sources += lanes
+            self._enqueue(id_, lanes)
+
+    def fetch_bulk(self, id_: bytes, blob: bytes, owner: Hashable, to: Receiver) -> None:
+        """Part of a blob, from whoever has it, until it is cancelled."""
+        self._requests.setdefault(id_, _Request(CHUNK_BYTES, blob)).receivers[owner] = to
+        self._enqueue(id_, self._bulk.values())
+
+    def cancel(self, id_: bytes, owner: Hashable) -> None:
+        if request := self._requests.get(id_):
+            request.receivers.pop(owner, None)
+            if not request.receivers:
+                del self._requests[id_]
+
+    def is_fetching(self, id_: bytes) -> bool:
+        return id_ in self._requests
+
+    def backlog(self, peer: bytes) -> int:
+        return len(self._urgent[peer].queue)
+
+    def on_data(self, peer: bytes, data: Data, now: float) -> None:
+        id_ = digest(data.body)
+        self._settle(peer, id_, now)
+        if request := self._requests.pop(id_, None):
+            for receiver in request.receivers.values():
+                receiver(data, now)
+
+    def on_missing(self, peer: bytes, id_: bytes, now: float) -> None:
+        lane = self._settle(peer, id_, now)
+        if request := self._requests.get(id_):
+            if request.blob:
+                lane.absent_until[request.blob] = now + ABSENT_SECONDS
+            self._give_up_on(lane, id_, request)
+
+    def _settle(self, peer: bytes, id_: bytes, now: float) -> _Lane:
+        for lane in (self._urgent[peer], self._bulk[peer]):
+            if id_ in lane.flight:
+                lane.settle(id_, now)
+                self._changed[lane] = None
+                return lane
+        raise FormatError("it sent data that is corrupt, or was not asked for")
+
+    def _give_up_on(self, lane: _Lane, id_: bytes, request: _Request) -> None:
+        request.asked = [other for other in request.asked if other is not lane]
+        request.sources = [other for other in request.sources if other is not lane]
+        if request.blob or request.sources:
+            self._requeue(id_, request)
+        else:
+            del self._requests[id_]
+
+    def _requeue(self, id_: bytes, request: _Request) -> None:
+        for lane in self._bulk.values() if request.blob else request.sources:
+            lane.queue.appendleft(id_)
+            self._changed[lane] = None
+
+    def _enqueue(self, id_: bytes, lanes: Iterable[_Lane]) -> None:
+        for lane in lanes:
+            lane.queue.append(id_)
+            self._changed[lane] = None
+
+    def _offer_blobs(self, lane: _Lane) -> None:
+        lane.queue = deque(id_ for id_, request in self._requests.items() if request.blob)
+        self._changed[lane] = None
+
+    def tick(self, now: float) -> None:
+        for lane in (*self._urgent.values(), *self._bulk.values()):
+            if lane.flight and not lane.stalled and now - lane.waiting_since > lane.stall_seconds:
+                lane.stalled = True
+                for id_ in reversed(lane.flight):
+                    if request := self._requests.get(id_):
+                        self._requeue(id_, request)
+        for lane in self._bulk.values():
+            if lane.queue or lane.absent_until:
+                lane.absent_until = {blob: at for blob, at in lane.absent_until.items() if at > now}
+                self._offer_blobs(lane)
+
+    def unanswered_since(self, peer: bytes, now: float) -> float:
+        """Blobs yield to a round's traffic, so only the latter can show that a neighbour withholds."""
+        lane = self._urgent[peer]
+        return lane.waiting_since if lane.flight else now
+
+    def flush(self, now: float) -> None:
+        """Deals waiting requests out in turn to the lanes that have room."""
+        if not self._changed:
+            return
+        lanes, self._changed = list(self._changed), {}
+        batches: dict[tuple[bytes, bytes | None], list[bytes]] = defaultdict(list)
+        while lanes:
+            lanes = [lane for lane in lanes if self._ask_one(lane, batches, now)]
+        for (peer, blob), ids in batches.items():
+            self._neighbours.send(peer, Want(tuple(ids), blob))
+
+    def _ask_one(self, lane: _Lane, batches: dict[tuple[bytes, bytes | None], list[bytes]], now: float) -> bool:
+        while lane.queue and lane.has_room:
+            id_ = lane.queue.popleft()
+            request = self._requests.get(id_)
+            if (
+                request is None
+                or not (request.blob or lane in request.sources)
+                or lane.absent_until.get(request.blob, now) > now
+                or not all(other.stalled for other in request.asked)
+            ):
+                continue
+            request.asked.append(lane)
+            if id_ not in lane.flight:  # else it was cancelled and wanted again, and the answer is on its way
+                if not lane.flight:
+                    lane.waiting_since = now
+                lane.flight[id_] = request.size, now
+                lane.flying_bytes += request.size
+                batches[lane.peer, request.blob].append(id_)
+                return True
+        return False

@@ -1,0 +1,69 @@
+"""The nodes that this one has a link to, and what the pure machines ask of those links."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..protocol.address import Address
+from ..protocol.messages import Head, Message, Want
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Replies to a `Want`, each read from disk only when the link has room for it."""
+
+    want: Want
+
+
+@dataclass(frozen=True)
+class Send:
+    peer: bytes
+    item: Message | Answer
+
+
+@dataclass(frozen=True)
+class Dial:
+    """Ends in a link, or in a report that it failed."""
+
+    peer: bytes
+    addresses: tuple[Address, ...]
+
+
+@dataclass(frozen=True)
+class Drop:
+    peer: bytes
+    reason: str
+
+
+LinkAction = Send | Dial | Drop
+
+
+@dataclass
+class Neighbour:
+    outbound: bool
+    since: float
+    heard_at: float
+    head: Head | None = None
+
+
+@dataclass
+class Neighbours:
+    act: Callable[[LinkAction], None]
+    by_key: dict[bytes, Neighbour] = field(default_factory=dict)
+
+    def send(self, peer: bytes, item: Message | Answer) -> None:
+        self.act(Send(peer, item))
+
+    def broadcast(self, message: Message) -> None:
+        for peer in self.by_key:
+            self.act(Send(peer, message))
+
+    def heads(self) -> list[tuple[bytes, Head]]:
+        return [(peer, neighbour.head) for peer, neighbour in self.by_key.items() if neighbour.head]
+
+
+class Misbehaviour(Exception):
+    """A neighbour broke the protocol, and is to be dropped."""
+
+    def __init__(self, peer: bytes, reason: object) -> None:
+        super().__init__(str(reason))
+        self.peer = peer

@@ -1,0 +1,299 @@
+"""A whole node as `handle(event, now) -> actions`. Real nodes and the simulator run this same object."""
+
+import math
+from random import Random
+
+from ..ledger.ledger import Ledger, Refusal
+from ..ledger.tree import Switch, window
+from ..net.downloads import Downloads
+from ..net.fetcher import BULK_STALL_SECONDS, Fetcher
+from ..net.gossip import Gossip
+from ..net.neighbours import Answer, Drop, LinkAction, Misbehaviour, Neighbour, Neighbours
+from ..net.overlay import Overlay
+from ..net.serving import answer, seals_after
+from ..net.sync import Sync
+from ..protocol import messages
+from ..protocol.errors import FormatError
+from ..protocol.identity import Identity, peer_id
+from ..protocol.manifest import Manifest
+from ..protocol.reports import Finished, Linked, Report
+from ..store.blobs import BlobStore
+from ..store.log import Log
+from . import events, jobs
+from .driver import Driver
+from .journal import Journal
+from .keeper import Keeper
+from .narrator import Narrator
+from .profile import Profile
+from .supply import Supply
+
+Action = LinkAction | jobs.Job | jobs.WrapUp | Report
+
+LINGER_SECONDS = 2.0  # a finished peer stays while others still fetch from it
+MAX_LINGER_SECONDS = 600.0
+
+
+class Core:
+    """Call `handle` for each event, and with a `Tick` at `wake_at`. Its only I/O is the log and the blobs."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        identity: Identity,
+        log: Log,
+        blobs: BlobStore,
+        profile: Profile,
+        random: Random,
+        now: float,
+    ) -> None:
+        self.manifest, self.profile, self.log, self._blobs = manifest, profile, log, blobs
+        self._rules = rules = manifest.rules
+        self._actions: list[Action] = []
+        self.ledger = ledger = Ledger(manifest, identity, log.recent_chain(rules), now)
+        for update in log.pending():
+            ledger.hold(update, now)
+        self.neighbours = links = Neighbours(self._actions.append)
+        self._fetcher = fetcher = Fetcher(links, stall_seconds=min(max(rules.grace_seconds, 0.25), 5.0))
+        self.downloads = Downloads(blobs, fetcher, max(rules.patience_seconds, 2 * BULK_STALL_SECONDS))
+        self._gossip = gossip = Gossip(manifest, ledger, log, links, fetcher)
+        self.keeper = keeper = Keeper(
+            manifest,
+            identity.key,
+            ledger,
+            log,
+            blobs,
+            fetcher,
+            self.downloads,
+            lambda checkpoint, now: self._sync.anchor_at(checkpoint, now),
+            now,
+        )
+        blobs.sweep(sparing=(*keeper.blobs_in_use, *manifest.assets, *manifest.shards))
+        self._supply = supply = Supply(manifest, profile, blobs, self.downloads, random, now)
+        seeds = frozenset(seed.key for seed in profile.seeds)
+        self._sync: Sync = Sync(manifest, ledger, links, gossip, keeper, trusted=seeds, wants_history=not profile.trains)
+        self.overlay = Overlay(
+            manifest.id,
+            identity,
+            log,
+            links,
+            random,
+            name=profile.name,
+            role="trainer" if profile.trains else "bootstrap",
+            seeds=profile.seeds,
+            now=now,
+        )
+        self.driver = None
+        if profile.trains:
+            act = self._actions.append
+            self.driver = Driver(manifest, identity, ledger, log, keeper, supply, gossip, act, profile.undo_bytes)
+        self._journal = Journal(rules, self._actions.append)
+        self._narrator = Narrator(ledger, self.downloads, self._actions.append)
+        self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
+        self._heartbeat_seconds = min(max(rules.patience_seconds / 3, 1.0), 10.0)
+        self._silence_seconds = max(10.0, 3 * self._heartbeat_seconds)
+        self.wake_at = self._tick_at = self._chores_at = self._heartbeat_at = now
+        self._is_synced, self._alone_since = False, now
+        self._served_at = -math.inf
+        self._finished_at: bytes | None = None
+
+    def answer(self, id_: bytes) -> messages.Message:
+        return answer(id_, self.log, self._blobs)
+
+    def handle(self, event: events.Event, now: float) -> list[Action]:
+        self._take(event, now)
+        if now >= self._tick_at:
+            self._tick(now)
+        self._agree(now)
+        self.wake_at = min(self._tick_at, at if (at := self.ledger.seal_time(now)) > now else math.inf)
+        if self.driver:
+            expected = self._sync.expected_round(now) or 0
+            may_train = self._is_synced and expected <= self.ledger.head.round + 2
+            self.wake_at = min(self.wake_at, self.driver.advance(now, may_train=may_train))
+        self._fetcher.flush(now)
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    def _take(self, event: events.Event, now: float) -> None:
+        match event:
+            case events.Received(peer, message):
+                if neighbour := self.neighbours.by_key.get(peer):
+                    neighbour.heard_at = now
+                    try:
+                        self._receive(peer, message, now)
+                    except FormatError as error:
+                        self._drop(peer, str(error), now, ban=True)
+            case events.Tick():
+                pass
+            case events.LinkUp(peer, outbound):
+                self._link_up(peer, outbound, now)
+            case events.LinkDown(peer, misbehaved):
+                self._link_down(peer, now, ban=misbehaved)
+            case events.DialEnded(peer):
+                self.overlay.dial_ended(peer, now)
+            case events.Reachable(addresses):
+                self.overlay.set_addresses(addresses)
+            case events.Discovered(contacts):
+                self.overlay.learn(contacts, now)
+            case events.ShardsNeeded(blobs):
+                self._supply.need(blobs, now)
+            case _:
+                assert self.driver is not None
+                self.driver.on_outcome(event, now)
+
+    def _receive(self, peer: bytes, message: messages.Message, now: float) -> None:
+        match message:
+            case messages.Have(ids):
+                self._gossip.on_have(peer, ids, now)
+            case messages.Head():
+                self.neighbours.by_key[peer].head = message
+            case messages.Want(_, blob):
+                self._served_at = now
+                if blob:
+                    self.keeper.lease(blob, now)
+                self.neighbours.send(peer, Answer(message))
+            case messages.Data():
+                self._fetcher.on_data(peer, message, now)
+            case messages.Missing(id_):
+                self._fetcher.on_missing(peer, id_, now)
+            case messages.GetSeals(known):
+                self.neighbours.send(peer, seals_after(known, self.log))
+            case messages.Seals(seals):
+                self._sync.on_seals(peer, seals, now)
+            case messages.GetCheckpoint():
+                self.neighbours.send(peer, self.keeper.offer(now))
+            case messages.Offer():
+                self._sync.on_offer(peer, message, now)
+            case messages.Contacts(contacts):
+                self.overlay.learn(contacts, now, peer)
+                self.overlay.dial(now)
+
+    def _head(self) -> messages.Head:
+        head = self.ledger.head
+        return messages.Head(head.id, head.round, head.totals.weight, head.totals.updates)
+
+    def _link_up(self, peer: bytes, outbound: bool, now: float) -> None:
+        self._link_down(peer, now)
+        if not self.neighbours.by_key:
+            self.downloads.resume(now)
+        self.neighbours.by_key[peer] = Neighbour(outbound, now, now)
+        self._fetcher.link_up(peer)
+        self.neighbours.send(peer, self._head())
+        self.overlay.link_up(peer, now)
+        self._gossip.announce(self.ledger.pool.pending, [peer])
+        self._actions.append(Linked(sorted(map(peer_id, self.neighbours.by_key))))
+
+    def _link_down(self, peer: bytes, now: float, *, ban: bool = False) -> None:
+        if neighbour := self.neighbours.by_key.pop(peer, None):
+            self._fetcher.link_down(peer)
+            self._sync.link_down(peer)
+            self.overlay.link_down(peer, now - neighbour.since, now, ban=ban)
+            self._actions.append(Linked(sorted(map(peer_id, self.neighbours.by_key))))
+            if not self.neighbours.by_key:  # more likely this node's fault than everyone else's
+                self._is_synced, self._alone_since = False, now
+
+    def _drop(self, peer: bytes, reason: str, now: float, *, ban: bool = False) -> None:
+        self._link_down(peer, now, ban=ban)
+        self._actions.append(Drop(peer, reason))
+
+    def _agree(self, now: float) -> None:
+        before = self.ledger.head
+        while True:
+            try:
+                self._sync.advance(now)
+            except Misbehaviour as error:
+                self._drop(error.peer, str(error), now, ban=True)
+                continue
+            expected = self._sync.expected_round(now)
+            if not self._is_synced and (expected or 0) <= self.ledger.head.round + 2:
+                waited = now - self._alone_since >= self._rules.patience_seconds
+                self._is_synced = waited or bool(self.neighbours.heads())
+            decisions = self.ledger.decide(now, may_seal=self._is_synced and expected is None)
+            for decision in decisions:
+                self._follow(decision)
+            if not (decisions and isinstance(decisions[-1], Switch)):
+                break
+        if self.ledger.head is not before:
+            self.neighbours.broadcast(self._head())
+
+    def _follow(self, decision: Switch | Refusal) -> None:
+        pending = self.ledger.pool.pending
+        if isinstance(decision, Refusal):
+            left_out = [update.id for update in decision.omitted]
+        else:
+            self.log.follow(decision)
+            recent = decision.undone[: self._rules.staleness]
+            left_out = [update.id for block in recent for update in block.updates if update.id in pending]
+            if self.driver:
+                self.driver.own.follow(decision)
+            else:
+                self._journal.went_to(decision.start.round)
+                for block in decision.added:
+                    self._journal.applied(block, None)
+        self._gossip.announce(left_out, self.neighbours.by_key)
+
+    def _tick(self, now: float) -> None:
+        self._tick_at = now + self._tick_seconds
+        self._fetcher.tick(now)
+        self.downloads.tick(now)
+        self._sync.tick(now)
+        if now >= self._heartbeat_at:
+            self._heartbeat_at = now + self._heartbeat_seconds
+            self.neighbours.broadcast(self._head())
+        self._seek_weights(now)
+        self._narrator.tick(self.keeper.downloading, self._supply.lacking_assets, self._position(), now)
+        self._finish(now)
+        if now >= self._chores_at:
+            self._chores_at = now + 2 * self._tick_seconds
+            self._tend_links(now)
+            self._tidy(now)
+
+    def _position(self) -> int | None:
+        return self.driver.at.block.round if self.driver and self.driver.at else None
+
+    def _seek_weights(self, now: float) -> None:
+        if not (self._is_synced and self.neighbours.by_key) or self.keeper.is_fetching(now):
+            return
+        held = self._position()
+        if held is None:
+            held = max((checkpoint.round for checkpoint in self.keeper.usable()), default=-1)
+        slack = window(self._rules) if self.driver else self._rules.checkpoint_every
+        if held < 0 or self.ledger.head.round - held > slack:
+            self.keeper.seek(held, now)
+        else:
+            self.keeper.abandon()
+
+    def _tend_links(self, now: float) -> None:
+        for peer, neighbour in list(self.neighbours.by_key.items()):
+            if now - neighbour.heard_at > self._silence_seconds:
+                self._drop(peer, "it went silent", now)
+            elif now - self._fetcher.unanswered_since(peer, now) > 3 * self._silence_seconds:
+                self._drop(peer, "it withholds what it announced", now, ban=True)
+        if surplus := self.overlay.surplus():
+            self._drop(surplus, "a newer link takes its place", now)
+        self.overlay.tick(now)
+
+    def _tidy(self, now: float) -> None:
+        self._gossip.forget_hopeless()
+        if not (self.driver and isinstance(self.driver.job, jobs.Save | jobs.Load)):
+            self.keeper.collect(self.profile.log_budget, now)
+        dropped = self.ledger.prune(
+            now,
+            floor=self.log.root.round,
+            last_slot=self._gossip.last_slot,
+            cursors=self._sync.cursors,
+            awaited=self._sync.awaited,
+        )
+        if dropped:
+            self.log.discard_pending(dropped)
+        if self._position() is not None or not self.driver:
+            self._supply.mirror(now)
+
+    def _finish(self, now: float) -> None:
+        ledger, driver = self.ledger, self.driver
+        if self._finished_at == ledger.head.id or not ledger.is_finished(now):
+            return
+        is_serving = now - self._served_at < LINGER_SECONDS and now - ledger.head_since < MAX_LINGER_SECONDS
+        if self._sync.expected_round(now) is None and (not driver or (driver.is_at_rest and not is_serving)):
+            self._finished_at = ledger.head.id
+            self._actions.append(Finished(ledger.head.round, driver.at.state.hex() if driver and driver.at else None))

@@ -1,0 +1,241 @@
+"""Keeps a replica on the ledger's head, and trains whenever it is there."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..ledger.chain import Block, block_at, extend
+from ..ledger.ledger import Ledger
+from ..ledger.trust import Comparison
+from ..net.gossip import Gossip
+from ..protocol.codec import digest
+from ..protocol.errors import FormatError
+from ..protocol.identity import Identity
+from ..protocol.manifest import Manifest
+from ..protocol.records import Checkpoint, Update, piece_hashes
+from ..protocol.reports import HeldOut, Notice, Report
+from ..store.log import Log
+from . import jobs
+from .journal import Journal
+from .keeper import Keeper
+from .ownwork import OwnWork
+from .supply import Supply
+
+MAX_UNDO = 4
+MAX_DEAF_ROUNDS = 4_096
+
+
+@dataclass
+class Position:
+    """Where the weights are. The block is the driver's own: the ledger may have let go of that round."""
+
+    block: Block
+    state: bytes
+    checkpoint: bytes | None  # the newest at or before it; None while one is due
+
+
+class Driver:
+    def __init__(
+        self,
+        manifest: Manifest,
+        identity: Identity,
+        ledger: Ledger,
+        log: Log,
+        keeper: Keeper,
+        supply: Supply,
+        gossip: Gossip,
+        act: Callable[[jobs.Job | jobs.WrapUp | Report], None],
+        undo_bytes: int,
+    ) -> None:
+        self._manifest, self._identity, self._rules = manifest, identity, manifest.rules
+        self._ledger, self._log, self._keeper, self._supply = ledger, log, keeper, supply
+        self._gossip, self._act = gossip, act
+        self._journal = Journal(manifest.rules, act)
+        self._comparison = Comparison(manifest.rules, identity.key)
+        self.own = OwnWork(ledger, act)
+        self.at: Position | None = None
+        self.job: jobs.Job | None = None
+        self._then: Callable[[jobs.Outcome, float], None] | None = None
+        self._undo: deque[Position] = deque(maxlen=max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters))))
+        self._wants_measuring = False
+        self._is_wrapping_up = False
+        self._skips, self._rest_until = 0, -math.inf
+        self._doubted: Position | None = None
+        self._deaf_rounds = manifest.rules.staleness
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.job is None and self.at is not None and self.at.block.id == self._ledger.head.id
+
+    def _start(self, job: jobs.Job, then: Callable[[jobs.Outcome, float], None]) -> None:
+        self.job, self._then = job, then
+        self._act(job)
+
+    def on_outcome(self, outcome: jobs.Outcome, now: float) -> None:
+        then, self.job, self._then = self._then, None, None
+        assert then is not None
+        then(outcome, now)
+
+    def advance(self, now: float, *, may_train: bool) -> float:
+        """Starts the next job, if it can. Returns when to be called again."""
+        if isinstance(self.job, jobs.Train):
+            return self._watch_training(self.job.slot, now)
+        if self.job:
+            return math.inf
+        at, head = self.at, self._ledger.head
+        if at is None:
+            if not (self._supply.lacking_assets or (self._doubted and self._keeper.is_fetching(now))):
+                self._load_newest(after_round=-1)
+        elif at.block.id != head.id and not self._is_on_chain(at):
+            self._go_back()
+        elif at.checkpoint is None:
+            self._save(at)
+        elif at.block.round < head.round:
+            is_far = head.round - at.block.round > self._rules.checkpoint_every
+            if not (is_far and self._load_newest(at.block.round + self._rules.checkpoint_every)):
+                self._apply(at)
+        elif self._wants_measuring:
+            self._measure(at)
+        elif may_train and now >= self._rest_until and (slot := self._ledger.open_slot(now)):
+            self._train(at, slot)
+            return self._watch_training(slot, now)
+        return math.inf
+
+    def _is_on_chain(self, position: Position) -> bool:
+        return self._log.round_of(position.block.id) is not None
+
+    def _arrive(self, position: Position) -> None:
+        self.at = position
+        self._journal.went_to(position.block.round)
+        self._comparison.record(position.block, position.state)
+
+    def _load_newest(self, after_round: int) -> bool:
+        usable = self._keeper.usable()
+        if not usable or usable[-1].round <= after_round:
+            return False
+        checkpoint = usable[-1]
+        self.at = None
+        self._undo.clear()
+        self._start(jobs.Load(checkpoint.weights), lambda outcome, now: self._on_loaded(checkpoint, outcome, now))
+        return True
+
+    def _on_loaded(self, checkpoint: Checkpoint, outcome: jobs.Outcome, now: float) -> None:
+        if isinstance(outcome, jobs.Moved):
+            self._arrive(Position(block_at(checkpoint), outcome.state, checkpoint.id))
+            self._wants_measuring = True
+        elif isinstance(outcome, jobs.Unreadable):
+            if outcome.blob in self._manifest.assets:
+                self._supply.fetch_asset(outcome.blob, now)
+            else:
+                self._keeper.mark_broken(checkpoint, for_good=outcome.is_invalid)
+
+    def _go_back(self) -> None:
+        for rounds, position in enumerate(reversed(self._undo), 1):
+            if self._is_on_chain(position):
+                for _ in range(rounds):
+                    self._undo.pop()
+                self._start(jobs.Rewind(rounds), lambda *_, to=position: self._arrive(to))
+                return
+        self.at = None
+        if not self._supply.lacking_assets:
+            self._load_newest(after_round=-1)
+
+    def _apply(self, at: Position) -> None:
+        try:
+            block = extend(at.block, *self._log.read(at.block.round + 1), self._rules)
+        except FormatError:  # the ledger took this seal, so the checkpoint must have lied about the past
+            self._keeper.mark_broken(self._keeper.usable()[-1], for_good=True)
+            self.at = None
+            return
+        depth = self._undo.maxlen or 0
+        block.forget_beyond(self._rules.staleness + 1 + depth)
+        self._undo.append(at)
+        if self._ledger.head.round - block.round >= depth:
+            self._undo.clear()
+        job = jobs.Apply(block.round, jobs.shares(block, self._log, self._rules), len(self._undo))
+        self._start(job, lambda outcome, now: self._on_applied(at, block, outcome, now))
+
+    def _on_applied(self, before: Position, block: Block, outcome: jobs.Outcome, now: float) -> None:
+        assert isinstance(outcome, jobs.Moved)
+        is_due = block.round % self._rules.checkpoint_every == 0 or block.round == self._rules.rounds
+        self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint))
+        self._journal.applied(block, outcome.state)
+        if self._doubted and block.round >= self._doubted.block.round:
+            self._end_repair(self._doubted, block, outcome.state)
+        elif not self._doubted and self._comparison.is_outvoted:
+            self._act(Notice("repairing", "This replica's weights differ from the others'. Rebuilding them."))
+            self._doubted, self.at = self.at, None
+            self._keeper.doubt(now)
+
+    def _end_repair(self, doubted: Position, block: Block, state: bytes) -> None:
+        if (block.id, state) == (doubted.block.id, doubted.state):
+            self._deaf_rounds = min(2 * self._deaf_rounds, MAX_DEAF_ROUNDS)
+            self._act(Notice("repaired", "Rebuilding gave the same weights, so the fault is another peer's."))
+        else:
+            self._deaf_rounds = self._rules.staleness
+            self._act(Notice("repaired", "The weights are rebuilt. If this recurs, check this machine's memory."))
+        self._doubted = None
+        self._comparison.restart(deaf_until=self._ledger.head.round + self._deaf_rounds)
+
+    def _save(self, at: Position) -> None:
+        def on_saved(outcome: jobs.Outcome, now: float) -> None:
+            assert isinstance(outcome, jobs.Saved)
+            checkpoint = at.block.checkpoint(self._manifest.id, self._rules, outcome.weights)
+            self._keeper.add(checkpoint)
+            at.checkpoint, self._wants_measuring = checkpoint.id, True
+
+        self._start(jobs.Save(), on_saved)
+
+    def _measure(self, at: Position) -> None:
+        def on_measured(outcome: jobs.Outcome, now: float) -> None:
+            if isinstance(outcome, jobs.Unreadable):
+                self._supply.fetch_asset(outcome.blob, now)
+            elif isinstance(outcome, jobs.Measured) and outcome.loss is not None and math.isfinite(outcome.loss):
+                self._act(HeldOut(at.block.round, outcome.loss))
+
+        self._wants_measuring = False
+        self._start(jobs.Measure(), on_measured)
+
+    def _train(self, at: Position, slot: int) -> None:
+        key = self._identity.key
+        seed = digest(key + self._skips.to_bytes(8)) if self._skips else key  # the same samples would fail again
+        self._is_wrapping_up = False
+        job = jobs.Train(seed, slot, slot > at.block.round + 1, self.own.take_lost())
+        self._start(job, lambda outcome, now: self._on_trained(at, slot, outcome, now))
+
+    def _watch_training(self, slot: int, now: float) -> float:
+        assert self.at is not None
+        if self._is_wrapping_up:
+            return math.inf
+        head = self._ledger.head
+        due = self._ledger.closing_since(slot, now) + self._rules.grace_seconds / 4
+        if now < due and head.round < slot and (head.id == self.at.block.id or self._is_on_chain(self.at)):
+            return due
+        self._is_wrapping_up = True
+        self._act(jobs.WrapUp())
+        return math.inf
+
+    def _on_trained(self, at: Position, slot: int, outcome: jobs.Outcome, now: float) -> None:
+        if isinstance(outcome, jobs.Skipped):
+            self._skips += 1
+            self._rest_until = now + min(2 ** min(self._skips, 20) / 64, self._rules.patience_seconds)
+            if self._skips.bit_count() == 1:
+                self._act(Notice(outcome.kind, outcome.reason))
+            return
+        assert isinstance(outcome, jobs.Trained) and at.checkpoint is not None
+        self._skips, payload = 0, outcome.payload
+        update = Update(
+            run=self._manifest.id,
+            base=at.block.id,
+            slot=slot,
+            tokens=outcome.tokens,
+            loss=outcome.loss,
+            state=at.state,
+            checkpoint=at.checkpoint,
+            size=len(payload),
+            pieces=piece_hashes(payload),
+        )
+        update = self._identity.sign(update)
+        self._gossip.publish(update, payload, now)
+        self.own.add(update, payload, at.block.round)

@@ -1,0 +1,53 @@
+"""What the world tells a node's core."""
+
+from dataclasses import dataclass
+
+from ..protocol.address import Address
+from ..protocol.messages import Contact, Message
+from .jobs import Outcome
+
+
+@dataclass(frozen=True)
+class Tick:
+    pass
+
+
+@dataclass(frozen=True)
+class LinkUp:
+    peer: bytes
+    outbound: bool
+
+
+@dataclass(frozen=True)
+class LinkDown:
+    peer: bytes
+    misbehaved: bool = False
+
+
+@dataclass(frozen=True)
+class DialEnded:
+    peer: bytes
+
+
+@dataclass(frozen=True)
+class Received:
+    peer: bytes
+    message: Message
+
+
+@dataclass(frozen=True)
+class Reachable:
+    addresses: tuple[Address, ...]
+
+
+@dataclass(frozen=True)
+class Discovered:
+    contacts: tuple[Contact, ...]
+
+
+@dataclass(frozen=True)
+class ShardsNeeded:
+    blobs: tuple[bytes, ...]
+
+
+Event = Tick | LinkUp | LinkDown | DialEnded | Received | Reachable | Discovered | ShardsNeeded | Outcome

@@ -1,0 +1,53 @@
+"""Builds a real node from a user's choices. torch and hivemind are imported only when those are sound."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..net.placement import Placement, claim_port, default_listen
+from ..protocol.address import Address, Endpoint
+from ..protocol.errors import UserError
+from ..protocol.reports import Report
+from ..store.home import Home
+from .node import DEFAULT_WAIT_SECONDS, Node
+from .profile import Profile
+from .worker import Worker
+
+BOOTSTRAP_PORT = 31337
+
+
+@dataclass(frozen=True)
+class Network:
+    seeds: tuple[Address, ...] = ()
+    listen: Endpoint | None = None
+    announce: tuple[Endpoint, ...] = ()
+    port_map: bool = True
+    wait_seconds: float = DEFAULT_WAIT_SECONDS
+
+
+def place(home: Home, network: Network, *, is_bootstrap: bool) -> Placement:
+    """A node comes back on the port it had, if it can, since that is where others remember it."""
+    if network.seeds and all(seed.key == home.identity().key for seed in network.seeds):
+        raise UserError(
+            f"That address is the node of {home.folder} itself.", "Join with another --home, or another address."
+        )
+    host, _, port = (home.log.fact("listen") or b"").decode().rpartition(" ")
+    wanted = network.listen or default_listen(network.seeds, BOOTSTRAP_PORT if is_bootstrap else 0)
+    if host and not (network.listen or network.seeds or is_bootstrap) and Endpoint(host, 0).is_loopback:
+        wanted = Endpoint(host, 0)
+    listen = claim_port(wanted, "--listen", int(port or 0))
+    home.log.set_fact("listen", f"{listen.host} {listen.port}".encode())
+    return Placement(listen, network.announce, network.port_map, is_bootstrap, network.seeds)
+
+
+def build_node(
+    home: Home,
+    network: Network,
+    profile: Profile,
+    worker: Worker | None,
+    report: Callable[[Report], None],
+) -> Node:
+    placement = place(home, network, is_bootstrap=worker is None)
+    from ..net.hivemind_transport import HivemindTransport
+
+    transport = HivemindTransport(home.identity(), home.identity_path, placement)
+    return Node(home, profile, placement, transport, worker, report, network.wait_seconds)

@@ -1,0 +1,21 @@
+"""What sets one node apart from the others in its run."""
+
+from dataclasses import dataclass
+
+from ..protocol.address import Address
+from ..protocol.limits import GIB, MIB
+
+
+@dataclass(frozen=True)
+class Profile:
+    trains: bool  # a bootstrap does not; it archives instead
+    name: str = ""
+    seeds: tuple[Address, ...] = ()
+    log_bytes: int | None = None  # the log is cut back to a checkpoint beyond this
+    shard_bytes: int = 2 * GIB  # a trainer's cache
+    mirror_bytes: int = 256 * MIB  # how much of it to fill unasked, so that data outlives the bootstrap
+    undo_bytes: int = 512 * MIB
+
+    @property
+    def log_budget(self) -> int:
+        return self.log_bytes or (1 if self.trains else 16) * GIB

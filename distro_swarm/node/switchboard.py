@@ -1,0 +1,168 @@
+"""Carries out the core's link actions on a real transport, and tells it what arrives."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+
+from ..net.dialling import dial
+from ..net.link import CLOSED, Link, Meter, frame
+from ..net.neighbours import Dial, Drop, LinkAction, Send
+from ..net.outbox import Outbox
+from ..net.placement import Placement
+from ..net.transport import Stream, Transport, Unreachable
+from ..protocol.address import Address, Endpoint
+from ..protocol.errors import FormatError, VersionError
+from ..protocol.identity import peer_id
+from ..protocol.limits import PIECE_BYTES
+from ..protocol.messages import Data
+from ..protocol.reports import Notice, Report
+from . import events
+from .core import Core
+
+CROSSED_SECONDS = 5.0  # two links this close in time came from both sides dialling at once
+MAX_GREETINGS = 64
+
+
+@dataclass
+class _Line:
+    link: Link
+    outbound: bool
+    outbox: Outbox
+    since: float = field(default_factory=time.monotonic)
+    has_mail: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Switchboard:
+    def __init__(
+        self,
+        core: Core,
+        me: bytes,
+        transport: Transport,
+        placement: Placement,
+        meter: Meter,
+        dispatch: Callable[[events.Event], None],
+        spawn: Callable[[Coroutine[object, object, None]], "asyncio.Task[None]"],
+        report: Callable[[Report], None],
+    ) -> None:
+        self._core, self._me, self._transport, self._placement = core, me, transport, placement
+        self._meter, self._dispatch, self._spawn, self._report = meter, dispatch, spawn, report
+        self._lines: dict[bytes, _Line] = {}
+        self._greetings = 0
+        self._warned: set[bytes] = set()
+
+    def perform(self, action: LinkAction) -> None:
+        match action:
+            case Send(peer, item):
+                if line := self._lines.get(peer):
+                    line.outbox.push(item)
+                    line.has_mail.set()
+                    if line.outbox.is_overflowing:
+                        line.link.close()
+            case Dial():
+                self._spawn(self._dial(action))
+            case Drop(peer, _):
+                if line := self._lines.pop(peer, None):
+                    line.link.close()
+                    self._spawn(self._transport.hang_up(peer))  # the connection may be as dead as the link
+
+    def _may_dial(self, address: Address, resolved: Endpoint) -> bool:
+        return address in self._placement.seeds or self._placement.may_dial(resolved)
+
+    async def _dial(self, action: Dial) -> None:
+        line = None
+        try:
+            stream = await dial(self._transport, action.peer, action.addresses, self._may_dial)
+            line = await self._greet(Link(stream, self._meter), outbound=True)
+        except Unreachable:
+            pass
+        if line is None:
+            self._dispatch(events.DialEnded(action.peer))
+        else:
+            await self._talk(line)
+
+    async def accept(self, stream: Stream) -> None:
+        if self._greetings >= MAX_GREETINGS:
+            return
+        self._greetings += 1
+        try:
+            line = await self._greet(Link(stream, self._meter), outbound=False)
+        finally:
+            self._greetings -= 1
+        if line:
+            await self._spawn(self._talk(line))
+
+    async def _greet(self, link: Link, *, outbound: bool) -> _Line | None:
+        manifest, overlay = self._core.manifest, self._core.overlay
+        try:
+            hello = await link.greet(manifest.id)
+            if hello.run is None:
+                await asyncio.wait_for(link.write(frame(Data(manifest.encode()))), 60)
+            elif hello.run != manifest.id:
+                self._warn(link.peer, "other_run", "now serves another run")
+            elif not overlay.admits(link.peer, time.monotonic()):
+                await link.write(frame(overlay.referrals()))
+            elif line := self._take(link, outbound):
+                return line
+            await link.linger(60 if hello.run is None else 1)
+        except VersionError as error:
+            self._warn(link.peer, "incompatible", f"runs an incompatible release: {error}")
+            await link.linger(1)
+        except TimeoutError:
+            await self._transport.hang_up(link.peer)
+        except (FormatError, *CLOSED):
+            pass
+        link.close()
+        return None
+
+    def _warn(self, peer: bytes, kind: str, problem: str) -> None:
+        """Only about addresses that the user gave; strangers must not fill the terminal."""
+        if peer not in self._warned and any(seed.key == peer for seed in self._placement.seeds):
+            self._warned.add(peer)
+            self._report(Notice(kind, f"The node {peer_id(peer)} {problem}. Going on without it."))
+
+    def _take(self, link: Link, outbound: bool) -> _Line | None:
+        line = _Line(link, outbound, Outbox(self._core.answer))
+        if old := self._lines.get(link.peer):
+            is_crossed = old.outbound != outbound and line.since - old.since < CROSSED_SECONDS
+            if is_crossed and outbound != (self._me < link.peer):  # both sides keep the lower key's
+                return None
+            old.link.close()
+        self._lines[link.peer] = line
+        self._dispatch(events.LinkUp(link.peer, outbound))
+        return line
+
+    async def _talk(self, line: _Line) -> None:
+        peer, misbehaved = line.link.peer, False
+        writing = self._spawn(self._write(line))
+        try:
+            while True:
+                message = await line.link.receive()
+                if self._lines.get(peer) is not line:
+                    break
+                self._dispatch(events.Received(peer, message))
+        except FormatError:
+            misbehaved = True
+        except CLOSED:
+            pass
+        finally:
+            writing.cancel()
+            line.link.close()
+        if self._lines.get(peer) is line:
+            del self._lines[peer]
+            self._dispatch(events.LinkDown(peer, misbehaved))
+
+    async def _write(self, line: _Line) -> None:
+        while True:
+            await line.has_mail.wait()
+            batch = bytearray()
+            while len(batch) < PIECE_BYTES and (message := line.outbox.pop()):
+                batch += frame(message)
+            if len(batch) < PIECE_BYTES:
+                line.has_mail.clear()
+            try:
+                await line.link.write(bytes(batch))
+            except CLOSED:
+                line.link.close()
+                return
+            await asyncio.sleep(0)  # a fast reader must not keep the loop to itself

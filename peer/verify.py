@@ -1,0 +1,37 @@
+"""`distro-peer verify`: replay and check a home's log."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from distro_swarm.console.flags import add_home, add_json
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "verify",
+        help="replay this home's log and check it all",
+        description="Checks every signature, rule and payload in this home's log, and replays it on the weights.",
+    )
+    parser.add_argument("--device", default="cpu", help="auto, cpu, cuda[:N] or mps (default: cpu)")
+    add_home(parser)
+    add_json(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from distro_swarm.console.progress import showing_progress
+    from distro_swarm.node.replay import verify
+
+    with showing_progress() as progress:
+        found = verify(args.home, args.device, progress)
+    if args.json:
+        print(json.dumps({"event": "verified", **asdict(found)}))
+        return
+    start = "the run's first weights (round 0)" if found.start == 0 else f"the checkpoint of round {found.start:,}"
+    print(f"Replayed {found.updates:,} updates, starting from {start}. Everything checks out.")
+    print(f"Round {found.round:,} has seal {found.seal[:16]} and weights {found.state}.")
+    if found.start:
+        print("Earlier rounds are not in this home; a bootstrap's home keeps them.")
+    for peer in found.disagreeing:
+        print(f"Note: {peer} at times reported other weights than the log gives.")

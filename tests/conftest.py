@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+from tests.harness import Swarm
+
+
+@pytest.fixture
+def swarm(tmp_path):
+    with Swarm(tmp_path) as started:
+        yield started
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI a test may be skipped only for want of a GPU."""
+    report = yield
+    if report.skipped and os.environ.get("DISTRO_FAIL_ON_SKIP"):
+        reason = str(report.longrepr[-1])
+        if not any(word in reason for word in ("CUDA", "GPU", "MPS")):
+            report.outcome, report.longrepr = "failed", f"this test may not be skipped here: {reason}"
+    return report
