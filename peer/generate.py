@@ -13,7 +13,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser = commands.add_parser(
         "generate",
         help="write text, or draw pictures, with the newest weights",
-        description="Continues a prompt with the newest weights in this home. A diffusion run draws pictures.",
+        description="Continues a prompt with the newest weights in this home, or draws pictures with them.",
     )
     parser.add_argument("prompt", nargs="?", default="", metavar="PROMPT")
     parser.add_argument("--chat", action="store_true", help="reply to the prompt, through the chat template")

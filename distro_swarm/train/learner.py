@@ -69,17 +69,17 @@ class Learner(Replica):
         self.objective.prepare_to_train()
         while True:
             try:
-                with self._looking_ahead(slot) if look_ahead else nullcontext():
+                with self.looking_ahead(slot) if look_ahead else nullcontext():
                     loss, tokens = self._accumulate(draw, should_stop)
                 if not math.isfinite(loss):
                     raise NonFiniteGradient("the loss is NaN or infinite")
-                payload = self._compress_gradients(tokens)
+                payload = self.compress_gradients(tokens)
                 return LocalUpdate(payload, min(tokens, self.manifest.rules.token_cap), loss / tokens)
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
             finally:
-                self._drop_gradients()  # a failed backward pass leaves some of them half summed
+                self.drop_gradients()  # a failed backward pass leaves some of them half summed
             self._shrink()
 
     def _accumulate(self, draw: Draw, should_stop: Callable[[], bool]) -> tuple[float, int]:

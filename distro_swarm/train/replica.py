@@ -115,7 +115,7 @@ class Replica:
         return self._recipe.rate(round, self.manifest.rules.rounds)
 
     @contextmanager
-    def _looking_ahead(self, slot: int) -> Iterator[None]:
+    def looking_ahead(self, slot: int) -> Iterator[None]:
         """Points the model at a guess of the weights after the round that is still travelling."""
         if not self._ahead:
             self._ahead = {name: torch.empty_like(weight) for name, weight in self.weights.items()}
@@ -128,7 +128,7 @@ class Replica:
             for name, parameter in self.parameters.items():
                 parameter.data = self.weights[name]
 
-    def _compress_gradients(self, divisor: float) -> bytes:
+    def compress_gradients(self, divisor: float) -> bytes:
         gradients = {
             name: torch.zeros_like(parameter)
             if parameter.grad is None
@@ -137,6 +137,6 @@ class Replica:
         }
         return self._compressor.compress(gradients)
 
-    def _drop_gradients(self) -> None:
+    def drop_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None

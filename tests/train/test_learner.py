@@ -1,4 +1,7 @@
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -30,7 +33,7 @@ def test_accumulated_gradients_equal_those_of_one_batch(run, monkeypatch):
     def capture(tokens):
         seen.update({name: parameter.grad / tokens for name, parameter in learner.parameters.items()})
 
-    monkeypatch.setattr(learner, "_compress_gradients", capture)
+    monkeypatch.setattr(learner, "compress_gradients", capture)
     update = compute(learner)
     loss, tokens = learner.objective.loss(learner.objective.batch(Draw(run[0].id, b"a", 1), range(8)))
     (loss / tokens).backward()
@@ -42,7 +45,7 @@ def test_a_peer_that_is_out_of_time_sends_what_it_has(run):
     assert opened(*run).compute(b"a", 1, look_ahead=False, should_stop=lambda: True).tokens == 32
 
 
-def test_looking_ahead_changes_the_gradient_but_never_the_weights(run):
+def testlooking_ahead_changes_the_gradient_but_never_the_weights(run):
     ahead, plain = opened(*run), opened(*run)
     before = ahead.checksum()
     assert compute(ahead) == compute(plain)
@@ -177,6 +180,19 @@ def test_a_manifest_that_does_not_add_up_is_refused(run, change, error):
     change(manifest.task)
     with pytest.raises(error):
         opened(msgspec.structs.replace(manifest), blobs)
+
+
+def test_the_byte_level_llama_needs_no_extra(tmp_path):
+    code = f"""
+import pathlib, sys
+from tests.train.runs import build, opened, train
+learner = opened(*build(pathlib.Path({str(tmp_path)!r})))
+train(learner, rounds=1)
+learner.generate("a", 2)
+learner.export({str(tmp_path / "out")!r})
+print(*{{"transformers", "tokenizers", "diffusers", "peft", "pyarrow", "PIL"}} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2]) == b"\n"
 
 
 def test_devices(monkeypatch):

@@ -1,0 +1,16 @@
+"""Records every byte that a node sends, before the transport encrypts it."""
+
+import os
+
+from distro_swarm.net.link import Link
+
+
+def record_sent_frames(folder):
+    write = Link.write
+
+    async def recording(link, frames):
+        with (folder / f"{os.getpid()}.sent").open("ab") as file:
+            file.write(frames)
+        await write(link, frames)
+
+    Link.write = recording
