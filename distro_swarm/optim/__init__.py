@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from .compressor import Compressor, NonFiniteGradient
     from .fingerprint import checksum
     from .layout import Layout
+    from .optimizer import DisTrO
     from .recipe import Recipe
 
 _HOMES = {
     "Compressor": "compressor",
     "Contribution": "apply",
+    "DisTrO": "optimizer",
     "Layout": "layout",
     "NonFiniteGradient": "compressor",
     "Recipe": "recipe",
@@ -22,6 +24,7 @@ _HOMES = {
 __all__ = [
     "Compressor",
     "Contribution",
+    "DisTrO",
     "Layout",
     "NonFiniteGradient",
     "Recipe",

@@ -1,5 +1,6 @@
 """The shared half of the optimizer: a round's payloads become the same step everywhere."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,31 +8,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .backend import backend_for
+from .basis import PATTERN_NORM
 from .layout import Layout
-from .transform import transform
+from .steps import MAX_CONTRIBUTIONS, MAX_WEIGHT, SMALLEST, Ballot, Move
+
+FRESH_ROUNDS = 4  # staler updates count for less
 
 
 class Contribution(NamedTuple):
     payload: bytes
     tokens: int
-    staleness: int
+    staleness: int  # rounds applied since the weights it was computed on
 
 
 @torch.no_grad()
 def apply_round(
     layout: Layout, weights: Mapping[str, Tensor], contributions: Sequence[Contribution], rate: float
 ) -> None:
-    valid = [(c, decoded) for c in contributions if (decoded := layout.code.decode(c.payload))]
+    """Steps `weights` in place, to the same bits on any device and for any order of the contributions.
+
+    Any bytes are accepted: a malformed or empty payload is left out. No payload can move the weights
+    further than an honest one does, which alone is a step of RMS `rate` × each parameter's gain.
+    """
+    if len(contributions) > MAX_CONTRIBUTIONS:
+        raise ValueError(f"a round holds at most {MAX_CONTRIBUTIONS} contributions, not {len(contributions)}")
+    if not 0 <= rate < math.inf:
+        raise ValueError(f"the rate must be finite and not negative, not {rate}")
+    dense = {slot.name: weights[slot.name].contiguous() for slot in layout.slots}
+    device = dense[layout.slots[0].name].device
+    backend = backend_for(layout, device)
+    decoded = [(c, backend.decode(layout.code, c.payload, device)) for c in contributions]
+    valid = [(c, entries) for c, entries in decoded if entries is not None]
     if not valid:
         return
-    most = max(c.tokens for c, _ in valid)
-    votes = np.zeros(layout.parameters)
-    for c, (positions, signs) in valid:
-        votes[positions] += signs * max(1, 255 * c.tokens // most)
-    for slot in layout.slots:
-        coefficients = torch.from_numpy(votes[slot.start : slot.start + slot.size])
-        step = transform(coefficients.view(slot.rows, slot.columns), True).sign_().float() + 0.0
-        weight = weights[slot.name]
-        if slot.rows > 1:
-            weight.mul_(1 - rate * layout.recipe.weight_decay)
-        weight.sub_((step * rate).view(slot.shape).to(weight.device))
+
+    most = max(1, *(c.tokens for c, _ in valid))
+    shares = [_share(c.tokens, most) for c, _ in valid]
+    ballots = [
+        Ballot(entries, c.payload[0], _discounted(share, c.staleness))
+        for (c, entries), share in zip(valid, shares, strict=True)
+    ]
+    # Payloads are nearly orthogonal, so their sum grows as the root of the sum of squares.
+    energy = layout.code.count * sum(share * share for share in shares)
+    unit = rate * math.sqrt(layout.parameters / energy) / PATTERN_NORM
+    keep = max(0.5, 1 - rate * layout.recipe.weight_decay)
+    moves = [
+        Move(slot, slot.tall(dense[slot.name]), _fp32(keep if slot.is_matrix else 1), _fp32(unit * slot.gain))
+        for slot in layout.slots
+    ]
+    backend.step(moves, ballots)
+    for name, tensor in dense.items():
+        if tensor is not weights[name]:
+            weights[name].copy_(tensor)
+
+
+def _share(tokens: int, most: int) -> int:
+    """Every payload has the same size, and its signal grows as the root of its tokens."""
+    return max(1, math.isqrt(MAX_WEIGHT**2 * max(tokens, 0) // most))
+
+
+def _discounted(share: int, staleness: int) -> int:
+    return max(1, math.isqrt(share * share * FRESH_ROUNDS // max(staleness, FRESH_ROUNDS)))
+
+
+def _fp32(factor: float) -> float:
+    return float(np.float32(factor)) if factor >= SMALLEST else 0.0

@@ -1,40 +1,91 @@
 """Where each parameter's coefficients lie in one flat index space, and how many fit a payload."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ..protocol.errors import UserError
+from .basis import RUN
 from .coding import Code
 from .recipe import Recipe
 
-TILE = 64
+REFERENCE_WIDTH = 128  # wider matrices take smaller steps, so that one learning rate suits every model
+VECTOR_GAIN = 3.0
+DENSEST = 16  # one bit per parameter: with more, picking the largest coefficients means nothing
 
 
 @dataclass(frozen=True)
 class Slot:
+    """A parameter seen as a tall matrix, read line by line and padded with zeros to whole runs.
+
+    A line is then a neuron or a token, and a run seldom mixes two of them.
+    """
+
     name: str
     shape: tuple[int, ...]
-    rows: int
-    columns: int
+    lines: int
+    width: int
+    transposed: bool
     start: int
 
     @property
     def size(self) -> int:
-        return self.rows * self.columns
+        return self.lines * self.width
+
+    @property
+    def end(self) -> int:
+        return self.start + -(-self.size // RUN) * RUN
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.width > 1
+
+    @property
+    def gain(self) -> float:
+        """This parameter's multiple of the step size. IEEE 754 fixes the result of `/` and `sqrt`."""
+        return (
+            math.sqrt(REFERENCE_WIDTH / max(self.width, REFERENCE_WIDTH)) if self.is_matrix else VECTOR_GAIN
+        )
+
+    def tall(self, tensor: Tensor) -> Tensor:
+        """(lines, width). A view if the tensor is contiguous."""
+        if tensor.shape != self.shape:
+            raise ValueError(f"{self.name} has shape {tuple(tensor.shape)}, and the layout says {self.shape}")
+        if self.transposed:
+            return tensor.reshape(self.width, self.lines).T
+        return tensor.reshape(self.lines, self.width)
+
+    def blocks(self, elements: int) -> Iterator[range]:
+        """Ranges of lines that start on a run and hold about this many elements."""
+        step = max(1, elements // (RUN * self.width)) * RUN
+        return (range(first, min(first + step, self.lines)) for first in range(0, self.lines, step))
 
 
 class Layout:
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe) -> None:
+    """Depends on the names and shapes alone, not on their order.
+
+    A model too small for the recipe's compression is refused, unless `stretch` lets its payloads grow.
+    """
+
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe, *, stretch: bool = False
+    ) -> None:
         self.recipe = recipe
         self.slots: list[Slot] = []
-        self.parameters = 0
+        self.positions = 0  # parameters and padding
         for name, shape in sorted(shapes.items()):
             if size := math.prod(shape):
-                rows = shape[0] if len(shape) > 1 else 1
-                self.slots.append(Slot(name, tuple(shape), rows, size // rows, self.parameters))
-                self.parameters += size
-        self.code = Code.fitting(self.parameters, int(2 * self.parameters // recipe.compression))
+                rows = shape[0] if shape else 1
+                short, long = sorted((rows, size // rows))
+                self.slots.append(Slot(name, tuple(shape), long, short, 1 < rows < long, self.positions))
+                self.positions = self.slots[-1].end
+        self.parameters = sum(slot.size for slot in self.slots)
+        if not self.parameters:
+            raise UserError("The model has no parameters to train.", "Unfreeze at least one.")
+        budget = int(2 * self.parameters // max(recipe.compression, DENSEST))
+        self.code = Code.fitting(self.positions, max(budget, Code.SMALLEST_USEFUL) if stretch else budget)
         if not self.code.count:
             raise UserError(
                 f"{self.parameters:,} parameters are too few to compress {recipe.compression:,.0f} times.",

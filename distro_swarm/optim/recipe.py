@@ -85,10 +85,12 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise FormatError(f"the optimizer recipe is not valid: {error!s:.200}") from None
 
     def rate(self, round: int, rounds: int) -> float:
-        """The step size of a 1-based round. Rational arithmetic, rounded once, is the same everywhere."""
+        """The step size of a 1-based round: a warm-up, a plateau, then a straight line down over the last half.
+
+        Rational arithmetic, rounded once, is the same everywhere.
+        """
         round = min(max(round, 1), rounds)
         warmup = min(max(rounds // 20, 1), MAX_WARMUP_ROUNDS)
         if round <= warmup:
             return float(Fraction(self.lr) * Fraction(round, warmup))
-        left = Fraction(rounds - round, rounds - warmup)
-        return float(Fraction(self.lr) * (1 + 9 * left * left * (3 - 2 * left)) / 10)
+        return float(Fraction(self.lr) * min(1, Fraction(2 * (rounds + 1 - round), rounds + 1 - warmup)))

@@ -1,0 +1,144 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from distro_swarm import UserError
+from distro_swarm.optim import (
+    Compressor,
+    Contribution,
+    NonFiniteGradient,
+    apply_round,
+    fast,
+    plain,
+    whitening,
+)
+from distro_swarm.optim.basis import patterns
+from tests.optim.samples import SHAPES, flat, layout_of, tensors
+
+
+def momentum_of(compressor):
+    return compressor.state_dict()["momentum"].clone()
+
+
+@pytest.mark.parametrize("backend", [plain, fast])
+@pytest.mark.parametrize(("size", "count"), [(64 * 300, 40), (64 * 37 - 5, 100), (3, 64), (0, 1)])
+def test_accumulate_finds_the_largest_coefficients(backend, size, count, monkeypatch):
+    monkeypatch.setattr(fast, "JOB", 4096)
+    monkeypatch.setattr(plain, "BLOCK", 4096)
+    torch.manual_seed(0)
+    momentum, grad = torch.randn(max(1, -(-size // 64)), 64), torch.randn(size)
+    expected = 0.9 * momentum + 2 * F.pad(grad, (0, momentum.numel() - size)).view(-1, 64)
+    coefficients = (expected @ patterns(momentum.device)[7].T).flatten()
+    positions, values = backend.accumulate(momentum, 0.9, grad, 2.0, 7, count)
+    assert positions.tolist() == sorted(coefficients.abs().argsort()[-count:].tolist())
+    torch.testing.assert_close(values, coefficients[positions], atol=1e-4, rtol=0)
+    torch.testing.assert_close(momentum, expected)
+
+
+@pytest.mark.parametrize("backend", [plain, fast])
+def test_ties_do_not_overfill_a_selection(backend):
+    chosen = backend.largest(torch.tensor([1.0, 2.0, 1.0, 1.0, 0.0, 3.0]), 3).tolist()
+    assert len(chosen) == 3 and {1, 5} < set(chosen) and 4 not in chosen
+
+
+@pytest.mark.parametrize("settings", [{}, {"whiten": False}, {"stateless": True}])
+def test_steps_go_downhill_in_every_shape(device, settings):
+    layout = layout_of(compression=30, weight_decay=0, **settings)
+    compressor, target = Compressor(layout, device), tensors("target", device)
+    weights = {name: torch.zeros_like(tensor) for name, tensor in target.items()}
+    for round in range(1, 41):
+        payload = compressor.compress({name: weights[name] - target[name] for name in weights})
+        apply_round(layout, weights, [Contribution(payload, 1, 0)], 2 * layout.recipe.rate(round, 40))
+    for name in SHAPES.keys() - {"empty", "scalar"}:
+        assert (weights[name] - target[name]).norm() < 0.7 * target[name].norm(), name
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
+def test_a_bad_gradient_leaves_the_state_alone(device, poison):
+    compressor, grads = Compressor(layout_of(), device), tensors("gradient", device)
+    compressor.compress(grads)
+    before = flat(compressor.state_dict())
+    grads["wide"][-1, -1] = poison
+    with pytest.raises(NonFiniteGradient, match="wide"):
+        compressor.compress(grads)
+    assert flat(compressor.state_dict()).equal(before)
+
+
+def test_zero_and_missing_gradients_move_nothing(device):
+    layout, weights = layout_of(weight_decay=0), tensors("weights", device)
+    compressor = Compressor(layout, device)
+    nothing = compressor.compress({"tall": torch.zeros(200, 70, device=device)})
+    only_wide = compressor.compress({"wide": tensors("gradient", device)["wide"]})
+    apply_round(layout, weights, [Contribution(nothing, 1, 0), Contribution(only_wide, 1, 0)], 0.01)
+    assert [name for name, old in tensors("weights", device).items() if not old.equal(weights[name])] == [
+        "wide"
+    ]
+
+
+def test_put_back_restores_what_was_sent_once(device):
+    shapes = {"matrix": (128, 64)}
+    compressor = Compressor(layout_of(shapes, whiten=False), device)
+    grad = tensors("gradient", device, shapes)["matrix"]
+    whole = grad / grad.square().mean().sqrt()
+    payload = compressor.compress({"matrix": grad})
+    assert momentum_of(compressor).norm() < 0.99 * whole.norm()
+    for returned in (payload, payload, b"never sent"):
+        compressor.put_back(returned)
+        torch.testing.assert_close(momentum_of(compressor), whole)
+
+
+def test_look_ahead_goes_downhill_on_a_copy(device):
+    compressor = Compressor(layout_of(whiten=False), device)
+    weights, grads, ahead = (tensors(label, device) for label in ("weights", "gradient", "junk"))
+    compressor.look_ahead(weights, ahead, 0.01)
+    assert flat(ahead).equal(flat(weights))
+    compressor.compress(grads)
+    compressor.look_ahead(weights, ahead, 0.01)
+    assert flat(weights).equal(flat(tensors("weights")))
+    for name in ("tall", "wide", "conv", "vector"):
+        assert F.cosine_similarity((weights[name] - ahead[name]).flatten(), grads[name].flatten(), 0) > 0.9
+
+
+def test_saved_state_resumes_and_the_stateless_variant_has_no_momentum(device):
+    first, second = (Compressor(layout_of(), device) for _ in range(2))
+    first.compress(tensors("old", device))
+    second.load_state_dict({name: tensor.cpu() for name, tensor in first.state_dict().items()})
+    assert second.compress(tensors("new", device)) == first.compress(tensors("new", device))
+    stateless = Compressor(layout_of(stateless=True), device)
+    assert momentum_of(stateless).numel() == 0
+    with pytest.raises(ValueError, match="another model or recipe"):
+        stateless.load_state_dict(first.state_dict())
+
+
+def test_whitening_levels_singular_values_block_by_block(device, monkeypatch):
+    monkeypatch.setattr(whitening, "MAX_BLOCK", 32)
+    torch.manual_seed(0)
+    skewed = torch.randn(200, 60) * torch.logspace(0, -2, 30).repeat(2)
+    whitened = whitening.whiten((skewed / skewed.norm()).to(device)).cpu()
+    for before, after in zip(skewed.split(30, 1), whitened.split(30, 1), strict=True):
+        left, _, right = torch.linalg.svd(before, full_matrices=False)
+        assert torch.linalg.matrix_norm(after - left @ right, 2) < 0.35
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_waits_no_more_often_for_more_tensors(recwarn):
+    def waits(tensor_count):
+        shapes = {str(n): (128, 64) for n in range(tensor_count)}
+        layout, weights = layout_of(shapes), tensors("weights", "cuda", shapes)
+        compressor = Compressor(layout, "cuda")
+        recwarn.clear()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            apply_round(layout, weights, [Contribution(compressor.compress(weights), 1, 0)], 0.01)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return len(recwarn)
+
+    assert waits(200) < waits(2) + 20
+
+
+def test_models_that_cannot_be_compressed_are_refused():
+    with pytest.raises(UserError, match="too few"):
+        layout_of({"bias": (100,)})
+    with pytest.raises(UserError, match="no parameters"):
+        layout_of({"empty": (0, 3)})

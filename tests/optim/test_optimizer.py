@@ -1,0 +1,118 @@
+import copy
+import io
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from distro_swarm import DisTrO, UserError
+from distro_swarm.optim import NonFiniteGradient, checksum
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "torch_distributed.py"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(20, 150), nn.Tanh(), nn.Linear(150, 3))
+
+
+def train(model, optimizer, steps):
+    inputs = torch.randn(256, 20, generator=torch.Generator().manual_seed(1))
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (model(inputs) - inputs[:, :3]).square().mean()
+        loss.backward()
+        return loss
+
+    return [optimizer.step(closure).item() for _ in range(steps)]
+
+
+def test_it_trains_alone_and_reports_its_payload():
+    model = network()
+    optimizer = DisTrO(model.parameters(), lr=3e-3, compression=100)
+    losses = train(model, optimizer, 100)
+    assert losses[-1] < 0.1 * losses[0]
+    assert optimizer.payload_bytes == 2 * sum(p.numel() for p in model.parameters()) // 100
+
+
+def test_a_model_too_small_for_the_ratio_still_trains():
+    scalar = nn.Parameter(torch.tensor(1.0, dtype=torch.float64))
+    optimizer = DisTrO([scalar], lr=0.01)
+    for _ in range(20):
+        scalar.grad = scalar.detach().clone()
+        optimizer.step()
+    assert abs(scalar) < 0.8
+    assert optimizer.payload_bytes == 16
+
+
+def test_groups_schedulers_and_frozen_parameters():
+    model = network()
+    model[0].bias.requires_grad_(False)
+    before = copy.deepcopy(model)
+    optimizer = DisTrO([{"params": model[0].parameters()}, {"params": model[2].parameters()}], lr=1e-3)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda _: 1, lambda _: 0])
+    train(model, optimizer, 3)
+    moved = [name for name, p in model.named_parameters() if not p.equal(before.get_parameter(name))]
+    assert moved == ["0.weight"]
+
+
+def test_a_saved_or_copied_optimizer_goes_on_identically():
+    model = network()
+    optimizer = DisTrO(model.parameters(), lr=3e-3, compression=100)
+    train(model, optimizer, 3)
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    reloaded = copy.deepcopy(model)
+    resumed = DisTrO(reloaded.parameters(), lr=1.0)
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    pairs = [(model, optimizer), (reloaded, resumed), copy.deepcopy((model, optimizer))]
+    for pair in pairs:
+        train(*pair, 3)
+    assert len({checksum(each.state_dict()) for each, _ in pairs}) == 1
+
+
+@pytest.mark.parametrize("setting", [{"lr": -1}, {"lr": 1e-3, "compression": 0.5}])
+def test_bad_settings_are_refused(setting):
+    with pytest.raises(UserError):
+        DisTrO(network().parameters(), **setting)
+
+
+def test_nan_raises_alone_and_abstains_in_a_group(monkeypatch):
+    model = network()
+    model(torch.full((1, 20), torch.nan)).sum().backward()
+    with pytest.raises(NonFiniteGradient):
+        DisTrO(model.parameters(), lr=1e-3).step()
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        DisTrO(model.parameters(), lr=1e-3, process_group=dist.group.WORLD).step()
+    finally:
+        dist.destroy_process_group()
+    assert checksum(model.state_dict()) == checksum(network().state_dict())
+
+
+def test_the_example_trains_two_ranks_to_identical_weights(tmp_path):
+    command = [sys.executable, EXAMPLE, "--steps", "60", "--init-method", (tmp_path / "meeting").as_uri()]
+    shared = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    ranks = [
+        subprocess.Popen(command, env=shared | own, stdout=subprocess.PIPE, text=True)
+        for own in ({"RANK": "0"}, {"RANK": "1", "ATEN_CPU_CAPABILITY": "default"})
+    ]
+    try:
+        reports = [rank.communicate(timeout=120)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    pattern = r"loss (\S+) -> (\S+),.* weights (\w+)"
+    (first, last, weights), (_, _, other_weights) = (
+        re.search(pattern, report).groups() for report in reports
+    )
+    assert float(last) < 0.5 * float(first)
+    assert weights == other_weights

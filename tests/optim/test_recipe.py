@@ -1,0 +1,43 @@
+import math
+import subprocess
+import sys
+
+import pytest
+
+from distro_swarm import UserError
+from distro_swarm.optim import Recipe
+from distro_swarm.protocol.errors import FormatError, VersionError
+
+WIRE = Recipe.finetuning(stateless=True).to_wire()
+
+
+def test_wire_round_trip():
+    assert Recipe.from_wire(WIRE) == Recipe.finetuning(stateless=True)
+
+
+@pytest.mark.parametrize("change", [{"lr": math.nan}, {"compression": 0}, {"whiten": 1}, {"unknown": 1}])
+def test_a_hostile_recipe_is_refused(change):
+    with pytest.raises(FormatError):
+        Recipe.from_wire(WIRE | change)
+
+
+def test_another_version_is_refused():
+    with pytest.raises(VersionError):
+        Recipe.from_wire(WIRE | {"version": WIRE["version"] + 1})
+
+
+@pytest.mark.parametrize("setting", [{"lr": -1}, {"compression": math.inf}, {"weight_decay": "much"}])
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(UserError, match=next(iter(setting))):
+        Recipe.pretraining(**setting)
+
+
+def test_the_rate_rises_holds_and_falls():
+    recipe = Recipe.pretraining(lr=0.5)
+    assert [recipe.rate(round, 100) for round in (0, 1, 5, 53, 77, 100)] == [0.1, 0.1, 0.5, 0.5, 0.25, 1 / 96]
+    assert recipe.rate(1, 1) == 0.5
+
+
+def test_a_recipe_needs_no_torch():
+    script = "import sys; from distro_swarm.optim import Recipe; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
