@@ -1,6 +1,6 @@
 """Two peers fine-tune a Hugging Face model with the default optimizer, at 10,000x.
 
-python -m benchmarks.tasks.finetune text [--data PATH]    distilgpt2, by default on Python's language reference
+python -m benchmarks.tasks.finetune text [--data PATH]    distilgpt2, by default on Python's manual
 python -m benchmarks.tasks.finetune chat [--data PATH]    SmolLM2-135M-Instruct, by default on docstrings
 """
 

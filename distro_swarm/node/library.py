@@ -44,7 +44,7 @@ def _print_essentials(report: reports.Report) -> None:
 
 
 class _BackgroundNode:
-    """A node in a thread of its own. It is that node's `Worker`, and leaves the jobs to the script's thread."""
+    """A node in a thread of its own. As that node's `Worker`, it leaves the jobs to the script's thread."""
 
     def __init__(
         self, folder: Path, network: Network, found: Callable[[Home], None], report: Reporter
