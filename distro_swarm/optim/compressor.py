@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import zlib
 from collections.abc import Mapping
 from types import ModuleType
 
@@ -36,6 +35,7 @@ class Compressor:
         lines = {slot.name: slot.lines for slot in layout.slots if slot.is_matrix and layout.recipe.whiten}
         self._line_energy = self._zeros(sum(lines.values()))
         self._line_energies = dict(zip(lines, self._line_energy.split([*lines.values()]), strict=False))
+        self._basis = torch.zeros(1, dtype=torch.uint8, device="cpu")  # of the next payload
         self._taken: dict[bytes, float] = {}  # by the payload's hash
 
     @torch.no_grad()
@@ -50,7 +50,7 @@ class Compressor:
         if not norms.isfinite().all():
             name = layout.slots[int(norms.isfinite().byte().argmin())].name
             raise NonFiniteGradient(f"the gradient of {name} holds NaN or infinity")
-        basis = zlib.crc32(norms.numpy().tobytes()) % BASES  # differs between peers and rounds, with no state
+        basis = int(self._basis)
         found = [
             self._accumulate(slot, tall, norm, basis)
             for slot, tall, norm in zip(layout.slots, talls, norms.tolist(), strict=True)
@@ -58,10 +58,12 @@ class Compressor:
         positions, values = (torch.cat(parts) for parts in zip(*found, strict=True))
         entries, magnitudes = self._strongest_that_fit(positions << 1 | (values < 0), values.abs())
         payload = layout.code.encode(basis, entries)
+        digest = hashlib.sha256(payload).digest()
+        self._basis.fill_(digest[0] % BASES)  # so peers and rounds differ, with no random generator
         if len(entries) and not layout.recipe.stateless:
             taken = SENT_SHARE * float(magnitudes.mean()) / RUN
             self._backend.add_patterns(self._momentum, entries, basis, -taken)
-            self._taken[hashlib.sha256(payload).digest()] = taken
+            self._taken[digest] = taken
             if len(self._taken) > REMEMBERED_PAYLOADS:
                 del self._taken[next(iter(self._taken))]
         return payload
@@ -86,7 +88,7 @@ class Compressor:
                 target.addcmul_(heading, stride, value=-slot.gain)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"momentum": self._momentum, "line_energy": self._line_energy}
+        return {"momentum": self._momentum, "line_energy": self._line_energy, "basis": self._basis}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         own = self.state_dict()
@@ -144,4 +146,5 @@ class Compressor:
 
 
 def _norm(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)).float()
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return norm.float()

@@ -96,7 +96,7 @@ def decode(words: NDArray[np.uint64], low_bits: int, entries: Integers) -> bool:
     """Fills `entries` from a payload's body, which is followed by a spare word of zeros."""
     width, count = low_bits + 1, len(entries)
     start = count * width
-    found, lows = 0, -1
+    found, lows = 0, np.int64(-1)
     for index in range(start >> 6, len(words)):
         marks = words[index]
         if index == start >> 6:

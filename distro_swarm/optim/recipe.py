@@ -64,7 +64,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         except msgspec.ValidationError as error:
             raise UserError(
                 f"An optimizer setting is not valid: {str(error).replace('$.', '')}.",
-                "Use a compression from 8 to 1,000,000, an lr above 0 and a weight_decay from 0, both up to 1.",
+                "Use a compression of 8 to 1,000,000, an lr in (0, 1] and a weight_decay in [0, 1].",
             ) from None
 
     def to_wire(self) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise FormatError(f"the optimizer recipe is not valid: {error!s:.200}") from None
 
     def rate(self, round: int, rounds: int) -> float:
-        """The step size of a 1-based round: a warm-up, a plateau, then a straight line down over the last half.
+        """The step size of a 1-based round: a warm-up, a plateau, then a line down over the last half.
 
         Rational arithmetic, rounded once, is the same everywhere.
         """
@@ -93,4 +93,6 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         warmup = min(max(rounds // 20, 1), MAX_WARMUP_ROUNDS)
         if round <= warmup:
             return float(Fraction(self.lr) * Fraction(round, warmup))
-        return float(Fraction(self.lr) * min(1, Fraction(2 * (rounds + 1 - round), rounds + 1 - warmup)))
+        return float(
+            Fraction(self.lr) * min(Fraction(1), Fraction(2 * (rounds + 1 - round), rounds + 1 - warmup))
+        )

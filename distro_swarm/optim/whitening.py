@@ -17,7 +17,7 @@ STEPS = (
 
 
 def whiten(tall: Tensor) -> Tensor:
-    """(lines, width) of norm at most 1 → the same shape in fp32, with each block's columns near orthonormal."""
+    """(lines, width) of norm at most 1 → the same shape in fp32, each block's columns near orthonormal."""
     fast = tall.is_cuda and torch.cuda.get_device_capability(tall.device) >= (8, 0)
     blocks = tall.to(torch.bfloat16 if fast else torch.float32).tensor_split(
         -(-tall.shape[1] // MAX_BLOCK), 1
