@@ -9,15 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..optim import Compressor, Contribution, Layout, Recipe, apply_round, checksum
-from ..protocol.codec import digest
 from ..protocol.errors import FormatError
-from ..protocol.limits import MIB
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobSource, BlobStore
-from ..store.files import replacing
+from .momentum import read_momentum, write_momentum
 from .tensorfile import decode_tensors, encode_tensors
-
-MOMENTUM_TAG = b"distro-momentum/1"
 
 
 class LocalUpdate(NamedTuple):
@@ -88,28 +84,12 @@ class Replica:
         self._compressor.put_back(payload)
 
     def save_momentum(self, path: Path) -> None:
-        state = self._compressor.state_dict()
-        with replacing(path) as file:
-            file.write(self._momentum_stamp(state))
-            file.writelines(encode_tensors(state))
+        write_momentum(path, self.manifest.id, self._compressor.state_dict())
 
     def load_momentum(self, path: Path) -> None:
         """A file that is missing, damaged or from another run leaves the momentum as it is."""
-        state = {
-            name: torch.empty_like(value, device="cpu")
-            for name, value in self._compressor.state_dict().items()
-        }
-        try:
-            with path.open("rb") as file:
-                stamp = file.read(32)
-                decode_tensors(iter(lambda: file.read(MIB), b""), state)
-        except (OSError, FormatError):
-            return
-        if stamp == self._momentum_stamp(state):
+        if state := read_momentum(path, self.manifest.id, self._compressor.state_dict()):
             self._compressor.load_state_dict(state)
-
-    def _momentum_stamp(self, state: Mapping[str, Tensor]) -> bytes:
-        return digest(MOMENTUM_TAG + self.manifest.id + b"".join(map(digest, encode_tensors(state))))
 
     def _rate(self, round: int) -> float:
         return self._recipe.rate(round, self.manifest.rules.rounds)
@@ -130,10 +110,9 @@ class Replica:
 
     def compress_gradients(self, divisor: float) -> bytes:
         gradients = {
-            name: torch.zeros_like(parameter)
-            if parameter.grad is None
-            else parameter.grad.to_dense().div_(divisor)
+            name: parameter.grad.to_dense().div_(divisor)
             for name, parameter in self.parameters.items()
+            if parameter.grad is not None
         }
         return self._compressor.compress(gradients)
 

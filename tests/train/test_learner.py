@@ -73,6 +73,7 @@ def test_saved_momentum_resumes_and_a_damaged_file_is_ignored(run, tmp_path):
     resumed.load_momentum(path)
     path.write_bytes(path.read_bytes()[:-4] + b"\xff" * 4)
     damaged.load_momentum(path)
+    resumed.micro_batch = first.micro_batch  # so that both sum in the same order
     assert compute(resumed, 2).payload == compute(first, 2).payload
     assert compute(damaged, 2).payload == compute(opened(*run), 2).payload
 
