@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from distro_swarm.console.flags import add_home, add_json, add_network
+from distro_swarm.console.watching import add_watching, watchers_from
 from distro_swarm.protocol.errors import UserError
 
 
@@ -14,9 +15,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         description="Builds the run on first use, prints the line that peers join with, and serves until stopped.",
     )
     parser.add_argument("run_file", type=Path, nargs="?", metavar="RUN.toml")
-    parser.add_argument("--join", nargs="+", default=[], metavar="ADDR", help="serve a run that exists already")
+    parser.add_argument(
+        "--join", nargs="+", default=[], metavar="ADDR", help="serve a run that exists already"
+    )
     add_home(parser, "bootstrap")
     add_network(parser, "0.0.0.0:31337")
+    add_watching(parser, "bootstrap")
     add_json(parser)
     parser.set_defaults(run=run, interrupted_status=0)
 
@@ -37,7 +41,10 @@ def run(args: argparse.Namespace) -> None:
         if not (run_file or network.seeds or home.manifest):
             raise UserError("There is no run to serve.", "Give a run file (see `init`), or --join ADDR.")
         place(home, network, is_bootstrap=True)  # a busy port should not wait for the run to be built
+        watchers = watchers_from(args)
         if run_file:
             found_run(home, run_file, output.report)
         profile = Profile(trains=False, name=args.name, seeds=network.seeds)
-        serve(build_node(home, network, profile, None, output.report))
+        node = build_node(home, network, profile, None, output.report)
+        node.watchers = watchers
+        serve(node)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from distro_swarm.console.flags import add_device, add_home, add_json, add_network
+from distro_swarm.console.watching import add_watching, watchers_from
 from distro_swarm.protocol.errors import UserError
 
 
@@ -13,11 +14,14 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="train in a run",
         description="Joins a run through any of its nodes and trains until it ends. Ctrl-C is always safe.",
     )
-    parser.add_argument("addresses", nargs="*", metavar="ADDR", help="leave it out to return to this home's run")
+    parser.add_argument(
+        "addresses", nargs="*", metavar="ADDR", help="leave it out to return to this home's run"
+    )
     parser.add_argument("--data", type=Path, metavar="PATH", help="your own data, in a run with private data")
     add_device(parser)
     add_home(parser)
     add_network(parser, "a free port on every interface")
+    add_watching(parser, "peer")
     add_json(parser)
     parser.set_defaults(run=run, interrupted_status=0)
 
@@ -41,4 +45,6 @@ def run(args: argparse.Namespace) -> None:
         worker = ModelWorker(pick_device(args.device), home, args.threads, args.data)
         profile = Profile(trains=True, name=args.name, seeds=network.seeds)
         with output_for(as_json=args.json, trains=True) as output:
-            serve(build_node(home, network, profile, worker, output.report))
+            node = build_node(home, network, profile, worker, output.report)
+            node.watchers = watchers_from(args)
+            serve(node)

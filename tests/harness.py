@@ -23,7 +23,12 @@ PEER, BOOTSTRAP = "distro_peer.main", "distro_bootstrap.main"
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
-    ["distro_swarm.net.hivemind_transport", "distro_swarm.node.model_worker", "distro_swarm.train.prepare", __name__]
+    [
+        "distro_swarm.net.hivemind_transport",
+        "distro_swarm.node.model_worker",
+        "distro_swarm.train.prepare",
+        __name__,
+    ]
 )
 
 
@@ -86,7 +91,7 @@ class Process:
     def stderr(self):
         return self._errors.read_text()
 
-    def events(self, kind=None, **fields):
+    def events(self, kind=None, /, **fields):
         with self._output.open("rb") as output:
             output.seek(self._offset)
             lines = output.read().split(b"\n")[:-1]
@@ -95,20 +100,21 @@ class Process:
         return [
             event
             for event in self._events
-            if kind in (None, event["event"]) and all(event.get(key) == value for key, value in fields.items())
+            if kind in (None, event["event"])
+            and all(event.get(key) == value for key, value in fields.items())
         ]
 
-    def _story(self):
+    def story(self):
         return f"{self.name} (status {self.status})\n{self.stdout[-1500:]}\n{self.stderr[-3000:]}"
 
-    def wait_for(self, kind, test=lambda event: True, *, timeout=TIMEOUT, **fields):
+    def wait_for(self, kind, /, test=lambda event: True, *, timeout=TIMEOUT, **fields):
         def found():
             has_ended = self.status is not None
             event = next(filter(test, self.events(kind, **fields)), None)
-            assert event or not has_ended, f"no {kind} {fields} from {self._story()}"
+            assert event or not has_ended, f"no {kind} {fields} from {self.story()}"
             return event
 
-        return until(found, lambda: f"{kind} {fields} from {self._story()}", timeout)
+        return until(found, lambda: f"{kind} {fields} from {self.story()}", timeout)
 
     def wait_for_round(self, number):
         return self.wait_for("round", lambda event: event["round"] >= number)
@@ -136,18 +142,18 @@ class Process:
         return max(self.chain(), default=0)
 
     def wait(self, timeout=TIMEOUT):
-        until(lambda: self.status is not None, lambda: f"the end of {self._story()}", timeout)
+        until(lambda: self.status is not None, lambda: f"the end of {self.story()}", timeout)
         return self.status
 
     def finish(self, timeout=TIMEOUT):
         """Waits for a clean end, and returns the checksum of the final weights."""
-        assert self.wait(timeout) == 0 and "Traceback" not in self.stderr, self._story()
+        assert self.wait(timeout) == 0 and "Traceback" not in self.stderr, self.story()
         return self.wait_for("finished")["state"]
 
     def refusal(self):
         """Waits for the kind of end that a user's mistake gets, and returns its message."""
-        assert self.wait() not in (0, None) and "Traceback" not in self.stderr, self._story()
-        assert 0 < len(self.stderr) < 1000, self._story()
+        assert self.wait() not in (0, None) and "Traceback" not in self.stderr, self.story()
+        assert 0 < len(self.stderr) < 1000, self.story()
         return self.stderr
 
     def signal(self, number):
@@ -171,7 +177,7 @@ def small_run(rounds, **swarm):
     """A run file for tests of the network, whose model is too small to cost anything."""
     settings = {"token_cap": 64, "round_seconds": 1, "patience_seconds": 2, "checkpoint_every": 20} | swarm
     return (
-        f'[run]\nrounds = {rounds}\n[data]\npath = {json.dumps(os.__file__)}\n[optimizer]\ncompression = 100\n'
+        f"[run]\nrounds = {rounds}\n[data]\npath = {json.dumps(os.__file__)}\n[optimizer]\ncompression = 100\n"
         '[model]\npreset = "tiny"\nlayers = 1\nwidth = 64\nfeed_forward = 64\ncontext = 32\n[swarm]\n'
         + "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
     )
@@ -217,5 +223,21 @@ class Swarm:
     def command(self, *arguments, module=PEER, **options):
         """Runs a command that must succeed."""
         process = self.start(module, *arguments, **options)
-        assert process.wait() == 0, process._story()
+        assert process.wait() == 0, process.story()
         return process
+
+
+def agreed_round(peers, after=0):
+    """Waits for a round after `after` that all these peers built together and hold the same weights at."""
+    everyone = {peer.peer_id for peer in peers}
+
+    def found():
+        first, *others = [peer.chain() for peer in peers]
+        for number, done in first.items():
+            recent = [first.get(number - back, done)["contributors"] for back in range(4)]
+            same = all(other.get(number, {}).get("state") == done["state"] for other in others)
+            if number - 3 > after and same and everyone <= set().union(*recent):
+                return number
+        return None
+
+    return until(found, lambda: "agreement among\n" + "\n".join(peer.story() for peer in peers))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest, Rules
-from ..protocol.records import Checkpoint, PastSeal, Seal, Totals, Update
+from ..protocol.records import Checkpoint, Credit, PastSeal, Seal, Totals, Update
 
 
 class Obstacle(Enum):
@@ -59,9 +59,18 @@ class Block:
         """The round that one of this block's updates was computed on."""
         return next(old.round for old in self.ancestry(self.round + 1) if old.id == update.base)
 
-    def checkpoint(self, run: bytes, rules: Rules, weights: bytes) -> Checkpoint:
+    def checkpoint(
+        self, run: bytes, rules: Rules, weights: bytes, credits: Iterable[Credit] = ()
+    ) -> Checkpoint:
         recent = [PastSeal(old.id, tuple(sorted(old.claims))) for old in self.ancestry(rules.staleness)]
-        return Checkpoint(run, self.round, self.totals, weights, tuple(reversed(recent)))
+        return Checkpoint(
+            run,
+            self.round,
+            self.totals,
+            weights,
+            tuple(reversed(recent)),
+            tuple(sorted(credits, key=lambda credit: credit.author)),
+        )
 
 
 def genesis(manifest: Manifest) -> Checkpoint:
@@ -133,7 +142,9 @@ def check_checkpoint(checkpoint: Checkpoint, manifest: Manifest) -> None:
     rules = manifest.rules
     if checkpoint.run != manifest.id:
         raise FormatError("the checkpoint belongs to another run")
-    if checkpoint.round > rules.rounds or len(checkpoint.recent) != min(checkpoint.round + 1, rules.staleness):
+    if checkpoint.round > rules.rounds or len(checkpoint.recent) != min(
+        checkpoint.round + 1, rules.staleness
+    ):
         raise FormatError("the checkpoint does not fit the run's rules")
     if checkpoint.round == 0 and checkpoint != genesis(manifest):
         raise FormatError("the checkpoint replaces the run's first weights")

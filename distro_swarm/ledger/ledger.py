@@ -139,7 +139,9 @@ class Ledger:
         slots = [first, first + 1] if self.rules.overlap else [first]
         if me not in self._expected and self.closing_since(first, now) < math.inf:
             slots = slots[-1:]  # nobody waits for this node, so it would miss the first
-        free = (slot for slot in slots if slot <= self.rules.rounds and me not in self.pool.arrivals.get(slot, ()))
+        free = (
+            slot for slot in slots if slot <= self.rules.rounds and me not in self.pool.arrivals.get(slot, ())
+        )
         return next(free, None)
 
     def closing_since(self, slot: int, now: float) -> float:
@@ -179,7 +181,11 @@ class Ledger:
         """When most regulars had finished the next slot too: waiting longer would leave them idle."""
         arrivals, me = self.pool.arrivals[slot], self._identity.key
         voters = self._expected if me in arrivals else self._expected - {me}
-        ahead = [at for author, at in self.pool.arrivals.get(slot + 1, {}).items() if author in voters and author in arrivals]
+        ahead = [
+            at
+            for author, at in self.pool.arrivals.get(slot + 1, {}).items()
+            if author in voters and author in arrivals
+        ]
         needed = max(len(voters) // 2, self.rules.faults) + 1
         return ahead[needed - 1] if len(ahead) >= needed else math.inf
 
@@ -201,7 +207,7 @@ class Ledger:
     def prune(
         self, now: float, *, floor: int, last_slot: int, cursors: Sequence[Block], awaited: Iterable[bytes]
     ) -> list[bytes]:
-        """Bounds memory, sparing what downloads build on. Returns the updates that were dropped unused."""
+        """Bounds memory, sparing what downloads build on. Returns the updates that were dropped."""
         self.tree.prune(floor=floor, seen_before=now - 2 * self.rules.patience_seconds, pinned=cursors)
         self._drop_dead_contenders()
         pinned = {*awaited, *(update.id for block in self.tree.branches for update in block.updates)}

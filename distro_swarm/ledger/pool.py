@@ -50,12 +50,12 @@ class Pool:
             self._place(update)
 
     def prune(self, last_slot: int, pinned: Container[bytes]) -> list[bytes]:
-        """Forgets what is too old, or after `last_slot`, to matter. Returns those that never landed."""
+        """Forgets what is too old, or after `last_slot`, to matter. Returns their ids."""
         oldest = self._head.round - self._rules.staleness
         dropped = []
         for id_, update in list(self.updates.items()):
             if not oldest <= update.slot <= last_slot and id_ not in pinned:
                 del self.updates[id_], self.since[id_]
-                if self.pending.pop(id_, None):
-                    dropped.append(id_)
+                self.pending.pop(id_, None)
+                dropped.append(id_)
         return dropped

@@ -64,6 +64,7 @@ class Fetcher:
         self._urgent: dict[bytes, _Lane] = {}
         self._bulk: dict[bytes, _Lane] = {}
         self._changed: dict[_Lane, None] = {}
+        self._bulk_sources = 2  # at once; on a slow downlink, more would make each of them look stalled
 
     def link_up(self, peer: bytes) -> None:
         self._urgent[peer] = _Lane(peer, self._stall_seconds)
@@ -106,6 +107,11 @@ class Fetcher:
 
     def on_data(self, peer: bytes, data: Data, now: float) -> None:
         id_ = digest(data.body)
+        if id_ in (lane := self._bulk[peer]).flight:
+            is_quick = now - lane.flight[id_][1] < BULK_STALL_SECONDS / 2
+            self._bulk_sources = max(
+                1, min(self._bulk_sources + (1 if is_quick else -1), len(self._bulk) + 1)
+            )
         self._settle(peer, id_, now)
         if request := self._requests.pop(id_, None):
             for receiver in request.receivers.values():
@@ -123,6 +129,8 @@ class Fetcher:
             if id_ in lane.flight:
                 lane.settle(id_, now)
                 self._changed[lane] = None
+                if lane is self._bulk[peer]:
+                    self._changed.update(dict.fromkeys(self._bulk.values()))
                 return lane
         raise FormatError("it sent data that is corrupt, or was not asked for")
 
@@ -160,6 +168,12 @@ class Fetcher:
                 lane.absent_until = {blob: at for blob, at in lane.absent_until.items() if at > now}
                 self._offer_blobs(lane)
 
+    def is_slowly_receiving(self, peer: bytes, now: float) -> bool:
+        """Notes that a long message is coming in, and says whether that can be part of a blob."""
+        lane = self._bulk[peer]
+        lane.waiting_since, lane.stalled = now, False
+        return bool(lane.flight)
+
     def unanswered_since(self, peer: bytes, now: float) -> float:
         """Blobs yield to a round's traffic, so only the latter can show that a neighbour withholds."""
         lane = self._urgent[peer]
@@ -176,7 +190,16 @@ class Fetcher:
         for (peer, blob), ids in batches.items():
             self._neighbours.send(peer, Want(tuple(ids), blob))
 
-    def _ask_one(self, lane: _Lane, batches: dict[tuple[bytes, bytes | None], list[bytes]], now: float) -> bool:
+    def _has_sources_enough(self) -> bool:
+        return (
+            sum(bool(lane.flight) and not lane.stalled for lane in self._bulk.values()) >= self._bulk_sources
+        )
+
+    def _ask_one(
+        self, lane: _Lane, batches: dict[tuple[bytes, bytes | None], list[bytes]], now: float
+    ) -> bool:
+        if lane.queue and not lane.flight and lane is self._bulk[lane.peer] and self._has_sources_enough():
+            return False
         while lane.queue and lane.has_room:
             id_ = lane.queue.popleft()
             request = self._requests.get(id_)

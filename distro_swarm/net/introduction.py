@@ -11,7 +11,8 @@ from ..protocol.manifest import Manifest
 from ..protocol.messages import Data
 from ..protocol.reports import Notice, Report
 from .dialling import answering, dial
-from .link import CLOSED, Link, Meter
+from .link import CLOSED, Link
+from .meter import Meter
 from .transport import Transport, Unreachable
 
 MANIFEST_SECONDS = 60.0
@@ -39,7 +40,9 @@ async def _first(seeds: Sequence[Address], attempt: Callable[[Address], Awaitabl
 class Introduction:
     """Keeps trying for `wait_seconds` in all, since a peer is often started before its host."""
 
-    def __init__(self, seeds: Sequence[Address], wait_seconds: float, report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, seeds: Sequence[Address], wait_seconds: float, report: Callable[[Report], None]
+    ) -> None:
         self._seeds, self._report = seeds, report
         self._deadline = time.monotonic() + wait_seconds
         self._said = ""

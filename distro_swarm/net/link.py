@@ -1,23 +1,19 @@
 """One stream as a sequence of length-prefixed messages, and the greeting that starts it."""
 
 import asyncio
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from ..protocol.codec import pack
 from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, WIRE_VERSION
 from ..protocol.messages import Hello, Message, decode_hello, decode_message
+from .meter import SLICE_BYTES, Meter
 from .transport import Stream
 
 GREETING_SECONDS = 10.0
 CLOSED = (OSError, EOFError, RuntimeError)  # uvloop raises RuntimeError on writing to a closed stream
-
-
-@dataclass
-class Meter:
-    sent: int = 0
-    received: int = 0
 
 
 def frame(message: Message | Hello) -> bytes:
@@ -31,20 +27,32 @@ class Link:
         self._reader, self._writer, self._meter = stream.reader, stream.writer, meter
 
     async def write(self, frames: bytes) -> None:
-        self._meter.sent += len(frames)
-        self._writer.write(frames)
-        await self._writer.drain()
+        step = SLICE_BYTES if self._meter.upload.rate else max(len(frames), 1)
+        for start in range(0, len(frames), step):
+            part = frames[start : start + step]
+            await self._meter.upload.spend(len(part))
+            self._meter.sent += len(part)
+            self._writer.write(part)
+            await self._writer.drain()
 
-    async def _read(self, limit: int) -> bytes:
+    async def _read(self, limit: int, on_progress: Callable[[], None] | None = None) -> bytes:
         size = int.from_bytes(await self._reader.readexactly(4))
         if size > limit:
             raise FormatError(f"a message of {size:,} bytes is over the limit of {limit:,}")
-        body = await self._reader.readexactly(size)
-        self._meter.received += 4 + size
-        return body
+        self._meter.received += 4
+        parts, told_at = [], time.monotonic()
+        for start in range(0, size, SLICE_BYTES):
+            parts.append(await self._reader.readexactly(min(SLICE_BYTES, size - start)))
+            self._meter.received += len(parts[-1])
+            await self._meter.download.spend(len(parts[-1]))
+            if on_progress and time.monotonic() - told_at > 1:
+                told_at = time.monotonic()
+                on_progress()
+        return b"".join(parts)
 
-    async def receive(self) -> Message:
-        return decode_message(await self._read(MAX_FRAME_BYTES))
+    async def receive(self, on_progress: Callable[[], None] | None = None) -> Message:
+        """`on_progress` is called now and then while a long message comes in slowly."""
+        return decode_message(await self._read(MAX_FRAME_BYTES, on_progress))
 
     async def greet(self, run: bytes | None) -> Hello:
         async with asyncio.timeout(GREETING_SECONDS):

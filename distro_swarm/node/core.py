@@ -10,6 +10,7 @@ from ..net.fetcher import BULK_STALL_SECONDS, Fetcher
 from ..net.gossip import Gossip
 from ..net.neighbours import Answer, Drop, LinkAction, Misbehaviour, Neighbour, Neighbours
 from ..net.overlay import Overlay
+from ..net.presence import Presence
 from ..net.serving import answer, seals_after
 from ..net.sync import Sync
 from ..protocol import messages
@@ -27,7 +28,7 @@ from .narrator import Narrator
 from .profile import Profile
 from .supply import Supply
 
-Action = LinkAction | jobs.Job | jobs.WrapUp | Report
+Action = LinkAction | jobs.Job | jobs.WrapUp | Report | Switch
 
 LINGER_SECONDS = 2.0  # a finished peer stays while others still fetch from it
 MAX_LINGER_SECONDS = 600.0
@@ -70,7 +71,9 @@ class Core:
         blobs.sweep(sparing=(*keeper.blobs_in_use, *manifest.assets, *manifest.shards))
         self._supply = supply = Supply(manifest, profile, blobs, self.downloads, random, now)
         seeds = frozenset(seed.key for seed in profile.seeds)
-        self._sync: Sync = Sync(manifest, ledger, links, gossip, keeper, trusted=seeds, wants_history=not profile.trains)
+        self._sync: Sync = Sync(
+            manifest, ledger, links, gossip, keeper, trusted=seeds, wants_history=not profile.trains
+        )
         self.overlay = Overlay(
             manifest.id,
             identity,
@@ -82,10 +85,13 @@ class Core:
             seeds=profile.seeds,
             now=now,
         )
+        self.presence = Presence(manifest.id, identity.key, links, random)
         self.driver = None
         if profile.trains:
             act = self._actions.append
-            self.driver = Driver(manifest, identity, ledger, log, keeper, supply, gossip, act, profile.undo_bytes)
+            self.driver = Driver(
+                manifest, identity, ledger, log, keeper, supply, gossip, act, profile.undo_bytes
+            )
         self._journal = Journal(rules, self._actions.append)
         self._narrator = Narrator(ledger, self.downloads, self._actions.append)
         self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
@@ -94,6 +100,7 @@ class Core:
         self.wake_at = self._tick_at = self._chores_at = self._heartbeat_at = now
         self._is_synced, self._alone_since = False, now
         self._served_at = -math.inf
+        self._close_at = now  # when the replica was last near the head
         self._finished_at: bytes | None = None
 
     def answer(self, id_: bytes) -> messages.Message:
@@ -123,6 +130,11 @@ class Core:
                         self._receive(peer, message, now)
                     except FormatError as error:
                         self._drop(peer, str(error), now, ban=True)
+            case events.Receiving(peer):
+                if neighbour := self.neighbours.by_key.get(peer):
+                    neighbour.heard_at = now
+                    if self._fetcher.is_slowly_receiving(peer, now):
+                        self.downloads.resume(now)
             case events.Tick():
                 pass
             case events.LinkUp(peer, outbound):
@@ -164,11 +176,15 @@ class Core:
                 self.neighbours.send(peer, self.keeper.offer(now))
             case messages.Offer():
                 self._sync.on_offer(peer, message, now)
+            case messages.GetStatuses():
+                self.neighbours.send(peer, self.presence.nearby())
+            case messages.Statuses(statuses):
+                self.presence.learn(statuses, peer, now)
             case messages.Contacts(contacts):
                 self.overlay.learn(contacts, now, peer)
                 self.overlay.dial(now)
 
-    def _head(self) -> messages.Head:
+    def head_message(self) -> messages.Head:
         head = self.ledger.head
         return messages.Head(head.id, head.round, head.totals.weight, head.totals.updates)
 
@@ -178,7 +194,7 @@ class Core:
             self.downloads.resume(now)
         self.neighbours.by_key[peer] = Neighbour(outbound, now, now)
         self._fetcher.link_up(peer)
-        self.neighbours.send(peer, self._head())
+        self.neighbours.send(peer, self.head_message())
         self.overlay.link_up(peer, now)
         self._gossip.announce(self.ledger.pool.pending, [peer])
         self._actions.append(Linked(sorted(map(peer_id, self.neighbours.by_key))))
@@ -214,14 +230,15 @@ class Core:
             if not (decisions and isinstance(decisions[-1], Switch)):
                 break
         if self.ledger.head is not before:
-            self.neighbours.broadcast(self._head())
+            self.neighbours.broadcast(self.head_message())
 
     def _follow(self, decision: Switch | Refusal) -> None:
         pending = self.ledger.pool.pending
         if isinstance(decision, Refusal):
             left_out = [update.id for update in decision.omitted]
         else:
-            self.log.follow(decision)
+            self.log.follow(decision, self.ledger.pool.updates)
+            self._actions.append(decision)
             recent = decision.undone[: self._rules.staleness]
             left_out = [update.id for block in recent for update in block.updates if update.id in pending]
             if self.driver:
@@ -239,7 +256,7 @@ class Core:
         self._sync.tick(now)
         if now >= self._heartbeat_at:
             self._heartbeat_at = now + self._heartbeat_seconds
-            self.neighbours.broadcast(self._head())
+            self.neighbours.broadcast(self.head_message())
         self._seek_weights(now)
         self._narrator.tick(self.keeper.downloading, self._supply.lacking_assets, self._position(), now)
         self._finish(now)
@@ -252,16 +269,21 @@ class Core:
         return self.driver.at.block.round if self.driver and self.driver.at else None
 
     def _seek_weights(self, now: float) -> None:
-        if not (self._is_synced and self.neighbours.by_key) or self.keeper.is_fetching(now):
+        """A replica replays if it can, and fetches a checkpoint only if it has none or stays far behind."""
+        head, position = self.ledger.head, self._position()
+        if position is None or head.round - position <= window(self._rules):
+            self._close_at = now
+        if not (self._is_synced and self.neighbours.by_key) or self.keeper.is_jumping(now):
             return
-        held = self._position()
-        if held is None:
+        if position is not None:
+            if now - self._close_at > self._rules.patience_seconds:
+                self.keeper.seek(position, now)
+            elif head.round - position <= self._rules.checkpoint_every:
+                self.keeper.abandon()
+        elif not self.keeper.is_fetching(now):
             held = max((checkpoint.round for checkpoint in self.keeper.usable()), default=-1)
-        slack = window(self._rules) if self.driver else self._rules.checkpoint_every
-        if held < 0 or self.ledger.head.round - held > slack:
-            self.keeper.seek(held, now)
-        else:
-            self.keeper.abandon()
+            if held < 0 or (not self.driver and head.round - held > self._rules.checkpoint_every):
+                self.keeper.seek(held, now)
 
     def _tend_links(self, now: float) -> None:
         for peer, neighbour in list(self.neighbours.by_key.items()):
@@ -296,4 +318,6 @@ class Core:
         is_serving = now - self._served_at < LINGER_SECONDS and now - ledger.head_since < MAX_LINGER_SECONDS
         if self._sync.expected_round(now) is None and (not driver or (driver.is_at_rest and not is_serving)):
             self._finished_at = ledger.head.id
-            self._actions.append(Finished(ledger.head.round, driver.at.state.hex() if driver and driver.at else None))
+            self._actions.append(
+                Finished(ledger.head.round, driver.at.state.hex() if driver and driver.at else None)
+            )

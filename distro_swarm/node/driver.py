@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..ledger.chain import Block, block_at, extend
+from ..ledger.credit import Credits, credited, credits_at
 from ..ledger.ledger import Ledger
 from ..ledger.trust import Comparison
 from ..net.gossip import Gossip
@@ -33,6 +34,7 @@ class Position:
     block: Block
     state: bytes
     checkpoint: bytes | None  # the newest at or before it; None while one is due
+    credits: Credits
 
 
 class Driver:
@@ -57,7 +59,9 @@ class Driver:
         self.at: Position | None = None
         self.job: jobs.Job | None = None
         self._then: Callable[[jobs.Outcome, float], None] | None = None
-        self._undo: deque[Position] = deque(maxlen=max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters))))
+        self._undo: deque[Position] = deque(
+            maxlen=max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters)))
+        )
         self._wants_measuring = False
         self._is_wrapping_up = False
         self._skips, self._rest_until = 0, -math.inf
@@ -117,12 +121,14 @@ class Driver:
         checkpoint = usable[-1]
         self.at = None
         self._undo.clear()
-        self._start(jobs.Load(checkpoint.weights), lambda outcome, now: self._on_loaded(checkpoint, outcome, now))
+        self._start(
+            jobs.Load(checkpoint.weights), lambda outcome, now: self._on_loaded(checkpoint, outcome, now)
+        )
         return True
 
     def _on_loaded(self, checkpoint: Checkpoint, outcome: jobs.Outcome, now: float) -> None:
         if isinstance(outcome, jobs.Moved):
-            self._arrive(Position(block_at(checkpoint), outcome.state, checkpoint.id))
+            self._arrive(Position(block_at(checkpoint), outcome.state, checkpoint.id, credits_at(checkpoint)))
             self._wants_measuring = True
         elif isinstance(outcome, jobs.Unreadable):
             if outcome.blob in self._manifest.assets:
@@ -159,7 +165,8 @@ class Driver:
     def _on_applied(self, before: Position, block: Block, outcome: jobs.Outcome, now: float) -> None:
         assert isinstance(outcome, jobs.Moved)
         is_due = block.round % self._rules.checkpoint_every == 0 or block.round == self._rules.rounds
-        self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint))
+        credits = credited(before.credits, [block], self._rules)
+        self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint, credits))
         self._journal.applied(block, outcome.state)
         if self._doubted and block.round >= self._doubted.block.round:
             self._end_repair(self._doubted, block, outcome.state)
@@ -174,14 +181,18 @@ class Driver:
             self._act(Notice("repaired", "Rebuilding gave the same weights, so the fault is another peer's."))
         else:
             self._deaf_rounds = self._rules.staleness
-            self._act(Notice("repaired", "The weights are rebuilt. If this recurs, check this machine's memory."))
+            self._act(
+                Notice("repaired", "The weights are rebuilt. If this recurs, check this machine's memory.")
+            )
         self._doubted = None
         self._comparison.restart(deaf_until=self._ledger.head.round + self._deaf_rounds)
 
     def _save(self, at: Position) -> None:
         def on_saved(outcome: jobs.Outcome, now: float) -> None:
             assert isinstance(outcome, jobs.Saved)
-            checkpoint = at.block.checkpoint(self._manifest.id, self._rules, outcome.weights)
+            checkpoint = at.block.checkpoint(
+                self._manifest.id, self._rules, outcome.weights, at.credits.values()
+            )
             self._keeper.add(checkpoint)
             at.checkpoint, self._wants_measuring = checkpoint.id, True
 
@@ -191,7 +202,11 @@ class Driver:
         def on_measured(outcome: jobs.Outcome, now: float) -> None:
             if isinstance(outcome, jobs.Unreadable):
                 self._supply.fetch_asset(outcome.blob, now)
-            elif isinstance(outcome, jobs.Measured) and outcome.loss is not None and math.isfinite(outcome.loss):
+            elif (
+                isinstance(outcome, jobs.Measured)
+                and outcome.loss is not None
+                and math.isfinite(outcome.loss)
+            ):
                 self._act(HeldOut(at.block.round, outcome.loss))
 
         self._wants_measuring = False
@@ -199,7 +214,9 @@ class Driver:
 
     def _train(self, at: Position, slot: int) -> None:
         key = self._identity.key
-        seed = digest(key + self._skips.to_bytes(8)) if self._skips else key  # the same samples would fail again
+        seed = (
+            digest(key + self._skips.to_bytes(8)) if self._skips else key
+        )  # the same samples would fail again
         self._is_wrapping_up = False
         job = jobs.Train(seed, slot, slot > at.block.round + 1, self.own.take_lost())
         self._start(job, lambda outcome, now: self._on_trained(at, slot, outcome, now))

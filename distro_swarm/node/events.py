@@ -36,6 +36,13 @@ class Received:
 
 
 @dataclass(frozen=True)
+class Receiving:
+    """A long message is coming in slowly."""
+
+    peer: bytes
+
+
+@dataclass(frozen=True)
 class Reachable:
     addresses: tuple[Address, ...]
 
@@ -50,4 +57,15 @@ class ShardsNeeded:
     blobs: tuple[bytes, ...]
 
 
-Event = Tick | LinkUp | LinkDown | DialEnded | Received | Reachable | Discovered | ShardsNeeded | Outcome
+Event = (
+    Tick
+    | LinkUp
+    | LinkDown
+    | DialEnded
+    | Received
+    | Receiving
+    | Reachable
+    | Discovered
+    | ShardsNeeded
+    | Outcome
+)

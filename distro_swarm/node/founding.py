@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from ..protocol.errors import UserError
 from ..protocol.reports import Report
 from ..store.home import Home
@@ -11,7 +13,11 @@ from .pacing import paced
 
 def found_run(home: Home, run_file: RunFile, report: Callable[[Report], None]) -> None:
     if home.manifest is not None or home.log.fact("root"):
-        if home.manifest is None or home.log.fact("run_file") not in (None, run_file.fingerprint) or not home.is_founder:
+        if (
+            home.manifest is None
+            or home.log.fact("run_file") not in (None, run_file.fingerprint)
+            or not home.is_founder
+        ):
             name = f"the run {home.manifest.name!r}" if home.manifest else "a run"
             raise UserError(
                 f"{home.folder} already holds {name}, which was not built from {run_file.path} as it is now.",
@@ -20,7 +26,14 @@ def found_run(home: Home, run_file: RunFile, report: Callable[[Report], None]) -
         return
     from ..train.prepare import build_manifest
 
-    manifest = home.run_key().sign(build_manifest(run_file, home.blobs, paced(report)))
+    manifest = build_manifest(run_file, home.blobs, paced(report))
+    manifest = home.run_key().sign(
+        replace(
+            manifest,
+            asset_bytes=home.blobs.size(manifest.assets),
+            shard_bytes=home.blobs.size(manifest.shards),
+        )
+    )
     home.blobs.sync()  # until a peer joins, this is the only copy
     home.log.set_fact("run_file", run_file.fingerprint)
     home.adopt(manifest)

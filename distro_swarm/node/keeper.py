@@ -128,7 +128,9 @@ class Keeper:
 
     def _trusted(self, mine: list[Checkpoint] | None = None) -> list[Named]:
         own = {checkpoint.round: checkpoint.id for checkpoint in mine or ()}
-        return trusted_checkpoints(self._ledger.tree.chain, self._ledger.rules, self._me if mine else b"", own)
+        return trusted_checkpoints(
+            self._ledger.tree.chain, self._ledger.rules, self._me if mine else b"", own
+        )
 
     def _pursue(self, goal: _Goal, now: float) -> None:
         if self._goal and self._goal.id == goal.id:
@@ -136,7 +138,9 @@ class Keeper:
             return
         self.abandon()
         self._goal = goal
-        known = {self._log.root.id: self._log.root} | {id_: kept.checkpoint for id_, kept in self._kept.items()}
+        known = {self._log.root.id: self._log.root} | {
+            id_: kept.checkpoint for id_, kept in self._kept.items()
+        }
         if checkpoint := goal.checkpoint or known.get(goal.id):
             self._download(goal, checkpoint, now)
         else:
@@ -191,10 +195,12 @@ class Keeper:
     def collect(self, log_budget: int, now: float) -> None:
         """Keeps the oldest checkpoint, to verify from, and the newest. Not to be called during a save."""
         self._leases = {blob: until for blob, until in self._leases.items() if until > now}
+        if self._log.size > 2 * log_budget:  # a neighbour must not be able to fill this disk
+            self._leases.clear()
         usable = self.usable()
         recent = [one for one in usable if one in usable[-NEWEST_KEPT:] or one.weights in self._leases]
         if recent and recent[0].round > self._log.root.round and self._log.size > log_budget:
-            self._log.trim(recent[0])
+            self._log.trim(recent[0], self._ledger.pool.updates)
             usable = recent
         wanted = {one.id for one in (*usable[:1], *recent)} | {self._goal and self._goal.id}
         if self._jumped not in {one.id for one in usable}:
@@ -207,5 +213,7 @@ class Keeper:
             if id_ not in wanted and kept.checkpoint.weights not in self._leases:
                 self._log.delete_checkpoint(kept.checkpoint)
                 del self._kept[id_]
-                self._blobs.delete(kept.checkpoint.weights, sparing={*self.blobs_in_use, *self._manifest.assets})
+                self._blobs.delete(
+                    kept.checkpoint.weights, sparing={*self.blobs_in_use, *self._manifest.assets}
+                )
         self._tried_at = dict(list(self._tried_at.items())[-64:])

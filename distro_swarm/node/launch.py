@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..net.meter import Meter
 from ..net.placement import Placement, claim_port, default_listen
 from ..protocol.address import Address, Endpoint
 from ..protocol.errors import UserError
@@ -22,13 +23,16 @@ class Network:
     announce: tuple[Endpoint, ...] = ()
     port_map: bool = True
     wait_seconds: float = DEFAULT_WAIT_SECONDS
+    max_upload: float | None = None  # bytes a second
+    max_download: float | None = None
 
 
 def place(home: Home, network: Network, *, is_bootstrap: bool) -> Placement:
     """A node comes back on the port it had, if it can, since that is where others remember it."""
     if network.seeds and all(seed.key == home.identity().key for seed in network.seeds):
         raise UserError(
-            f"That address is the node of {home.folder} itself.", "Join with another --home, or another address."
+            f"That address is the node of {home.folder} itself.",
+            "Join with another --home, or another address.",
         )
     host, _, port = (home.log.fact("listen") or b"").decode().rpartition(" ")
     wanted = network.listen or default_listen(network.seeds, BOOTSTRAP_PORT if is_bootstrap else 0)
@@ -50,4 +54,6 @@ def build_node(
     from ..net.hivemind_transport import HivemindTransport
 
     transport = HivemindTransport(home.identity(), home.identity_path, placement)
-    return Node(home, profile, placement, transport, worker, report, network.wait_seconds)
+    node = Node(home, profile, placement, transport, worker, report, network.wait_seconds)
+    node.meter = Meter(network.max_upload, network.max_download)
+    return node

@@ -17,6 +17,7 @@ from ..store.home import Home
 from ..train.learner import Learner
 from ..train.needs import check_can_train
 from ..train.replica import Replica
+from ..train.spec import TaskSpec
 from . import jobs
 from .pacing import paced
 from .worker import Deliver, SwarmBlobs
@@ -24,6 +25,14 @@ from .worker import Deliver, SwarmBlobs
 SMALL_MODEL_PARAMETERS = 2_000_000  # more threads than one only slow these down
 MOMENTUM_SECONDS = 5.0
 MOMENTUM_TIME_SHARE = 0.02
+
+
+def fit_threads(manifest: Manifest, threads: int | None = None) -> None:
+    """Call it in the thread that computes."""
+    if threads or (
+        manifest.parameters < SMALL_MODEL_PARAMETERS and not TaskSpec.of(manifest).assets.get("frozen")
+    ):
+        torch.set_num_threads(threads or 1)
 
 
 class WeightJobs:
@@ -93,9 +102,8 @@ class ModelWorker:
             self._thread.join()
 
     def _work(self, deliver: Deliver) -> None:
-        if threads := self._threads or self._manifest.parameters < SMALL_MODEL_PARAMETERS:
-            torch.set_num_threads(int(threads))
         try:
+            fit_threads(self._manifest, self._threads)
             while (job := self._jobs.get()) is not None:
                 deliver(self._perform(job))
                 if time.monotonic() >= self._momentum_due:
@@ -116,7 +124,14 @@ class ModelWorker:
         return self._train(learner, job) if isinstance(job, jobs.Train) else weight_jobs.perform(job)
 
     def _build(self) -> tuple[Learner, WeightJobs]:
-        learner = Learner(self._manifest, self._blobs, self._device, private_data=self._private_data, private_cache=self._private_cache, progress=self._progress)
+        learner = Learner(
+            self._manifest,
+            self._blobs,
+            self._device,
+            private_data=self._private_data,
+            private_cache=self._private_cache,
+            progress=self._progress,
+        )
         learner.load_momentum(self._momentum_path)
         return learner, WeightJobs(learner, self._blobs.store)
 

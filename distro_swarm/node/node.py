@@ -6,31 +6,54 @@ import random
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Protocol
 
 import msgspec
 
+from ..ledger.tree import Switch
 from ..net.introduction import Introduction
-from ..net.link import Meter
+from ..net.meter import Meter
 from ..net.neighbours import Dial, Drop, Send
 from ..net.overlay import DEGREE
 from ..net.placement import Placement
+from ..net.presence import STATUS_SECONDS
 from ..net.transport import Stream, Transport
 from ..protocol import reports
 from ..protocol.address import Address
 from ..protocol.errors import FormatError, UserError, VersionError
 from ..protocol.limits import MAX_CONTACTS_PER_MESSAGE
 from ..protocol.manifest import Manifest
+from ..protocol.messages import GetStatuses, Statuses
+from ..protocol.status import Activity
 from ..store.home import Home
 from . import events, jobs
 from .core import Core
 from .profile import Profile
+from .selfreport import Hardware, SelfReport
 from .switchboard import Switchboard
 from .worker import SwarmBlobs, Worker
 
 DEFAULT_WAIT_SECONDS = 90
 DISCOVERY_SECONDS = 120.0
+FAREWELL_SECONDS = 0.1
+ASKED_FOR_STATUSES = 4
 
 _log = logging.getLogger(__name__)
+
+
+class Watcher(Protocol):
+    """Follows a node on its loop, so it must be quick."""
+
+    async def start(self, node: "Node") -> str | None:
+        """Called once the node has its core. Returns the URL of its dashboard, if it serves one."""
+
+    def on_switch(self, switch: Switch) -> None:
+        """The head has changed, and the log holds the change."""
+
+    def on_report(self, report: reports.Report) -> None: ...
+
+    async def close(self) -> None:
+        """Called even if `start` was not."""
 
 
 class Node:
@@ -46,6 +69,11 @@ class Node:
         report: Callable[[reports.Report], None],
         wait_seconds: float = DEFAULT_WAIT_SECONDS,
     ) -> None:
+        self.hardware = Hardware()
+        self.watchers: list[Watcher] = []
+        self.admit: Callable[[Manifest], Profile] = lambda _: (
+            profile
+        )  # may refuse the run, with a `UserError`
         self.home, self._profile, self._placement = home, profile, placement
         self._transport, self._worker, self._report = transport, worker, report
         self._introduction = Introduction(profile.seeds, wait_seconds, report)
@@ -58,11 +86,17 @@ class Node:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
         self._ended = asyncio.Event()
+        self._has_said_farewell = False
         self._error: BaseException | None = None
 
-    def stop(self) -> None:
+    def stop(self, farewell: Activity = "left") -> None:
         """Call it on the node's loop."""
-        self._ended.set()
+        if self._switchboard and not (self._ended.is_set() or self._has_said_farewell):
+            self._has_said_farewell = True
+            self._tell_status(farewell)
+            self._loop.call_later(FAREWELL_SECONDS, self._ended.set)
+        elif not self._has_said_farewell:
+            self._ended.set()
 
     async def run(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -88,6 +122,8 @@ class Node:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._transport.close()
+        for watcher in self.watchers:
+            await watcher.close()
         if self._worker and self._blobs:
             self._blobs.closed.set()
             await asyncio.to_thread(self._worker.close)
@@ -119,7 +155,9 @@ class Node:
         await self._transport.start(self._accept)
         if home.manifest is None:
             home.adopt(await introduction.manifest(self._transport, self.meter))
-        elif self._profile.seeds and (found := await introduction.manifest_if_reachable(self._transport, self.meter)):
+        elif self._profile.seeds and (
+            found := await introduction.manifest_if_reachable(self._transport, self.meter)
+        ):
             home.adopt(found)  # refuses another run
         assert home.manifest is not None
         return home.manifest
@@ -127,8 +165,18 @@ class Node:
     async def _start(self) -> None:
         manifest, home = await self._find_run(), self.home
         self.core = core = Core(
-            manifest, self._identity, home.log, home.blobs, self._profile, random.Random(), time.monotonic()
+            manifest,
+            self._identity,
+            home.log,
+            home.blobs,
+            self.admit(manifest),
+            random.Random(),
+            time.monotonic(),
         )
+        self._self_report = SelfReport(core, self._identity, self.meter, self.hardware)
+        core.presence.note(self._self_report.status(), time.monotonic())
+        self.addresses = await self._find_addresses()
+        dashboard = next(filter(None, [await watcher.start(self) for watcher in self.watchers]), None)
         self._switchboard = Switchboard(
             core,
             self._identity.key,
@@ -147,15 +195,16 @@ class Node:
                 lambda blob: core.downloads.is_stalled(blob, time.monotonic()),
             )
             self._worker.start(manifest, self._blobs, self.post)
-        self.addresses = await self._find_addresses()
         texts = list(map(str, self.addresses))
-        self._report(reports.Listening(texts[0], self._identity.peer_id, None, texts))
+        self._report(reports.Listening(texts[0], self._identity.peer_id, dashboard, texts))
         rounds = manifest.rules.rounds
         self._report(
-            reports.Joined(manifest.id.hex(), manifest.name, rounds, manifest.parameters, manifest.payload_bytes)
+            reports.Joined(
+                manifest.id.hex(), manifest.name, rounds, manifest.parameters, manifest.payload_bytes
+            )
         )
         self.dispatch(events.Reachable(tuple(self.addresses)))
-        for duty in (self._follow_addresses, self._discover, self._revive_transport):
+        for duty in (self._follow_addresses, self._discover, self._share_status, self._revive_transport):
             self._spawn(duty())
 
     def post(self, event: events.Event | reports.Report | BaseException) -> None:
@@ -178,6 +227,9 @@ class Node:
                     self._switchboard.perform(action)
                 elif isinstance(action, reports.Report):
                     self._pass_on(action)
+                elif isinstance(action, Switch):
+                    for watcher in self.watchers:
+                        watcher.on_switch(action)
                 elif self._worker and isinstance(action, jobs.WrapUp):
                     self._worker.wrap_up()
                 elif self._worker and not isinstance(action, jobs.WrapUp):
@@ -197,9 +249,29 @@ class Node:
     def _pass_on(self, report: reports.Report) -> None:
         if isinstance(report, reports.RoundDone):
             report = msgspec.structs.replace(report, sent=self.meter.sent, received=self.meter.received)
+        self._self_report.note(report)
+        for watcher in self.watchers:
+            watcher.on_report(report)
         self._report(report)
         if isinstance(report, reports.Finished) and self._worker:
-            self.stop()
+            self._loop.call_soon(self.stop, "finished")
+
+    def _tell_status(self, activity: Activity | None = None) -> None:
+        status = self._self_report.status(activity)
+        self.core.presence.note(status, time.monotonic())
+        self.core.neighbours.broadcast(Statuses((status,)))
+        if self.watchers:
+            peers = list(self.core.neighbours.by_key)
+            for peer in random.sample(peers, min(len(peers), ASKED_FOR_STATUSES)):
+                self.core.neighbours.send(peer, GetStatuses())
+        if status.joules is not None:
+            self._report(reports.Energy(status.joules))
+        self.dispatch(events.Tick())
+
+    async def _share_status(self) -> None:
+        while not self._has_said_farewell:
+            self._tell_status()
+            await asyncio.sleep(max(STATUS_SECONDS, self.core.manifest.rules.round_seconds / 4))
 
     async def _find_addresses(self) -> list[Address]:
         own = [Address(endpoint, self._identity.key) for endpoint in self._placement.endpoints()]

@@ -1,21 +1,24 @@
 """Rebuilds weights from a home's checkpoints and log, with no network. A node may be running in it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..ledger.chain import Block, block_at, check_update, extend
+from ..ledger.credit import credited, credits_at
 from ..optim import Contribution
+from ..protocol.codec import digest
 from ..protocol.errors import FormatError, UserError
 from ..protocol.identity import peer_id
 from ..protocol.manifest import Manifest
 from ..protocol.records import Checkpoint
-from ..store.blobs import BlobMissing
+from ..store.blobs import BlobMissing, BlobStore
 from ..store.home import Home, explaining_disk_errors
 from ..train.device import pick_device
 from ..train.learner import Learner
 from .jobs import shares
+from .model_worker import fit_threads
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,36 @@ class Verified:
     disagreeing: list[str]  # authors of updates whose checksum the replay does not give
 
 
+class _Namer(BlobStore):
+    """Works out a blob's name without storing it."""
+
+    def __init__(self) -> None:
+        super().__init__(Path())
+
+    def put_chunk(self, data: bytes) -> bytes:
+        return digest(data)
+
+
 class _Replay:
     def __init__(self, home: Home, manifest: Manifest, device: str, private_data: Path | None) -> None:
         self.home, self.manifest, self.log = home, manifest, home.log
-        held = [kept.checkpoint for kept in self.log.checkpoints() if kept.whole]
-        self.checkpoints = [
-            checkpoint
-            for checkpoint in dict.fromkeys([self.log.root, *held])
-            if self.log.round_of(checkpoint.seal) == checkpoint.round and home.blobs.has(checkpoint.weights)
-        ]
-        if not self.checkpoints:
-            raise BlobMissing(self.log.root.weights)
+        fit_threads(manifest)
         self.learner = Learner(manifest, home.blobs, pick_device(device), private_data=private_data)
+
+    @contextmanager
+    def checkpoints(self) -> Iterator[list[Checkpoint]]:
+        """Holds one view of the log, with the checkpoints on it, oldest first."""
+        with self.log.transaction():
+            self.log.refresh()
+            held = [kept.checkpoint for kept in self.log.checkpoints() if kept.whole]
+            usable = [
+                one
+                for one in dict.fromkeys([self.log.root, *held])
+                if self.log.round_of(one.seal) == one.round and self.home.blobs.has(one.weights)
+            ]
+            if not usable:
+                raise BlobMissing(self.log.root.weights)
+            yield usable
 
     def blocks(self, start: Checkpoint) -> Iterator[Block]:
         """Yields each block once the weights are at it."""
@@ -59,8 +80,7 @@ def _replaying(folder: Path, device: str, private_data: Path | None = None) -> I
     home = Home(folder, writing=False)
     assert home.manifest is not None
     try:
-        with explaining_disk_errors(home.folder), home.log.transaction():
-            home.log.refresh()
+        with explaining_disk_errors(home.folder):
             yield _Replay(home, home.manifest, device, private_data)
     except BlobMissing:
         raise UserError(
@@ -79,18 +99,25 @@ def _replaying(folder: Path, device: str, private_data: Path | None = None) -> I
 def open_newest(home: Path, device: str = "cpu", private_data: Path | None = None) -> tuple[Learner, int]:
     """The weights at the last round in this home, and that round."""
     with _replaying(home, device, private_data) as replay:
-        last = max(block.round for block in replay.blocks(replay.checkpoints[-1]))
-        return replay.learner, last
+
+        def newest() -> tuple[Learner, int]:
+            with replay.checkpoints() as checkpoints:
+                return replay.learner, max(block.round for block in replay.blocks(checkpoints[-1]))
+
+        with suppress(BlobMissing):  # a running node may let go of a checkpoint just as it is read
+            return newest()
+        return newest()
 
 
 def verify(home: Path, device: str, progress: Callable[[str, int, int | None], None]) -> Verified:
     """Replays from the oldest checkpoint, checking every signature, rule, payload and later checkpoint."""
-    with _replaying(home, device) as replay:
+    with _replaying(home, device) as replay, replay.checkpoints() as checkpoints:
         manifest, rules, learner = replay.manifest, replay.manifest.rules, replay.learner
-        start, last = replay.checkpoints[0], replay.log.last_round
-        later = {checkpoint.round: checkpoint for checkpoint in replay.checkpoints[1:]}
+        start, last = checkpoints[0], replay.log.last_round
+        later = {checkpoint.round: checkpoint for checkpoint in checkpoints[1:]}
         states: dict[bytes, bytes] = {}
         disagreeing: set[bytes] = set()
+        credits = credits_at(start)
         for block in replay.blocks(start):
             if block.seal and not block.seal.is_authentic:
                 raise FormatError(f"the seal of round {block.round} has a wrong signature")
@@ -99,10 +126,10 @@ def verify(home: Path, device: str, progress: Callable[[str, int, int | None], N
                 if states.get(update.base, update.state) != update.state:
                     disagreeing.add(update.author)
             states = dict(list(states.items())[-rules.staleness :]) | {block.id: learner.checksum()}
+            credits = credited(credits, [block], rules)
             if checkpoint := later.get(block.round):
-                learner.load_weights(checkpoint.weights)
-                expected = block.checkpoint(manifest.id, rules, checkpoint.weights)
-                if learner.checksum() != states[block.id] or checkpoint != expected:
+                weights = learner.save_weights(_Namer())
+                if checkpoint != block.checkpoint(manifest.id, rules, weights, credits.values()):
                     raise FormatError(f"the checkpoint of round {block.round} is not what the log gives")
             progress("Replaying", block.round - start.round, last - start.round)
         return Verified(

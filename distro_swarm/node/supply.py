@@ -15,7 +15,13 @@ MIRRORED_AT_ONCE = 2
 
 class Supply:
     def __init__(
-        self, manifest: Manifest, profile: Profile, blobs: BlobStore, downloads: Downloads, random: Random, now: float
+        self,
+        manifest: Manifest,
+        profile: Profile,
+        blobs: BlobStore,
+        downloads: Downloads,
+        random: Random,
+        now: float,
     ) -> None:
         self._manifest, self._profile, self._blobs, self._downloads = manifest, profile, blobs, downloads
         self._shards = frozenset(manifest.shards)
@@ -24,7 +30,7 @@ class Supply:
         self._cached_bytes = 0
         self._needed: tuple[bytes, ...] = ()
         self._unmirrored = deque(random.sample(manifest.shards, len(manifest.shards)))
-        self._mirroring: set[bytes] = set()
+        self._mirroring: dict[bytes, None] = {}
         for asset in manifest.assets:
             if not blobs.has(asset):
                 self.fetch_asset(asset, now)
@@ -50,7 +56,7 @@ class Supply:
         self._cached_bytes += self._cached[shard]
 
     def _on_whole(self, shard: bytes, now: float) -> None:
-        self._mirroring.discard(shard)
+        self._mirroring.pop(shard, None)
         self._note(shard)
         while self._profile.trains and self._cached_bytes > self._profile.shard_bytes:
             oldest = next((one for one in self._cached if one != shard and one not in self._needed), None)
@@ -63,7 +69,7 @@ class Supply:
 
     def mirror(self, now: float) -> None:
         for shard in [shard for shard in self._mirroring if self._downloads.is_stalled(shard, now)]:
-            self._mirroring.discard(shard)
+            self._mirroring.pop(shard, None)
             self._unmirrored.append(shard)
             if shard not in self._needed:
                 self._downloads.cancel(shard)
@@ -72,5 +78,5 @@ class Supply:
             if self._profile.trains and self._cached_bytes >= budget:
                 return
             if (shard := self._unmirrored.popleft()) not in self._cached:
-                self._mirroring.add(shard)
+                self._mirroring[shard] = None
                 self._downloads.start(shard, partial(self._on_whole, shard), now)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 
 from ..net.dialling import dial
-from ..net.link import CLOSED, Link, Meter, frame
+from ..net.link import CLOSED, Link, frame
+from ..net.meter import Meter
 from ..net.neighbours import Dial, Drop, LinkAction, Send
 from ..net.outbox import Outbox
 from ..net.placement import Placement
@@ -15,7 +16,7 @@ from ..protocol.address import Address, Endpoint
 from ..protocol.errors import FormatError, VersionError
 from ..protocol.identity import peer_id
 from ..protocol.limits import PIECE_BYTES
-from ..protocol.messages import Data
+from ..protocol.messages import Data, Message
 from ..protocol.reports import Notice, Report
 from . import events
 from .core import Core
@@ -97,7 +98,12 @@ class Switchboard:
         try:
             hello = await link.greet(manifest.id)
             if hello.run is None:
-                await asyncio.wait_for(link.write(frame(Data(manifest.encode()))), 60)
+                about: tuple[Message, ...] = (
+                    Data(manifest.encode()),
+                    self._core.head_message(),
+                    self._core.presence.nearby(),
+                )
+                await asyncio.wait_for(link.write(b"".join(map(frame, about))), 60)
             elif hello.run != manifest.id:
                 self._warn(link.peer, "other_run", "now serves another run")
             elif not overlay.admits(link.peer, time.monotonic()):
@@ -137,7 +143,7 @@ class Switchboard:
         writing = self._spawn(self._write(line))
         try:
             while True:
-                message = await line.link.receive()
+                message = await line.link.receive(lambda: self._dispatch(events.Receiving(peer)))
                 if self._lines.get(peer) is not line:
                     break
                 self._dispatch(events.Received(peer, message))

@@ -1,7 +1,7 @@
 """Format versions and size limits. Changing a version needs a migration and a new sample in the tests."""
 
 WIRE_VERSION = 1  # the messages on a link
-RECORD_VERSION = 1  # manifest, update, seal, checkpoint, contact and blob index
+RECORD_VERSION = 1  # manifest, update, seal, checkpoint, blob index, contact, listing and status
 HOME_VERSION = 1  # a home folder's layout and its log database
 
 KIB = 1024
@@ -19,11 +19,13 @@ MAX_LIST_LENGTH = 65_536
 MAX_MAP_LENGTH = 1_024
 
 MAX_ROUNDS = 10**9
-MAX_STALENESS = 48  # with the next limit, the most that fits a checkpoint record
+MAX_STALENESS = 32  # with the next two limits, the most that fits a checkpoint record
+MAX_CREDITED = 32_768
 MAX_UPDATES_PER_SEAL = 4_096
 MAX_IDS_PER_MESSAGE = 1_024
 MAX_SEALS_PER_MESSAGE = 64
 MAX_CONTACTS_PER_MESSAGE = 32
+MAX_STATUSES_PER_MESSAGE = 64
 MAX_CONTACTS = 2_048
 MAX_PENDING_UPDATES = 16_384
 MAX_QUEUED_ITEMS = 8_192  # on one link, in each direction

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from .codec import Hash, Struct, record_tag
+from .codec import Count, Hash, Struct, record_tag
 from .identity import Signed
 from .limits import MAX_NAME_CHARS, MAX_PAYLOAD_BYTES, MAX_ROUNDS, MAX_STALENESS, MAX_UPDATES_PER_SEAL
 
@@ -44,3 +44,5 @@ class Manifest(Signed, frozen=True, tag=record_tag("manifest")):
     weights: Hash  # blob: the trained parameters at round 0, as safetensors
     assets: tuple[Hash, ...]  # blobs that every node holds: tokenizer, frozen weights, held-out data
     shards: tuple[Hash, ...]  # blobs of training data, which peers fetch as they need them
+    asset_bytes: Count = 0  # in all, so that a joiner knows what it takes on
+    shard_bytes: Count = 0

@@ -13,10 +13,12 @@ from .limits import (
     MAX_CONTACTS_PER_MESSAGE,
     MAX_IDS_PER_MESSAGE,
     MAX_SEALS_PER_MESSAGE,
+    MAX_STATUSES_PER_MESSAGE,
     WIRE_VERSION,
 )
 from .manifest import Name
 from .records import Checkpoint, Round, Seal, Update
+from .status import Status
 
 Ids = Annotated[tuple[Hash, ...], Meta(max_length=MAX_IDS_PER_MESSAGE)]
 
@@ -44,7 +46,7 @@ class Hello(Struct, frozen=True, tag="hello"):
     """Each side's first message. In every version it starts `["hello", version`."""
 
     version: int
-    run: Hash | None  # None asks for the manifest, after which the link closes
+    run: Hash | None  # None asks for the manifest, the head and statuses, after which the link closes
 
 
 class Head(Struct, frozen=True, tag="head"):
@@ -107,7 +109,28 @@ class Contacts(Struct, frozen=True, tag="contacts"):
     contacts: Annotated[tuple[Contact, ...], Meta(max_length=MAX_CONTACTS_PER_MESSAGE)]
 
 
-Message = Head | Have | Want | Data | Missing | GetSeals | Seals | GetCheckpoint | Offer | Contacts
+class GetStatuses(Struct, frozen=True, tag="get-statuses"):
+    pass
+
+
+class Statuses(Struct, frozen=True, tag="statuses"):
+    statuses: Annotated[tuple[Status, ...], Meta(max_length=MAX_STATUSES_PER_MESSAGE)]
+
+
+Message = (
+    GetStatuses
+    | Statuses
+    | Head
+    | Have
+    | Want
+    | Data
+    | Missing
+    | GetSeals
+    | Seals
+    | GetCheckpoint
+    | Offer
+    | Contacts
+)
 _KINDS = {kind.__struct_config__.tag: kind for kind in Message.__args__}
 
 

@@ -8,7 +8,14 @@ from msgspec import Meta
 
 from .codec import Count, Hash, Key, Record, Struct, digest, pack, record_tag
 from .identity import Signed
-from .limits import MAX_PAYLOAD_BYTES, MAX_ROUNDS, MAX_STALENESS, MAX_UPDATES_PER_SEAL, PIECE_BYTES
+from .limits import (
+    MAX_CREDITED,
+    MAX_PAYLOAD_BYTES,
+    MAX_ROUNDS,
+    MAX_STALENESS,
+    MAX_UPDATES_PER_SEAL,
+    PIECE_BYTES,
+)
 
 Round = Annotated[int, Meta(ge=0, le=MAX_ROUNDS)]
 
@@ -78,6 +85,13 @@ class PastSeal(Struct, frozen=True):
     claims: Annotated[tuple[tuple[Key, Round], ...], Meta(max_length=MAX_UPDATES_PER_SEAL)]
 
 
+class Credit(Struct, frozen=True):
+    author: Key
+    tokens: Count  # self-reported, up to the run's cap for each update
+    updates: Count
+    last_round: Round
+
+
 class Checkpoint(Record, frozen=True, tag=record_tag("checkpoint")):
     """All it takes to follow a chain from one seal on. Every healthy replica writes the same bytes."""
 
@@ -86,6 +100,7 @@ class Checkpoint(Record, frozen=True, tag=record_tag("checkpoint")):
     totals: Totals
     weights: Hash  # blob
     recent: Annotated[tuple[PastSeal, ...], Meta(min_length=1, max_length=MAX_STALENESS)]  # oldest first
+    credits: Annotated[tuple[Credit, ...], Meta(max_length=MAX_CREDITED)] = ()  # by author
 
     @property
     def seal(self) -> bytes:

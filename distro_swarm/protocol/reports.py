@@ -80,6 +80,10 @@ class Progress(Report, frozen=True, tag="progress"):
     total: int | None
 
 
+class Energy(Report, frozen=True, tag="energy"):
+    joules: float  # used by the whole GPU since this node started
+
+
 class Notice(Report, frozen=True, tag="notice"):
     kind: str  # stable, for programs
     message: str

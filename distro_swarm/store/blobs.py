@@ -104,6 +104,9 @@ class BlobStore:
         index = self.index(blob)
         return index is not None and all(map(self.has_chunk, index.chunks))
 
+    def size(self, blobs: Iterable[bytes]) -> int:
+        return sum(index.size for index in map(self.index, blobs) if index)
+
     def _parts(self, blobs: Iterable[bytes]) -> set[bytes]:
         parts = set()
         for blob in blobs:

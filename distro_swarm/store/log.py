@@ -139,15 +139,21 @@ class Log:
             if added:
                 pieces = enumerate(zip(update.pieces, split_payload(payload), strict=True))
                 self._db.executemany(
-                    "INSERT INTO pieces VALUES (?, ?, ?, ?)", [(update.id, at, *piece) for at, piece in pieces]
+                    "INSERT INTO pieces VALUES (?, ?, ?, ?)",
+                    [(update.id, at, *piece) for at, piece in pieces],
                 )
 
     def discard_pending(self, ids: Iterable[bytes]) -> None:
         with self.transaction():
-            self._db.executemany("DELETE FROM updates WHERE id = ? AND round IS NULL", [(id_,) for id_ in ids])
+            self._db.executemany(
+                "DELETE FROM updates WHERE id = ? AND round IS NULL", [(id_,) for id_ in ids]
+            )
 
     def pending(self) -> list[Update]:
-        return [_decode(Update, body) for (body,) in self._db.execute("SELECT body FROM updates WHERE round IS NULL")]
+        return [
+            _decode(Update, body)
+            for (body,) in self._db.execute("SELECT body FROM updates WHERE round IS NULL")
+        ]
 
     def update_bytes(self, id_: bytes) -> bytes | None:
         return self._bytes("SELECT body FROM updates WHERE id = ?", id_)
@@ -157,7 +163,9 @@ class Log:
 
     def sole_piece(self, update: bytes) -> bytes:
         """The payload, if it is one piece."""
-        query = "SELECT body FROM pieces WHERE owner = ?1 AND (SELECT count(*) FROM pieces WHERE owner = ?1) = 1"
+        query = (
+            "SELECT body FROM pieces WHERE owner = ?1 AND (SELECT count(*) FROM pieces WHERE owner = ?1) = 1"
+        )
         return self._bytes(query, update) or b""
 
     def payload(self, update: Update) -> bytes:
@@ -200,12 +208,13 @@ class Log:
             chain.append(Block(seal.id, round_, parent, Totals(*totals), claims, seal, tuple(updates)))
         return chain[-window(rules) :]
 
-    def follow(self, switch: Switch) -> None:
+    def follow(self, switch: Switch, held: Iterable[bytes]) -> None:
+        """`held` names the updates that the ledger may still use, whose payloads must stay."""
         with self.transaction():
             start = switch.start
             if self.round_of(start.id) is None:
                 assert start.origin is not None
-                self._drop_until(self.last_round + 1)
+                self._drop_until(self.last_round + 1, held)
                 self._set_root(start.origin)
             elif start.round < self.last_round:
                 self._db.execute("DELETE FROM seals WHERE round > ?", (start.round,))
@@ -215,20 +224,32 @@ class Log:
                 totals = block.totals
                 self._db.execute(
                     "INSERT INTO seals VALUES (?, ?, ?, ?, ?, ?)",
-                    (block.round, block.id, block.seal.encode(), totals.weight, totals.updates, totals.tokens),
+                    (
+                        block.round,
+                        block.id,
+                        block.seal.encode(),
+                        totals.weight,
+                        totals.updates,
+                        totals.tokens,
+                    ),
                 )
                 self._db.executemany(
-                    "UPDATE updates SET round = ? WHERE id = ?", [(block.round, id_) for id_ in block.seal.updates]
+                    "UPDATE updates SET round = ? WHERE id = ?",
+                    [(block.round, id_) for id_ in block.seal.updates],
                 )
 
-    def _drop_until(self, round_: int) -> None:
+    def _drop_until(self, round_: int, held: Iterable[bytes]) -> None:
+        """That round's own updates stay, since the ledger's oldest block still names them."""
+        self._db.executemany(
+            "UPDATE updates SET round = NULL WHERE id = ? AND round < ?", [(id_, round_) for id_ in held]
+        )
         self._db.execute("DELETE FROM seals WHERE round <= ?", (round_,))
-        self._db.execute("DELETE FROM updates WHERE round <= ?", (round_,))
+        self._db.execute("DELETE FROM updates WHERE round < ?", (round_,))
 
-    def trim(self, root: Checkpoint) -> None:
+    def trim(self, root: Checkpoint, held: Iterable[bytes]) -> None:
         """Makes the log start at `root`, a checkpoint on it."""
         with self.transaction():
-            self._drop_until(root.round)
+            self._drop_until(root.round, held)
             self._set_root(root)
 
     def checkpoints(self) -> list[Kept]:

@@ -1,0 +1,40 @@
+"""What a node says about itself. It is signed, but nobody checks that it is true."""
+
+import math
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from .codec import Count, Hash, record_tag
+from .identity import Signed
+from .manifest import Name
+from .records import Round
+
+LINK_PREFIX_BYTES = 6
+
+Activity = Literal[
+    "serving", "downloading", "catching up", "training", "waiting", "paused", "finished", "left"
+]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+
+
+class Status(Signed, frozen=True, tag=record_tag("status")):
+    run: Hash
+    sequence: tuple[Count, Count]  # its contact's, then a count within this start
+    name: Name
+    role: Literal["trainer", "bootstrap"]
+    device: Name
+    activity: Activity
+    round: Round  # where its weights are; for a bootstrap, its log
+    seal: Hash
+    state: Hash | None  # the weights' checksum there
+    tokens_per_second: Amount
+    sent: Count  # bytes since it started
+    received: Count
+    joules: Amount | None  # what its GPU has used since then
+    held_out: tuple[Round, float] | None  # its latest measurement
+    links: Annotated[bytes, Meta(max_length=32 * LINK_PREFIX_BYTES)]  # the start of each neighbour's key
+
+    def __post_init__(self) -> None:
+        if self.held_out and not math.isfinite(self.held_out[1]):
+            raise ValueError("the held-out loss is not finite")

@@ -1,0 +1,147 @@
+"""One simulated computer: a disk that survives crashes, and a process that runs the real core."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import TYPE_CHECKING
+
+from ..ledger.chain import genesis
+from ..ledger.tree import Switch
+from ..net.neighbours import Dial, Drop, Send
+from ..node import events, jobs
+from ..node.core import Action, Core
+from ..node.profile import Profile
+from ..protocol import reports
+from ..protocol.address import Address, Endpoint
+from ..protocol.identity import Identity
+from ..store.log import Log
+from .model import MemoryBlobs, Model
+
+if TYPE_CHECKING:
+    from .world import World
+
+MICRO_BATCHES = 8
+
+
+@dataclass
+class Hardware:
+    batch_seconds: float = 1.0  # to reach the token cap
+    apply_seconds: float = 0.02
+    upload: float = 1e7  # bytes a second
+    download: float = 1e8
+    delay: float = 0.02  # one way, to the middle of the network
+    loss: float = 0.0  # the chance that a message waits for a retransmission
+    is_behind_nat: bool = False
+
+
+class Machine:
+    is_honest = True
+
+    def __init__(self, world: World, name: str, profile: Profile, hardware: Hardware) -> None:
+        self.world, self.name, self.profile, self.hardware = world, name, profile, hardware
+        self.random = Random(world.random.getrandbits(64))
+        self.identity = Identity(self.random.randbytes(32))
+        self.address = Address(Endpoint("192.0.2.1", 1), self.identity.key)
+        self.log, self.blobs = Log(":memory:"), MemoryBlobs()
+        self.log.start(genesis(world.manifest))
+        self.core: Core | None = None
+        self.model = Model(self.blobs, world.weight_bytes, world.history)
+        self.reports: list[tuple[float, reports.Report]] = []
+        self.published: list[tuple[float, bytes]] = []  # when, and the payload's first bytes
+        self.has_finished = False
+        self.busy_seconds = 0.0
+        self.paused: list[Callable[[], None]] | None = None  # what waits for the pause to end
+        self._clock_offset = 0.0
+        self._wake_at = math.inf
+        self._wrap_up = False
+
+    @property
+    def now(self) -> float:
+        """Each machine's monotonic clock starts somewhere else."""
+        return self.world.clock.now + self._clock_offset
+
+    def start(self) -> None:
+        if self.core is None and not self.has_finished:
+            self._clock_offset, self._wake_at = self.random.uniform(0, 1e4), math.inf
+            self.core = Core(
+                self.world.manifest, self.identity, self.log, self.blobs, self.profile, self.random, self.now
+            )
+            self.handle(events.Reachable(() if self.hardware.is_behind_nat else (self.address,)))
+
+    def crash(self, *, silently: bool = False) -> None:
+        """A power cut is silent; a killed process has its connections closed for it."""
+        self.core, self.paused = None, None
+        self.world.network.cut_all(self, silently=silently)
+
+    def pause(self) -> None:
+        if self.core and self.paused is None:
+            self.paused = []
+
+    def resume(self) -> None:
+        waiting, self.paused = self.paused or [], None
+        for action in waiting:
+            action()
+        self.world.network.pump(self)
+
+    def when_running(self, core: Core | None, action: Callable[..., None], *arguments: object) -> None:
+        """Runs the action now or after a pause, unless the process that `core` belonged to has ended."""
+        if core is None or core is not self.core:
+            return
+        if self.paused is None:
+            action(*arguments)
+        else:
+            self.paused.append(lambda: self.when_running(core, action, *arguments))
+
+    def later(self, seconds: float, action: Callable[..., None], *arguments: object) -> None:
+        self.world.clock.after(seconds, self.when_running, self.core, action, *arguments)
+
+    def handle(self, event: events.Event) -> None:
+        core = self.core
+        assert core is not None
+        for action in core.handle(event, self.now):
+            self.perform(action)
+        if self.has_finished:
+            self.crash()
+            return
+        self.world.network.pump(self)
+        if core.wake_at < self._wake_at:
+            self._wake_at = core.wake_at
+            self.later(core.wake_at - self.now + 1e-6, self._wake, core.wake_at)
+
+    def _wake(self, planned: float) -> None:
+        if planned == self._wake_at:
+            self._wake_at = math.inf
+            self.handle(events.Tick())
+
+    def perform(self, action: Action) -> None:
+        if isinstance(action, Send | Dial | Drop):
+            self.world.network.perform(self, action)
+        elif isinstance(action, reports.Report):
+            self.reports.append((self.world.clock.now, action))
+            self.world.trace(self, action)
+            self.has_finished |= isinstance(action, reports.Finished) and self.profile.trains
+        elif isinstance(action, jobs.WrapUp):
+            self._wrap_up = True
+        elif isinstance(action, jobs.Train):
+            self._wrap_up = False
+            self._train(0, self.now + self.world.manifest.rules.round_seconds)
+        elif not isinstance(action, Switch):
+            self.later(self.hardware.apply_seconds, lambda: self.handle(self.model.perform(action)))
+
+    def _train(self, done: int, deadline: float) -> None:
+        manifest = self.world.manifest
+        if done == 0 or not (done == MICRO_BATCHES or self._wrap_up or self.now >= deadline):
+            seconds = self.hardware.batch_seconds / MICRO_BATCHES * self.random.uniform(0.9, 1.1)
+            self.busy_seconds += seconds
+            self.later(seconds, self._train, done + 1, deadline)
+            return
+        name = self.random.randbytes(32)
+        self.published.append((self.world.clock.now, name))
+        payload = (name + self.random.randbytes(5)) * (
+            manifest.payload_bytes // 37 + 1
+        )  # its pieces all differ
+        tokens = max(1, manifest.rules.token_cap * done // MICRO_BATCHES)
+        self.handle(jobs.Trained(payload[: manifest.payload_bytes], tokens, 1.0))

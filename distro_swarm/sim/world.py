@@ -1,0 +1,151 @@
+"""A simulated run, and the promises that it is checked against."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from random import Random
+
+from ..node.profile import Profile
+from ..protocol.identity import Identity
+from ..protocol.manifest import Manifest, Rules
+from .clock import Clock
+from .machine import Hardware, Machine
+from .model import History, MemoryBlobs, put_weights
+from .network import Network
+
+FIRST_STATE = bytes(32)
+
+
+class BrokenPromise(AssertionError):
+    pass
+
+
+class World:
+    def __init__(
+        self,
+        seed: int,
+        rules: Rules,
+        *,
+        payload_bytes: int = 200,
+        weight_bytes: int = 1_000,
+        print_trace: Callable[[str], None] | None = None,
+    ) -> None:
+        self.random, self.clock = Random(seed), Clock()
+        self.weight_bytes, self._print_trace = weight_bytes, print_trace
+        self.history: History = {}
+        self.machines: dict[bytes, Machine] = {}
+        self.network = Network(self.clock, self.random, self.machines)
+        self.founder = Identity(self.random.randbytes(32))
+        self.manifest = self.founder.sign(
+            Manifest(
+                name="simulation",
+                nonce=self.random.randbytes(32),
+                rules=rules,
+                task={},
+                optimizer={},
+                parameters=max(1, weight_bytes // 4),
+                payload_bytes=payload_bytes,
+                weights=put_weights(MemoryBlobs(), FIRST_STATE, weight_bytes),
+                assets=(),
+                shards=(),
+            )
+        )
+        self._moved: dict[Machine, tuple[bytes, float]] = {}
+
+    def add(
+        self,
+        hardware: Hardware | None = None,
+        *,
+        trains: bool = True,
+        via: list[Machine] | None = None,
+        kind: type[Machine] = Machine,
+        profile: Profile | None = None,
+    ) -> Machine:
+        """Starts a machine. The first one hosts the run, and the rest join through it unless told otherwise."""
+        seeds = tuple(machine.address for machine in via or list(self.machines.values())[:1])
+        name = f"{'peer' if trains else 'bootstrap'}-{len(self.machines)}"
+        profile = replace(profile or Profile(trains), trains=trains, seeds=seeds)
+        machine = kind(self, name, profile, hardware or Hardware())
+        if not self.machines:
+            put_weights(machine.blobs, FIRST_STATE, self.weight_bytes)
+        self.machines[machine.identity.key] = machine
+        machine.start()
+        return machine
+
+    def trace(self, machine: Machine | None, what: object) -> None:
+        if self._print_trace:
+            self._print_trace(f"{self.clock.now:8.3f} {machine.name if machine else '':12} {what!s:.150}")
+
+    @property
+    def running(self) -> list[Machine]:
+        return [machine for machine in self.machines.values() if machine.core and machine.is_honest]
+
+    @property
+    def round(self) -> int:
+        return max((machine.core.ledger.head.round for machine in self.running if machine.core), default=0)
+
+    def run(self, until: Callable[[], bool], limit_seconds: float = 3_600) -> None:
+        deadline = self.clock.now + limit_seconds
+        while not until():
+            if self.clock.now > deadline:
+                raise BrokenPromise(
+                    f"nothing came of {limit_seconds:.0f} s; the run is at round {self.round}"
+                )
+            self.clock.run_until(self.clock.now + 0.5)
+            self._check_progress()
+
+    def run_for(self, seconds: float) -> None:
+        end = self.clock.now + seconds
+        self.run(lambda: self.clock.now >= end, seconds + 1)
+
+    def _check_progress(self) -> None:
+        """A running trainer that holds weights sees its head move, unless it is downloading a better one."""
+        rules, now = self.manifest.rules, self.clock.now
+        for machine in self.machines.values():
+            core = machine.core
+            if (
+                not (core and core.driver and core.driver.at and machine.is_honest)
+                or machine.paused is not None
+            ):
+                self._moved.pop(machine, None)
+                continue
+            head = core.ledger.head
+            is_excused = head.round == rules.rounds or (head.round == 0 and rules.min_peers > 1)
+            tip, since = self._moved.get(machine, (b"", now))
+            if tip != head.id or is_excused or core.keeper.is_jumping(machine.now):
+                self._moved[machine] = head.id, now
+            elif now - since > 4 * rules.patience_seconds + 2 * machine.hardware.batch_seconds:
+                raise BrokenPromise(
+                    f"{machine.name} has been stuck at round {head.round} since {since:.1f} s"
+                )
+
+    def finish(self, limit_seconds: float = 3_600) -> list[bytes]:
+        """Runs to the end and checks the outcome. Returns the payloads that the final weights are made of."""
+        self.run(lambda: not any(machine.profile.trains for machine in self.running), limit_seconds)
+        finished = [one for one in self.machines.values() if one.has_finished and one.is_honest]
+        tips = {
+            one.log.recent_chain(self.manifest.rules)[-1].id: one.name for one in (*finished, *self.running)
+        }
+        if len(tips) != 1 or not finished:
+            raise BrokenPromise(
+                f"{len(finished)} peers finished, and the chains of {list(tips.values())} differ"
+            )
+        states = {machine.model.state: machine.name for machine in finished}
+        if len(states) != 1:
+            raise BrokenPromise(f"the weights of {list(states.values())} differ")
+        state, applied = next(iter(states)), []
+        for round_ in range(self.manifest.rules.rounds, 0, -1):
+            if state not in self.history:
+                raise BrokenPromise(f"the weights at round {round_} do not follow from the log")
+            state, payloads = self.history[state]
+            applied += payloads
+        if state != FIRST_STATE or len(set(applied)) != len(applied):
+            raise BrokenPromise("an update or a round was applied twice")
+        return applied
+
+
+def share_landed(machines: list[Machine], applied: list[bytes]) -> float:
+    """Of the updates published in time for the last round."""
+    landed = set(applied)
+    last = max(at for machine in machines for at, name in machine.published if name in landed)
+    names = [name for machine in machines for at, name in machine.published if at <= last]
+    return sum(name in landed for name in names) / len(names)

@@ -1,0 +1,105 @@
+"""A small internet of network namespaces, with no route out: a bridge, public hosts and home routers."""
+
+import os
+import secrets
+import shutil
+import subprocess
+from functools import cache
+
+WAN_PREFIX = "192.0.0."  # 192.0.0.64/27 is reserved, yet go-libp2p takes it for public
+FIRST_HOST = 65
+
+
+def _run(*command, text=None):
+    return subprocess.run(command, input=text, check=True, capture_output=True, text=True).stdout
+
+
+@cache
+def why_unavailable():
+    if not (hasattr(os, "geteuid") and os.geteuid() == 0 and shutil.which("ip") and shutil.which("nft")):
+        return "network namespaces need root on Linux, with iproute2 and nftables"
+    try:
+        with Internet():
+            return None
+    except subprocess.CalledProcessError as error:
+        return f"cannot make a network namespace: {error.stderr.strip()}"
+
+
+class Internet:
+    def __init__(self):
+        self._prefix = f"distro{secrets.token_hex(3)}"
+        self._namespaces = []
+        self.addresses = {}  # by namespace: its address on the WAN, or its router's
+
+    def __enter__(self):
+        self._wan = self._namespace()
+        self._ip(self._wan, "link add wan type bridge", "link set wan up")
+        return self
+
+    def __exit__(self, *_):
+        for namespace in self._namespaces:
+            subprocess.run(["ip", "netns", "delete", namespace], check=False)
+
+    def _namespace(self):
+        name = f"{self._prefix}-{len(self._namespaces)}"
+        _run("ip", "netns", "add", name)
+        self._namespaces.append(name)
+        self._ip(name, "link set lo up")
+        return name
+
+    @staticmethod
+    def _ip(namespace, *commands):
+        _run("ip", "-n", namespace, "-batch", "-", text="\n".join(commands))
+
+    @staticmethod
+    def inside(namespace, *command, text=None):
+        return _run("ip", "netns", "exec", namespace, *command, text=text)
+
+    def public_host(self):
+        namespace, number = self._namespace(), FIRST_HOST + len(self.addresses)
+        self.addresses[namespace] = f"{WAN_PREFIX}{number}"
+        self._ip(
+            self._wan,
+            f"link add p{number} type veth peer eth0 netns {namespace}",
+            f"link set p{number} master wan up",
+        )
+        self._ip(namespace, f"addr add {WAN_PREFIX}{number}/27 dev eth0", "link set eth0 up")
+        return namespace
+
+    def home_host(self, *, symmetric=False, forwarded_port=None):
+        """Every home uses the same private addresses, as real ones do."""
+        router, namespace = self.public_host(), self._namespace()
+        self._ip(
+            router,
+            f"link add lan type veth peer eth0 netns {namespace}",
+            "addr add 192.168.1.1/24 dev lan",
+            "link set lan up",
+        )
+        self._ip(
+            namespace,
+            "addr add 192.168.1.2/24 dev eth0",
+            "link set eth0 up",
+            "route add default via 192.168.1.1",
+        )
+        self.inside(router, "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")
+        forward = f"iifname eth0 tcp dport {forwarded_port} dnat to 192.168.1.2;" if forwarded_port else ""
+        rules = f"""table ip home {{
+            chain leaving {{ type nat hook postrouting priority 100; oifname eth0 masquerade {"fully-random" * symmetric}; }}
+            chain arriving {{ type nat hook prerouting priority -100; {forward} }}
+            chain router {{ type filter hook input priority 0; iifname eth0 drop; }}
+        }}"""
+        self.inside(router, "nft", "-f", "-", text=rules)
+        self.addresses[namespace] = self.addresses[router]
+        return namespace
+
+    def split(self, one_side, other_side):
+        """Packets between the two lists of public hosts vanish."""
+        for side, others in ((one_side, other_side), (other_side, one_side)):
+            blocked = ", ".join(self.addresses[other] for other in others)
+            chain = f"chain cut {{ type filter hook input priority 0; ip saddr {{ {blocked} }} drop; }}"
+            for namespace in side:
+                self.inside(namespace, "nft", "-f", "-", text=f"table ip split {{\n{chain}\n}}")
+
+    def heal(self, namespaces):
+        for namespace in namespaces:
+            self.inside(namespace, "nft", "delete", "table", "ip", "split")

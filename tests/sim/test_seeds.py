@@ -1,0 +1,31 @@
+import subprocess
+import sys
+
+import pytest
+
+from distro_swarm.ledger import chain
+from distro_swarm.sim.scenario import Scenario
+from distro_swarm.sim.world import BrokenPromise
+
+
+@pytest.mark.parametrize("first", range(0, 200, 20))
+def test_random_faults_break_no_promise(first):
+    for seed in range(first, first + 20):
+        try:
+            assert Scenario(seed).play().share_landed > 0
+        except Exception as error:
+            error.add_note(f"replay it with: python -m distro_swarm.sim --trace {seed}")
+            raise
+
+
+def test_a_seed_replays_exactly():
+    command = [sys.executable, "-m", "distro_swarm.sim", "--trace", "17"]
+    first, second = (subprocess.check_output(command, env={"PYTHONHASHSEED": seed}) for seed in "12")
+    assert first == second and b"FAULT" in first
+
+
+def test_the_checks_notice_a_broken_rule(monkeypatch):
+    monkeypatch.setattr(chain.Block, "rank", property(lambda block: (block.round, 0, b"")))
+    with pytest.raises(BrokenPromise):
+        for seed in range(20):
+            Scenario(seed).play()

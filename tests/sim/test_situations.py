@@ -1,0 +1,138 @@
+"""What the random seeds do not measure: who waits, whose work counts, and what it costs."""
+
+from distro_swarm.node.profile import Profile
+from distro_swarm.protocol import reports
+from distro_swarm.protocol.limits import MIB
+from distro_swarm.protocol.manifest import Rules
+from distro_swarm.sim.faulty import Withholder
+from distro_swarm.sim.machine import Hardware
+from distro_swarm.sim.world import World, share_landed
+
+
+def world_of(peers, rounds=60, *, sizes=None, **rules):
+    settings = {"round_seconds": 2.0, "token_cap": 800, "grace_seconds": 1.0, "patience_seconds": 10.0}
+    world = World(1, Rules(rounds, **settings | {"checkpoint_every": 10} | rules), **sizes or {})
+    world.add(trains=False)
+    return world, [world.add() for _ in range(peers)]
+
+
+def said(machine, kind):
+    return [report for _, report in machine.reports if isinstance(report, kind)]
+
+
+def notices(machine):
+    return {notice.kind: notice.message for notice in said(machine, reports.Notice)}
+
+
+def seconds_per_round(machine):
+    times = {report.round: at for at, report in machine.reports if isinstance(report, reports.RoundDone)}
+    return (times[max(times)] - times[10]) / (max(times) - 10)
+
+
+def test_a_healthy_swarm_loses_no_work_and_is_never_idle():
+    world, peers = world_of(4)
+    assert share_landed(peers, world.finish()) == 1
+    assert seconds_per_round(peers[0]) < 1.08 * peers[0].hardware.batch_seconds
+
+
+def test_a_slow_machine_counts_and_holds_nobody_up():
+    plain, usual = world_of(3)
+    plain.finish()
+    world, peers = world_of(3)
+    slow = world.add(Hardware(batch_seconds=10, apply_seconds=0.2))
+
+    assert share_landed([slow], world.finish()) >= 0.9
+    assert seconds_per_round(peers[0]) < 1.05 * seconds_per_round(usual[0])
+
+
+def test_a_slow_uplink_counts_and_holds_nobody_up():
+    world, peers = world_of(3, sizes={"payload_bytes": 100_000})
+    slow = world.add(Hardware(batch_seconds=10, upload=60_000))
+
+    assert share_landed(peers, applied := world.finish()) >= 0.95
+    assert share_landed([slow], applied) > 0.5
+    assert seconds_per_round(peers[0]) < 1.25
+
+
+def test_a_machine_too_slow_to_count_is_told_why():
+    world, _ = world_of(2, staleness=4)
+    slow = world.add(Hardware(batch_seconds=80))
+    world.finish()
+
+    assert "one batch takes this machine" in notices(slow)["too_slow"]
+
+
+def test_withheld_payloads_cost_the_others_little():
+    world, peers = world_of(3)
+    world.add(kind=Withholder)
+
+    assert share_landed(peers, world.finish()) >= 0.95
+    assert seconds_per_round(peers[0]) < 1.5
+
+
+def test_a_download_may_take_many_rounds_and_lose_its_sources():
+    world, peers = world_of(3, 150, sizes={"weight_bytes": 4 * MIB}, staleness=4)
+    world.run(lambda: world.round > 30)
+    joiner = world.add(Hardware(download=100_000), via=peers[:1])
+    world.run_for(12)
+    peers[0].crash(silently=True)
+    world.run_for(12)
+    joiner.crash()
+    joiner.start()
+
+    applied = world.finish()
+
+    assert said(joiner, reports.RoundDone)[0].round <= 31
+    assert world.network.ports[joiner].received < 1.5 * 4 * MIB
+    assert share_landed([joiner], applied) > 0.9
+
+
+def test_a_replica_that_replays_slowly_skips_ahead_by_checkpoints():
+    world, _ = world_of(2, 150, staleness=4)
+    slow = world.add(Hardware(apply_seconds=4))
+    world.finish()
+
+    assert slow.has_finished and len(said(slow, reports.RoundDone)) < 75
+
+
+def test_of_two_replicas_that_differ_the_corrupt_one_changes():
+    world, (healthy, corrupt) = world_of(2)
+    world.run(lambda: world.round >= 19)
+    corrupt.model.state = bytes(range(32))
+
+    world.finish()
+
+    assert "rebuilt" in notices(corrupt)["repaired"]
+    assert "another peer's" in notices(healthy).get("repaired", "another peer's")
+
+
+def test_disk_use_stays_bounded():
+    world, _ = world_of(1, 200, sizes={"payload_bytes": 20_000, "weight_bytes": MIB // 2}, staleness=4)
+    peer = world.add(profile=Profile(trains=True, log_bytes=MIB))
+    most = 0
+
+    def is_over():
+        nonlocal most
+        most = max(most, peer.log.size)
+        return peer.has_finished
+
+    world.run(is_over)
+
+    assert most < 2.2 * MIB, "of 8 MB in all"
+    assert len(list(peer.blobs.all_chunks())) <= 3 * 3
+
+
+def test_the_halves_of_a_large_swarm_find_each_other_again():
+    world, peers = world_of(23, 12, round_seconds=20.0, grace_seconds=2.0, patience_seconds=60.0)
+    for peer in peers:
+        peer.hardware.batch_seconds = 20
+    world.run(lambda: world.round >= 2)
+    next(iter(world.machines.values())).crash()
+    world.network.split({peer: number % 2 for number, peer in enumerate(peers)})
+    world.run_for(70)
+    world.network.split({})
+
+    world.finish()
+
+    assert all(peer.has_finished for peer in peers)
+    assert max(len(linked.peers) for peer in peers for linked in said(peer, reports.Linked)) < 23

@@ -1,0 +1,136 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from distro_swarm.ledger.chain import block_at, genesis
+from distro_swarm.ledger.tree import Switch
+from distro_swarm.protocol.errors import UserError
+from distro_swarm.protocol.limits import CHUNK_BYTES
+from distro_swarm.store.blobs import BlobMissing, BlobStore
+from distro_swarm.store.files import replacing
+from distro_swarm.store.home import Home
+from distro_swarm.store.log import Log
+from tests.ledger.builders import A, B, Run
+
+
+def append(log, run, start, blocks):
+    for block in blocks:
+        for update in block.updates:
+            log.put_update(update, run.payloads[update.id])
+    log.follow(Switch(start, [], blocks, "test"), held=())
+
+
+@pytest.fixture
+def run():
+    return Run()
+
+
+@pytest.fixture
+def log(run, tmp_path):
+    with closing(Log(tmp_path / "log.db")) as opened:
+        opened.start(genesis(run.manifest))
+        yield opened
+
+
+def test_a_reorganised_log_reopens_at_its_new_head(run, log, tmp_path):
+    old = run.grow(run.genesis, 3, A)
+    new = run.grow(old[0], 2, A, B, payload=bytes(range(256)) * 300)
+    append(log, run, run.genesis, old)
+    append(log, run, old[0], new)
+
+    with closing(Log(tmp_path / "log.db")) as again:
+        assert [block.rank for block in again.recent_chain(run.rules)] == [
+            b.rank for b in (run.genesis, old[0], *new)
+        ]
+        assert set(again.pending()) == {*old[1].updates, *old[2].updates}
+        assert again.payload(new[1].updates[0]) == bytes(range(256)) * 300
+
+
+def test_a_failed_change_leaves_the_log_as_it_was(run, log):
+    chain = run.grow(run.genesis, 2, A)
+    append(log, run, run.genesis, chain)
+    other = run.grow(run.genesis, 1, B)
+
+    with pytest.raises(sqlite3.IntegrityError):
+        append(log, run, run.genesis, other * 2)
+
+    assert log.recent_chain(run.rules)[-1].id == chain[-1].id
+
+
+def test_trimming_frees_space_and_spares_what_the_ledger_holds(run, log):
+    chain = run.grow(run.genesis, 12, A, payload=bytes(50_000))
+    append(log, run, run.genesis, chain)
+    before, held = log.size, chain[7].updates[0]
+
+    log.trim(chain[9].checkpoint(run.manifest.id, run.rules, bytes(32)), [held.id])
+
+    assert log.size < before / 2
+    assert [block.round for block in log.recent_chain(run.rules)] == [10, 11, 12]
+    assert log.payload(held) == bytes(50_000)
+
+
+def test_a_jump_replaces_the_chain(run, log):
+    append(log, run, run.genesis, run.grow(run.genesis, 2, A))
+    theirs = run.grow(run.genesis, 7, B)
+    start = block_at(theirs[4].checkpoint(run.manifest.id, run.rules, bytes(32)))
+
+    append(log, run, start, theirs[5:])
+
+    assert (log.root.round, log.last_round, log.round_of(run.genesis.id), log.pending()) == (5, 7, None, [])
+
+
+def test_a_damaged_chunk_counts_as_missing(tmp_path):
+    store = BlobStore(tmp_path)
+    blob = store.put([b"a" * CHUNK_BYTES, b"b"])
+    assert store.read(blob) == b"a" * CHUNK_BYTES + b"b"
+    next(path for path in tmp_path.glob("*/*") if path.read_bytes() == b"b").write_bytes(b"c")
+
+    with pytest.raises(BlobMissing):
+        store.read(blob)
+    assert not store.has(blob)
+
+
+def test_deleting_a_blob_spares_shared_chunks(tmp_path):
+    store = BlobStore(tmp_path)
+    one, other = (store.put([b"a" * CHUNK_BYTES, tail]) for tail in (b"b", b"c"))
+    store.put_chunk(b"left by a crash")
+
+    store.delete(one, sparing=[other])
+    store.sweep(sparing=[other])
+
+    assert (store.has(one), store.has(other), len(list(store.all_chunks()))) == (False, True, 3)
+
+
+def test_an_interrupted_write_keeps_the_old_file(tmp_path):
+    (path := tmp_path / "file").write_bytes(b"old")
+    with pytest.raises(OSError, match="full"), replacing(path) as file:
+        file.write(b"new")
+        raise OSError("full")
+    assert [(one.name, one.read_bytes()) for one in tmp_path.iterdir()] == [("file", b"old")]
+
+
+def test_keys_are_private_and_lasting(tmp_path):
+    with closing(Home(tmp_path)) as home:
+        key = home.identity().key
+    with closing(Home(tmp_path)) as home:
+        assert home.identity().key == key
+        assert home.identity_path.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("name", ["identity.key", "manifest.bin", "log.db"])
+def test_a_damaged_file_is_named_and_kept(run, tmp_path, name):
+    with closing(Home(tmp_path)) as home:
+        home.adopt(run.manifest)
+    (tmp_path / name).write_bytes(b"damaged" * 100)
+
+    with pytest.raises(UserError, match=name):
+        Home(tmp_path).identity()
+    assert (tmp_path / name).read_bytes() == b"damaged" * 100
+
+
+def test_a_home_from_a_later_release_is_refused(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "log.db")) as log:
+        log.execute("PRAGMA user_version = 99")
+    with pytest.raises(UserError, match="Upgrade"):
+        Home(tmp_path)
