@@ -80,7 +80,8 @@ class Learner(Replica):
                     raise
             finally:
                 self.drop_gradients()  # a failed backward pass leaves some of them half summed
-            self._shrink()
+            if not self.shrink_micro_batch():
+                raise _too_large(self.device)
 
     def _accumulate(self, draw: Draw, should_stop: Callable[[], bool]) -> tuple[float, int]:
         """Leaves the summed gradient in the parameters. Returns the summed loss and the token count."""
@@ -110,11 +111,14 @@ class Learner(Replica):
             self.micro_batch, -(-self.manifest.rules.token_cap // self.objective.sample_tokens)
         )
 
-    def _shrink(self) -> None:
+    def shrink_micro_batch(self) -> bool:
+        """Halves it for good. False if it is one sample already."""
         if self.micro_batch == 1:
-            raise _too_large(self.device)
+            self._most = 1
+            return False
         self.micro_batch = self._most = self.micro_batch // 2
         release_memory(self.device)
+        return True
 
     def held_out_loss(self) -> float | None:
         """On a fixed part of the held-out data, small enough to measure during a run. None if it cannot."""

@@ -39,7 +39,8 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
     draft = draft_model(run_file, source, progress)
     if run_file.model.weights:
         _load_earlier_weights(run_file, run_file.resolve(run_file.model.weights), draft.model)
-    for pattern in freeze(draft.model, run_file.model.freeze):
+    frozen = draft.freeze if run_file.model.freeze is None else run_file.model.freeze
+    for pattern in freeze(draft.model, frozen):
         example = next(iter(dict(draft.model.named_parameters())))
         raise run_file.error(
             f"freeze names {pattern!r}, which the model lacks.", f"Its names look like {example}."
@@ -68,7 +69,7 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
         private=data.private,
         column=data.column if data.private else None,
         token_type=data.token_type if data.private else None,
-        freeze=run_file.model.freeze,
+        freeze=frozen,
     )
     progress("Storing the weights", 0, None)
     manifest = assemble(
@@ -103,6 +104,8 @@ def assemble(
         weights=blobs.put(encode_tensors(trained(model), torch.float32)),
         assets=tuple(assets.values()),
         shards=shards,
+        asset_bytes=blobs.size(assets.values()),
+        shard_bytes=blobs.size(shards),
     )
 
 

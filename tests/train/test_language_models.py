@@ -42,7 +42,7 @@ def test_the_built_in_llama_exports_to_transformers_and_starts_new_runs(tmp_path
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_a_transformers_model_goes_through_the_swarm_and_back(tmp_path, kind):
     original = save_model(tmp_path, kind)
-    run = build_from_base(tmp_path, "context = 32")
+    run = build_from_base(tmp_path, "context = 32\nfreeze = []")
     (tmp_path / "base").rename(tmp_path / "gone")
     learner = opened(*run)
     before = learner.held_out_loss()
@@ -63,6 +63,15 @@ def test_greedy_text_is_what_transformers_writes_and_may_outrun_the_context(tmp_
     assert tokenizer.decode(list(b"a\xffb")) == "a\ufffdb"
     assert learner.generate("x" * 30, 40, seed=1) == learner.generate("x" * 30, 40, seed=1)
     assert learner.generate("x" * 30, 9, seed=1) != learner.generate("x" * 30, 9, seed=2)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
+def test_fine_tuning_leaves_the_token_tables_alone_by_default(tmp_path, kind):
+    original = save_model(tmp_path, kind)
+    learner = opened(*build_from_base(tmp_path))
+    tables = {original.get_input_embeddings().weight, original.get_output_embeddings().weight}
+    assert learner.manifest.parameters == original.num_parameters() - sum(table.numel() for table in tables)
+    assert_same_logits(learner, original)
 
 
 def test_from_scratch_needs_no_weights(tmp_path):
