@@ -21,6 +21,7 @@ def build_from_base(folder, settings=""):
 
 
 def assert_same_logits(learner, model):
+    learner.objective.prepare_to_measure()
     torch.testing.assert_close(learner.objective.logits(TOKENS), model(TOKENS).logits, atol=1e-4, rtol=0)
 
 
