@@ -1,9 +1,11 @@
 """`distro-bootstrap host`: be a run's entry point, relay and archive."""
 
 import argparse
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from distro_swarm.console.flags import add_home, add_json, add_network
+from distro_swarm.console.flags import add_home, add_json, add_limits, add_network
 from distro_swarm.console.watching import add_watching, watchers_from
 from distro_swarm.protocol.errors import UserError
 
@@ -12,7 +14,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser = commands.add_parser(
         "host",
         help="serve a run",
-        description="Builds the run on first use, prints the line that peers join with, and serves until stopped.",
+        description="Builds the run on first use, prints the join line, and serves until stopped.",
     )
     parser.add_argument("run_file", type=Path, nargs="?", metavar="RUN.toml")
     parser.add_argument(
@@ -21,6 +23,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add_home(parser, "bootstrap")
     add_network(parser, "0.0.0.0:31337")
     add_watching(parser, "bootstrap")
+    add_limits(parser)
     add_json(parser)
     parser.set_defaults(run=run, interrupted_status=0)
 
@@ -28,9 +31,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.console.output import output_for
     from distro_swarm.console.serving import network_from, opened, serve
+    from distro_swarm.node.budget import Room, disk_room
     from distro_swarm.node.founding import found_run
     from distro_swarm.node.launch import build_node, place
+    from distro_swarm.node.node import Node
     from distro_swarm.node.profile import Profile
+    from distro_swarm.protocol.reports import Report
     from distro_swarm.train.runfile import load_run_file
 
     if args.run_file and args.join:
@@ -44,7 +50,11 @@ def run(args: argparse.Namespace) -> None:
         watchers = watchers_from(args)
         if run_file:
             found_run(home, run_file, output.report)
-        profile = Profile(trains=False, name=args.name, seeds=network.seeds)
-        node = build_node(home, network, profile, None, output.report)
-        node.watchers = watchers
-        serve(node)
+
+        def build(report: Callable[[Report], None]) -> Node:
+            node = build_node(home, network, Profile(False, args.name, network.seeds), None, report)
+            node.watchers = watchers
+            node.find_room = lambda: Room(sys.maxsize, "", *disk_room(home.folder, args.max_disk))
+            return node
+
+        serve(build, output.report)

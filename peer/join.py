@@ -1,11 +1,20 @@
 """`distro-peer join`: train in a run until it ends."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
-from distro_swarm.console.flags import add_device, add_home, add_json, add_network
+from distro_swarm.console.flags import add_device, add_home, add_json, add_limits, add_network
+from distro_swarm.console.units import parse_hours, parse_size
 from distro_swarm.console.watching import add_watching, watchers_from
 from distro_swarm.protocol.errors import UserError
+
+EXAMPLES = """\
+examples:
+  distro-peer join ADDR --name attic
+  distro-peer join ADDR --hours 22:00-07:00 --max-upload 5Mbit --max-memory 6GB
+  DISTRO_MAX_DISK=20GB distro-peer join ADDR     any flag, from the environment
+"""
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -13,15 +22,23 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "join",
         help="train in a run",
         description="Joins a run through any of its nodes and trains until it ends. Ctrl-C is always safe.",
+        epilog=EXAMPLES,
     )
     parser.add_argument(
-        "addresses", nargs="*", metavar="ADDR", help="leave it out to return to this home's run"
+        "addresses", nargs="*", default=[], metavar="ADDR", help="leave it out to return to this home's run"
     )
     parser.add_argument("--data", type=Path, metavar="PATH", help="your own data, in a run with private data")
     add_device(parser)
     add_home(parser)
     add_network(parser, "a free port on every interface")
     add_watching(parser, "peer")
+    limits = add_limits(parser)
+    limits.add_argument("--max-memory", type=parse_size, metavar="SIZE", help="of the training device")
+    limits.add_argument("--hours", type=parse_hours, help="work only then, such as 22:00-07:00 (local time)")
+    limits.add_argument(
+        "--pause-file", type=Path, metavar="PATH", help="pause while it exists (default: HOME/pause)"
+    )
+    limits.add_argument("--train-if", metavar="COMMAND", help="pause while this shell command fails")
     add_json(parser)
     parser.set_defaults(run=run, interrupted_status=0)
 
@@ -29,8 +46,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.console.output import output_for
     from distro_swarm.console.serving import network_from, opened, serve
+    from distro_swarm.console.shifts import Shifts
+    from distro_swarm.node.budget import Room, disk_room
     from distro_swarm.node.launch import build_node, place
+    from distro_swarm.node.node import Node
     from distro_swarm.node.profile import Profile
+    from distro_swarm.protocol.reports import Report
 
     network = network_from(args, args.addresses)
     if args.data and not args.data.exists():
@@ -39,12 +60,27 @@ def run(args: argparse.Namespace) -> None:
         if not (network.seeds or home.manifest):
             raise UserError("No address was given.", "Ask the run's host for its `distro-peer join` line.")
         place(home, network, is_bootstrap=False)  # a busy port should not wait for torch to load
+        from distro_swarm.node.hardware import describe_hardware, memory_room
         from distro_swarm.node.model_worker import ModelWorker
         from distro_swarm.train.device import pick_device
 
-        worker = ModelWorker(pick_device(args.device), home, args.threads, args.data)
-        profile = Profile(trains=True, name=args.name, seeds=network.seeds)
+        device = pick_device(args.device)
+        hardware = describe_hardware(device)
+
+        def build(report: Callable[[Report], None]) -> Node:
+            worker = ModelWorker(device, home, args.threads, args.data, args.max_memory)
+            node = build_node(home, network, Profile(True, args.name, network.seeds), worker, report)
+            node.hardware, node.watchers = hardware, watchers_from(args)
+            node.find_room = lambda: Room(
+                *memory_room(device, args.max_memory),
+                *disk_room(home.folder, args.max_disk),
+                device.type == "cuda",
+            )
+            return node
+
         with output_for(as_json=args.json, trains=True) as output:
-            node = build_node(home, network, profile, worker, output.report)
-            node.watchers = watchers_from(args)
-            serve(node)
+            serve(
+                build,
+                output.report,
+                Shifts(args.hours, args.pause_file or home.folder / "pause", args.train_if),
+            )

@@ -9,14 +9,17 @@ import json
 import multiprocessing
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib import import_module
 from pathlib import Path
 
 import psutil
+
+os.environ["DISTRO_CONFIG"] = os.devnull  # the developer's own settings must not reach test nodes
 
 TIMEOUT = 150
 PEER, BOOTSTRAP = "distro_peer.main", "distro_bootstrap.main"
@@ -177,14 +180,15 @@ def small_run(rounds, **swarm):
     """A run file for tests of the network, whose model is too small to cost anything."""
     settings = {"token_cap": 64, "round_seconds": 1, "patience_seconds": 2, "checkpoint_every": 20} | swarm
     return (
-        f"[run]\nrounds = {rounds}\n[data]\npath = {json.dumps(os.__file__)}\n[optimizer]\ncompression = 100\n"
+        f"[run]\nrounds = {rounds}\n[data]\npath = {json.dumps(os.__file__)}\n"
+        "[optimizer]\ncompression = 100\n"
         '[model]\npreset = "tiny"\nlayers = 1\nwidth = 64\nfeed_forward = 64\ncontext = 32\n[swarm]\n'
         + "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
     )
 
 
 class Swarm:
-    """A context manager that ends every process it started. Nodes listen on loopback unless in a namespace."""
+    """On exit it ends every process that it started. Nodes listen on loopback unless in a namespace."""
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -241,3 +245,8 @@ def agreed_round(peers, after=0):
         return None
 
     return until(found, lambda: "agreement among\n" + "\n".join(peer.story() for peer in peers))
+
+
+def landed_updates(home):
+    with closing(sqlite3.connect(home / "log.db")) as log:
+        return {id_.hex() for (id_,) in log.execute("SELECT id FROM updates WHERE round IS NOT NULL")}

@@ -1,5 +1,6 @@
 """The demo's swarm: real node processes on loopback, watched through their JSON events."""
 
+import os
 import queue
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from ..protocol.errors import UserError
 PROMPT = "def "
 SAMPLE_TOKENS = 300
 STOP_SECONDS = 10
+_FROM_THE_HOST = (reports.Joined, reports.Progress, reports.Notice)
+_FROM_A_PEER = (reports.RoundDone, reports.Reorg, reports.HeldOut, reports.Linked, reports.Finished)
 
 Events = queue.SimpleQueue[tuple["_Child", reports.Report | None]]
 
@@ -33,6 +36,12 @@ class DemoResult:
     sample: str
 
 
+def unconfigured() -> dict[str, str]:
+    """An environment in which the user's settings for real runs do not apply."""
+    others = {name: value for name, value in os.environ.items() if not name.startswith("DISTRO_")}
+    return others | {"DISTRO_CONFIG": os.devnull}
+
+
 class _Child:
     def __init__(self, home: Path, module: str, arguments: list[str], events: Events) -> None:
         self.home = home
@@ -46,6 +55,7 @@ class _Child:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,
+                env=unconfigured(),
             )
         threading.Thread(target=self._read, args=(events,), daemon=True).start()
 
@@ -57,7 +67,9 @@ class _Child:
 
     def failure(self) -> UserError:
         said = " ".join(self._errors.read_text(errors="replace").splitlines()[-2:])
-        return UserError(f"The demo's {self.home.name} stopped early.", said or "Is this machine out of memory?")
+        return UserError(
+            f"The demo's {self.home.name} stopped early.", said or "Is this machine out of memory?"
+        )
 
     def terminate(self) -> None:
         self._process.terminate()
@@ -74,10 +86,13 @@ def _write_run_file(path: Path, peers: int, rounds: int) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(
-            f'[run]\nname = "demo"\nrounds = {rounds}\n[model]\npreset = "tiny"\n[swarm]\nmin_peers = {peers}\n'
+            f'[run]\nname = "demo"\nrounds = {rounds}\n[model]\npreset = "tiny"\n'
+            f"[swarm]\nmin_peers = {peers}\n"
         )
     except OSError as error:
-        raise UserError(f"Cannot write to {path.parent}: {error.strerror}.", "Choose another --home.") from None
+        raise UserError(
+            f"Cannot write to {path.parent}: {error.strerror}.", "Choose another --home."
+        ) from None
 
 
 def run_demo(folder: Path, peers: int, rounds: int, report: Callable[[reports.Report], None]) -> DemoResult:
@@ -108,14 +123,10 @@ def run_demo(folder: Path, peers: int, rounds: int, report: Callable[[reports.Re
                     first_loss = event.loss if event.round == 1 else first_loss
                 case reports.Finished():
                     child.state = event.state
-            if child is host and isinstance(event, reports.Joined | reports.Progress | reports.Notice):
-                report(event)
-            elif child in trainers[:1] and isinstance(event, _FROM_A_PEER):
+            is_shown = child is host or child in trainers[:1]
+            if event and is_shown and isinstance(event, _FROM_THE_HOST if child is host else _FROM_A_PEER):
                 report(event)
     return _sum_up(trainers, first_loss)
-
-
-_FROM_A_PEER = reports.RoundDone | reports.Reorg | reports.HeldOut | reports.Linked | reports.Finished
 
 
 def _sum_up(trainers: list[_Child], first_loss: float) -> DemoResult:

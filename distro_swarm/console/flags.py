@@ -5,12 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..protocol.limits import MAX_NAME_CHARS
+from .settings import default_config
+from .units import parse_rate, parse_size
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.strip().isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
-            raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from {lowest} to {highest:,}")
+            raise argparse.ArgumentTypeError(
+                f"{text[:40]!r} is not a whole number from {lowest} to {highest:,}"
+            )
         return int(text)
 
     return parse
@@ -61,3 +65,13 @@ def add_network(parser: argparse.ArgumentParser, listen_help: str) -> None:
         help="how long a first join keeps trying an unreachable address (default: %(default)s)",
     )
     parser.add_argument("--no-port-map", action="store_true", help="do not ask the router to open a port")
+
+
+def add_limits(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """Also lets the environment and the config file set every flag of this command."""
+    parser.add_argument("--config", metavar="FILE", help=f"settings, as TOML (default: {default_config()})")
+    group = parser.add_argument_group("limits")
+    group.add_argument("--max-upload", type=parse_rate, metavar="RATE", help="such as 5Mbit or 1MB/s")
+    group.add_argument("--max-download", type=parse_rate, metavar="RATE")
+    group.add_argument("--max-disk", type=parse_size, metavar="SIZE", help="such as 20GB")
+    return group

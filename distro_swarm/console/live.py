@@ -5,7 +5,7 @@ from rich.live import Live
 from rich.text import Text
 
 from ..protocol import reports
-from .output import describe
+from .output import describe, describe_energy
 from .progress import Bars
 from .text import size
 
@@ -19,6 +19,7 @@ class LiveView:
         self._neighbours = 0
         self._round: reports.RoundDone | None = None
         self._own = Text()
+        self._energy = ""
         self._live = Live(console=self._console, get_renderable=self._render, refresh_per_second=4)
         self._live.start()
 
@@ -27,7 +28,7 @@ class LiveView:
         if done := self._round:
             summary = (
                 f"Loss {done.loss:.4f} · {len(done.contributors)} contributing · {self._neighbours} linked · "
-                f"sent {size(done.sent)} · received {size(done.received)}"
+                f"sent {size(done.sent)} · received {size(done.received)}{self._energy}"
             )
             lines.insert(0, Text(summary))
         return Group(self._bars.view, *lines)
@@ -40,7 +41,11 @@ class LiveView:
                 self._neighbours = len(report.peers)
             case reports.RoundDone():
                 self._round = report
-                self._bars.show(f"Round {report.round:,}/{self._rounds:,}", report.round, self._rounds, key="run")
+                self._bars.show(
+                    f"Round {report.round:,}/{self._rounds:,}", report.round, self._rounds, key="run"
+                )
+            case reports.Energy():
+                self._energy = f" · {describe_energy(report)}"
             case reports.Landed():
                 self._own = Text(f"Your last update was included in round {report.round:,}.", "green")
             case reports.Lost():

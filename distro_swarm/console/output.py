@@ -14,6 +14,7 @@ from .text import printable, size
 
 ROUND_LINE_SECONDS = 2.0
 PROGRESS_LINE_SECONDS = 5.0
+ENERGY_LINE_SECONDS = 600.0
 
 
 class Output(Protocol):
@@ -30,6 +31,19 @@ class JsonLines:
         pass
 
 
+def describe_needs(needs: reports.Needs) -> str:
+    hourly = needs.round_bytes_per_peer * 3600 / needs.round_seconds
+    return (
+        f"It needs at least {size(needs.memory)} of memory and {size(needs.disk)} of disk, "
+        f"a first download of {size(needs.download)}, "
+        f"and then {size(hourly)} or more an hour, each way, for each peer in the run."
+    )
+
+
+def describe_energy(energy: reports.Energy) -> str:
+    return f"{energy.joules / 3.6e6:.3f} kWh used"
+
+
 def describe(report: reports.Report, trains: bool | None) -> str | None:
     """The reports that deserve a line of their own. `trains` is None for the demo, which sums up itself."""
     match report:
@@ -42,6 +56,8 @@ def describe(report: reports.Report, trains: bool | None) -> str | None:
                 f"Run {printable(report.name)} ({report.run[:8]}): {report.parameters:,} parameters, "
                 f"{report.rounds:,} rounds, updates of {size(report.payload_bytes)}."
             )
+        case reports.Needs():
+            return describe_needs(report)
         case reports.HeldOut():
             return f"Round {report.round:,}: held-out loss {report.loss:.4f}"
         case reports.Notice():
@@ -49,9 +65,13 @@ def describe(report: reports.Report, trains: bool | None) -> str | None:
         case reports.Finished() if trains is None:
             return None
         case reports.Finished(state=None):
-            return f"The run finished at round {report.round:,}. This node goes on serving it; Ctrl-C stops it."
+            return (
+                f"The run finished at round {report.round:,}. This node goes on serving it; Ctrl-C stops it."
+            )
         case reports.Finished(state=str(state)):
-            return f"Finished at round {report.round:,} with weights {state[:16]}. Next: distro-peer export DIR"
+            return (
+                f"Finished at round {report.round:,} with weights {state[:16]}. Next: distro-peer export DIR"
+            )
     return None
 
 
@@ -72,6 +92,8 @@ class PlainLines:
         match report:
             case reports.Joined():
                 self._rounds = report.rounds
+            case reports.Energy() if self._is_due("energy", ENERGY_LINE_SECONDS):
+                return describe_energy(report)
             case reports.Landed():
                 self._own = f"; your last update was included in round {report.round:,}"
             case reports.Lost():
@@ -82,7 +104,9 @@ class PlainLines:
                     f"{len(report.contributors)} contributing, sent {size(report.sent)}{self._own}"
                 )
             case reports.Progress() if self._is_due(report.label, PROGRESS_LINE_SECONDS):
-                return printable(report.label) + (f": {report.done / report.total:.0%}" if report.total else "")
+                return printable(report.label) + (
+                    f": {report.done / report.total:.0%}" if report.total else ""
+                )
         return describe(report, self._trains)
 
     def report(self, report: reports.Report) -> None:

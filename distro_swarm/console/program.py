@@ -10,24 +10,38 @@ from typing import NoReturn
 
 from .. import __version__
 from ..protocol.errors import UserError
+from .settings import fill_in, settable
 from .text import printable
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: object) -> None:
-        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **settings)  # type: ignore[arg-type]
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **settings)  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"Error: {printable(message)}\nSee {self.prog} --help.\n")
+
+
+def _fill_in_settings(
+    args: argparse.Namespace, typed: Sequence[str], commands: dict[str, argparse.ArgumentParser], section: str
+) -> None:
+    """The command that runs a node takes every setting. The others take only its home."""
+    everything = next(settable(one) for one in commands.values() if "max_disk" in settable(one))
+    if "config" in args:
+        fill_in(args, typed, everything, section, list(everything))
+    elif (home := settable(commands[args.command]).get("home")) and home.default:
+        fill_in(args, typed, {"home": home}, section, list(everything))
 
 
 def run_program(
     name: str, description: str, examples: str, modules: Sequence[ModuleType], argv: Sequence[str] | None
 ) -> int:
     """Each module has `register(commands)`, which sets its `run(args)` as a default."""
-    parser: argparse.ArgumentParser = _Parser(prog=name, description=description, epilog=f"examples:\n{examples}")
+    parser: argparse.ArgumentParser = _Parser(
+        prog=name, description=description, epilog=f"examples:\n{examples}"
+    )
     parser.add_argument("--version", action="version", version=f"distro-swarm {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     for module in modules:
         module.register(commands)
     args = parser.parse_args(argv)
@@ -35,6 +49,7 @@ def run_program(
         parser.print_help()
         return 2
     try:
+        _fill_in_settings(args, sys.argv[1:] if argv is None else argv, commands.choices, name.split("-")[1])
         return int(args.run(args) or 0)
     except UserError as error:
         if getattr(args, "json", False):

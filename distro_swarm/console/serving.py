@@ -3,8 +3,8 @@
 import argparse
 import asyncio
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import uvloop
@@ -12,7 +12,13 @@ import uvloop
 from ..node.launch import Network
 from ..node.node import Node
 from ..protocol.address import parse_addresses, parse_endpoint
+from ..protocol.reports import Notice, Reorg, Report, RoundDone
 from ..store.home import Home, explaining_disk_errors
+from .shifts import Shifts
+
+SHIFT_CHECK_SECONDS = 0.5
+
+Builder = Callable[[Callable[[Report], None]], Node]
 
 
 def network_from(args: argparse.Namespace, addresses: list[str]) -> Network:
@@ -22,6 +28,8 @@ def network_from(args: argparse.Namespace, addresses: list[str]) -> Network:
         announce=tuple(parse_endpoint(text, "--announce", lowest_port=1) for text in args.announce),
         port_map=not args.no_port_map,
         wait_seconds=args.wait,
+        max_upload=args.max_upload,
+        max_download=args.max_download,
     )
 
 
@@ -35,21 +43,67 @@ def opened(folder: Path) -> Iterator[Home]:
         home.close()
 
 
-def serve(node: Node) -> None:
+class _InOrder:
+    """A node that is back from a pause replays rounds, and must say so like any other undoing."""
+
+    def __init__(self, report: Callable[[Report], None]) -> None:
+        self._report = report
+        self._round = -1
+
+    def __call__(self, report: Report) -> None:
+        if isinstance(report, RoundDone) and report.round <= self._round:
+            self._report(Reorg(report.round - 1))
+        if isinstance(report, RoundDone | Reorg):
+            self._round = report.round
+        self._report(report)
+
+
+async def _until(shifts: Shifts, *, pausing: bool) -> str | None:
+    while bool(reason := await shifts.reason_to_pause()) != pausing:
+        await asyncio.sleep(SHIFT_CHECK_SECONDS)
+    return reason
+
+
+async def _run_until_paused(node: Node, shifts: Shifts | None) -> bool:
+    running = asyncio.create_task(node.run())
+    pausing = asyncio.ensure_future(_until(shifts, pausing=True) if shifts else asyncio.Future())
+    try:
+        await asyncio.wait([running, pausing], return_when=asyncio.FIRST_COMPLETED)
+        return not running.done()
+    finally:
+        node.stop("paused" if pausing.done() else "left")
+        pausing.cancel()
+        await asyncio.wait([running])  # also when cancelled, so that the momentum is saved
+        running.result()
+
+
+async def _work(build: Builder, report: Callable[[Report], None], shifts: Shifts | None) -> None:
+    """A pause is leaving the swarm, which frees the GPU and the link, and resuming is joining it again."""
+    while True:
+        if shifts and (reason := await shifts.reason_to_pause()):
+            report(Notice("paused", f"Paused: {reason}."))
+            await _until(shifts, pausing=False)
+            report(Notice("resumed", "Resuming."))
+        if not await _run_until_paused(build(report), shifts):
+            return
+
+
+def serve(build: Builder, report: Callable[[Report], None], shifts: Shifts | None = None) -> None:
     """The first signal stops the node cleanly. A second ends the process at once, which is safe too."""
 
     async def main() -> None:
-        loop = asyncio.get_running_loop()
-        stops = (signal.SIGINT, signal.SIGTERM)
+        loop, stops = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+        working = asyncio.create_task(_work(build, _InOrder(report), shifts))
 
         def on_signal() -> None:
             for number in stops:
                 loop.remove_signal_handler(number)
                 signal.signal(number, signal.SIG_DFL)
-            node.stop()
+            working.cancel()
 
         for number in stops:
             loop.add_signal_handler(number, on_signal)
-        await node.run()
+        with suppress(asyncio.CancelledError):
+            await working
 
     uvloop.run(main())

@@ -29,11 +29,17 @@ if "HIVEMIND_LOGLEVEL" not in os.environ:
     logging.getLogger("hivemind").setLevel(logging.CRITICAL)
 
 
+# With relay discovery on, a home peer takes minutes to settle on the relay that it was given.
 class _Daemon(P2P):  # type: ignore[misc]
     @staticmethod
     def _make_process_args(*args: Any, **kwargs: Any) -> Any:
-        # With discovery on, a home peer takes minutes to settle on the relay that it was given.
-        return P2P._make_process_args(*args, relayDiscovery=0, **kwargs)
+        return P2P._make_process_args(*args, relayDiscovery=0, relayService=0, **kwargs)
+
+
+class _Relay(P2P):  # type: ignore[misc]
+    @staticmethod
+    def _make_process_args(*args: Any, **kwargs: Any) -> Any:
+        return P2P._make_process_args(*args, relayDiscovery=0, relayService=1, **kwargs)
 
 
 class _Raw(NamedTuple):
@@ -75,7 +81,7 @@ class HivemindTransport:
         relays = [str(seed) for seed in placement.seeds if not (seed.relay or seed.endpoint.is_loopback)]
         needs_relay = bool(relays) and not placement.is_public
         try:
-            self._p2p = await _Daemon.create(
+            self._p2p = await (_Relay if placement.relays else _Daemon).create(
                 host_maddrs=[endpoint.multiaddr for endpoint in placement.sockets],
                 identity_path=str(self._identity_path),
                 check_if_identity_free=False,  # the check starts a second daemon, with UPnP on
@@ -111,7 +117,9 @@ class HivemindTransport:
 
     async def connect(self, addresses: Sequence[Address]) -> None:
         try:
-            await self._p2p._client.connect(_id(addresses[0].key), [_encode(address) for address in addresses])
+            await self._p2p._client.connect(
+                _id(addresses[0].key), [_encode(address) for address in addresses]
+            )
         except _FAILURES as error:
             where = addresses[0].endpoint
             if "peer id mismatch" in str(error).lower() or "peer ids don't match" in str(error).lower():

@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..protocol.address import Address
 from ..protocol.errors import FormatError, UserError, VersionError
 from ..protocol.manifest import Manifest
-from ..protocol.messages import Data
+from ..protocol.messages import Data, Head, Statuses
 from ..protocol.reports import Notice, Report
+from ..protocol.status import Status
 from .dialling import answering, dial
 from .link import CLOSED, Link
 from .meter import Meter
@@ -19,6 +20,12 @@ MANIFEST_SECONDS = 60.0
 _REMEDY = "Check that the host is running and that its port is open, or ask for a current address."
 
 T = TypeVar("T")
+
+
+class About(NamedTuple):
+    manifest: Manifest
+    head: Head
+    statuses: list[Status]  # the node's own first
 
 
 async def _first(seeds: Sequence[Address], attempt: Callable[[Address], Awaitable[T]]) -> T:
@@ -50,10 +57,10 @@ class Introduction:
     async def wait_for_a_listener(self) -> None:
         await self._persist(lambda seed: answering([seed], lambda *_: True))
 
-    async def manifest(self, transport: Transport, meter: Meter) -> Manifest:
+    async def about(self, transport: Transport, meter: Meter) -> About:
         return await self._persist(lambda seed: _ask(transport, seed, meter))
 
-    async def manifest_if_reachable(self, transport: Transport, meter: Meter) -> Manifest | None:
+    async def about_if_reachable(self, transport: Transport, meter: Meter) -> About | None:
         try:
             return await _first(self._seeds, lambda seed: _ask(transport, seed, meter))
         except Unreachable as problem:
@@ -75,13 +82,15 @@ class Introduction:
             await asyncio.sleep(min(1.0, left))
 
 
-async def _ask(transport: Transport, seed: Address, meter: Meter) -> Manifest:
+async def _ask(transport: Transport, seed: Address, meter: Meter) -> About:
     link = Link(await dial(transport, seed.key, [seed], lambda *_: True), meter)
     try:
         hello = await link.greet(None)
         async with asyncio.timeout(MANIFEST_SECONDS):
-            message = await link.receive()
-        manifest = Manifest.decode(message.body if isinstance(message, Data) else b"")
+            data, head, nearby = [await link.receive() for _ in range(3)]
+        if not (isinstance(data, Data) and isinstance(head, Head) and isinstance(nearby, Statuses)):
+            raise FormatError("it did not introduce its run")
+        manifest = Manifest.decode(data.body)
         if manifest.id != hello.run or not manifest.is_authentic:
             raise FormatError("its manifest is not signed, or not its own")
     except VersionError as error:
@@ -97,4 +106,4 @@ async def _ask(transport: Transport, seed: Address, meter: Meter) -> Manifest:
         raise Unreachable(f"the node at {seed.endpoint} is not ready") from None
     finally:
         link.close()
-    return manifest
+    return About(manifest, head, [status for status in nearby.statuses if status.is_authentic])

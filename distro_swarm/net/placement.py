@@ -18,6 +18,7 @@ class Placement:
     port_map: bool = True
     is_bootstrap: bool = False
     seeds: tuple[Address, ...] = ()
+    relays: bool = True  # for others; the daemon does that alone, so no traffic cap could hold it
 
     @property
     def sockets(self) -> list[Endpoint]:
@@ -62,7 +63,13 @@ class Placement:
     def may_dial(self, endpoint: Endpoint) -> bool:
         """For resolved addresses that strangers name. A node on loopback stays there; others stay off it."""
         ip = endpoint.ip
-        if ip is None or ip.is_multicast or ip.is_link_local or ip.is_unspecified or getattr(ip, "ipv4_mapped", None):
+        if (
+            ip is None
+            or ip.is_multicast
+            or ip.is_link_local
+            or ip.is_unspecified
+            or getattr(ip, "ipv4_mapped", None)
+        ):
             return False
         if ip.is_loopback:
             return self.listen.is_loopback or any(seed.endpoint.is_loopback for seed in self.seeds)
@@ -96,5 +103,7 @@ def claim_port(endpoint: Endpoint, flag: str, preferred: int = 0) -> Endpoint:
             cause, remedy = "ports below 1024 need privileges", f"Pass {flag} with a higher port"
         else:
             cause, remedy = "that is not an address of this machine", f"Pass {flag} 0.0.0.0:{endpoint.port}"
-        raise UserError(f"Cannot listen on {endpoint}: {cause}.", f"{remedy} (port 0 picks a free one).") from None
+        raise UserError(
+            f"Cannot listen on {endpoint}: {cause}.", f"{remedy} (port 0 picks a free one)."
+        ) from None
     raise AssertionError("binding port 0 either works or raises")

@@ -68,6 +68,7 @@ class Core:
             lambda checkpoint, now: self._sync.anchor_at(checkpoint, now),
             now,
         )
+        keeper.max_leases = profile.leases
         blobs.sweep(sparing=(*keeper.blobs_in_use, *manifest.assets, *manifest.shards))
         self._supply = supply = Supply(manifest, profile, blobs, self.downloads, random, now)
         seeds = frozenset(seed.key for seed in profile.seeds)

@@ -17,7 +17,6 @@ from ..store.blobs import BlobStore
 from ..store.log import Kept, Log
 
 NEWEST_KEPT = 2
-MAX_LEASED = 4
 MAX_PARTIAL = 3
 LEASE_SECONDS = 60.0
 
@@ -47,6 +46,7 @@ class Keeper:
         self._log, self._blobs = log, blobs
         self._fetcher, self._downloads, self._on_jump = fetcher, downloads, on_jump
         self._kept = {kept.checkpoint.id: kept for kept in log.checkpoints()}
+        self.max_leases = 0
         self._goal: _Goal | None = None
         self._jumped: bytes | None = None
         self._tried_at: dict[bytes, float] = {}  # goals that stalled; infinity for those that are invalid
@@ -189,7 +189,7 @@ class Keeper:
         return Offer(checkpoint, tuple(witnesses[: self._ledger.rules.faults + 1]))
 
     def lease(self, blob: bytes, now: float) -> None:
-        if blob in self.blobs_in_use and (blob in self._leases or len(self._leases) < MAX_LEASED):
+        if blob in self.blobs_in_use and (blob in self._leases or len(self._leases) < self.max_leases):
             self._leases[blob] = now + LEASE_SECONDS
 
     def collect(self, log_budget: int, now: float) -> None:

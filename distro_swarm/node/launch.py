@@ -40,7 +40,14 @@ def place(home: Home, network: Network, *, is_bootstrap: bool) -> Placement:
         wanted = Endpoint(host, 0)
     listen = claim_port(wanted, "--listen", int(port or 0))
     home.log.set_fact("listen", f"{listen.host} {listen.port}".encode())
-    return Placement(listen, network.announce, network.port_map, is_bootstrap, network.seeds)
+    return Placement(
+        listen,
+        network.announce,
+        network.port_map,
+        is_bootstrap,
+        network.seeds,
+        relays=not (network.max_upload or network.max_download),
+    )
 
 
 def build_node(

@@ -1,5 +1,6 @@
 """Runs the core's jobs on a real model, in a thread of its own."""
 
+import gc
 import queue
 import threading
 import time
@@ -14,11 +15,13 @@ from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobMissing, BlobStore
 from ..store.home import Home
+from ..train.device import release_memory
 from ..train.learner import Learner
 from ..train.needs import check_can_train
 from ..train.replica import Replica
 from ..train.spec import TaskSpec
 from . import jobs
+from .memory_cap import MemoryCap
 from .pacing import paced
 from .worker import Deliver, SwarmBlobs
 
@@ -70,8 +73,14 @@ class WeightJobs:
 
 class ModelWorker:
     def __init__(
-        self, device: torch.device, home: Home, threads: int | None, private_data: Path | None
+        self,
+        device: torch.device,
+        home: Home,
+        threads: int | None,
+        private_data: Path | None,
+        max_memory: int | None = None,
     ) -> None:
+        self._memory_cap = MemoryCap(device, max_memory)
         self._device, self._momentum_path, self._private_cache = device, home.momentum_path, home.private_path
         self._threads, self._private_data = threads, private_data
         self._jobs: queue.SimpleQueue[jobs.Job | None] = queue.SimpleQueue()
@@ -100,6 +109,9 @@ class ModelWorker:
         self._jobs.put(None)
         if self._thread:
             self._thread.join()
+        self._model = None
+        gc.collect()
+        release_memory(self._device)
 
     def _work(self, deliver: Deliver) -> None:
         try:
@@ -149,11 +161,12 @@ class ModelWorker:
         except NonFiniteGradient as error:
             return jobs.Skipped(
                 "non_finite",
-                f"Skipped a batch: {error}. If this goes on, the run's lr is too high or this device is faulty.",
+                f"Skipped a batch: {error}. If this goes on, the lr is too high or this device is faulty.",
             )
         except BlobMissing:
             return jobs.Skipped("no_data", "No node within reach has the training data. Waiting for one.")
         self._has_new_momentum = True
+        self._memory_cap.check(learner)
         return jobs.Trained(*update)
 
     def _save_momentum(self) -> None:

@@ -27,6 +27,7 @@ from ..protocol.messages import GetStatuses, Statuses
 from ..protocol.status import Activity
 from ..store.home import Home
 from . import events, jobs
+from .budget import Room, fit
 from .core import Core
 from .profile import Profile
 from .selfreport import Hardware, SelfReport
@@ -71,9 +72,7 @@ class Node:
     ) -> None:
         self.hardware = Hardware()
         self.watchers: list[Watcher] = []
-        self.admit: Callable[[Manifest], Profile] = lambda _: (
-            profile
-        )  # may refuse the run, with a `UserError`
+        self.find_room: Callable[[], Room] | None = None  # without it, the profile is taken as it is
         self.home, self._profile, self._placement = home, profile, placement
         self._transport, self._worker, self._report = transport, worker, report
         self._introduction = Introduction(profile.seeds, wait_seconds, report)
@@ -154,22 +153,25 @@ class Node:
             await introduction.wait_for_a_listener()
         await self._transport.start(self._accept)
         if home.manifest is None:
-            home.adopt(await introduction.manifest(self._transport, self.meter))
+            home.adopt((await introduction.about(self._transport, self.meter)).manifest)
         elif self._profile.seeds and (
-            found := await introduction.manifest_if_reachable(self._transport, self.meter)
+            found := await introduction.about_if_reachable(self._transport, self.meter)
         ):
-            home.adopt(found)  # refuses another run
+            home.adopt(found.manifest)  # refuses another run
         assert home.manifest is not None
         return home.manifest
 
     async def _start(self) -> None:
         manifest, home = await self._find_run(), self.home
+        needs, profile = None, self._profile
+        if self.find_room:
+            needs, profile = fit(manifest, profile, self.find_room())
         self.core = core = Core(
             manifest,
             self._identity,
             home.log,
             home.blobs,
-            self.admit(manifest),
+            profile,
             random.Random(),
             time.monotonic(),
         )
@@ -203,6 +205,8 @@ class Node:
                 manifest.id.hex(), manifest.name, rounds, manifest.parameters, manifest.payload_bytes
             )
         )
+        if needs:
+            self._report(needs)
         self.dispatch(events.Reachable(tuple(self.addresses)))
         for duty in (self._follow_addresses, self._discover, self._share_status, self._revive_transport):
             self._spawn(duty())

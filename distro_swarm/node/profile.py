@@ -14,6 +14,7 @@ class Profile:
     log_bytes: int | None = None  # the log is cut back to a checkpoint beyond this
     shard_bytes: int = 2 * GIB  # a trainer's cache
     mirror_bytes: int = 256 * MIB  # how much of it to fill unasked, so that data outlives the bootstrap
+    leases: int = 4  # old checkpoints kept for neighbours that are still downloading them
     undo_bytes: int = 512 * MIB
 
     @property

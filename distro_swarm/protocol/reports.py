@@ -25,6 +25,16 @@ class Joined(Report, frozen=True, tag="joined"):
     payload_bytes: int
 
 
+class Needs(Report, frozen=True, tag="needs"):
+    """The least that the run takes of this machine, in bytes."""
+
+    memory: int  # on the training device
+    disk: int
+    download: int  # before the first round
+    round_bytes_per_peer: int  # down, and about as much up
+    round_seconds: float  # at most
+
+
 class RoundDone(Report, frozen=True, tag="round"):
     round: int
     seal: str

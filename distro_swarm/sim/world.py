@@ -60,7 +60,7 @@ class World:
         kind: type[Machine] = Machine,
         profile: Profile | None = None,
     ) -> Machine:
-        """Starts a machine. The first one hosts the run, and the rest join through it unless told otherwise."""
+        """Starts a machine. The first hosts the run; the rest join through it unless told otherwise."""
         seeds = tuple(machine.address for machine in via or list(self.machines.values())[:1])
         name = f"{'peer' if trains else 'bootstrap'}-{len(self.machines)}"
         profile = replace(profile or Profile(trains), trains=trains, seeds=seeds)

@@ -30,7 +30,8 @@ CREATE TABLE pieces (
     owner BLOB NOT NULL REFERENCES updates ON DELETE CASCADE, position INTEGER NOT NULL,
     hash BLOB NOT NULL, body BLOB NOT NULL, PRIMARY KEY (owner, position));
 CREATE INDEX pieces_by_hash ON pieces (hash);
-CREATE TABLE checkpoints (id BLOB PRIMARY KEY, round INTEGER NOT NULL, body BLOB NOT NULL, whole INTEGER NOT NULL);
+CREATE TABLE checkpoints (
+    id BLOB PRIMARY KEY, round INTEGER NOT NULL, body BLOB NOT NULL, whole INTEGER NOT NULL);
 PRAGMA user_version = {HOME_VERSION};
 COMMIT;
 """

@@ -1,0 +1,51 @@
+"""How long people wait: the demo, its round rate and its exit; and a first round from behind a router."""
+
+import sys
+import tempfile
+import time
+
+from tests import netns
+from tests.harness import PEER, Swarm, small_run
+
+
+def demo(swarm):
+    started = time.monotonic()
+    process = swarm.start(PEER, "demo", "--json", env={})
+    rounds = process.wait_for("joined")["rounds"]
+    process.wait_for_round(1)
+    first, peers = time.monotonic(), [child for child in process.family() if "join" in child.cmdline()]
+    process.wait_for("round", round=rounds, timeout=1800)
+    last = time.monotonic()
+    while any(peer.is_running() and peer.status() != "zombie" for peer in peers):
+        time.sleep(0.05)
+    exited = time.monotonic()
+    assert process.wait() == 0
+    print(
+        f"three peers: {(rounds - 1) / (last - first):.1f} rounds/s; all exit {exited - last:.1f} s after the last"
+    )
+    print(f"the whole demo: {time.monotonic() - started:.0f} s; {process.wait_for('demo')}")
+
+
+def routers(swarm):
+    with netns.Internet() as internet:
+        address = swarm.host(small_run(10**6), namespace=internet.public_host()).address
+        homes = {kind: internet.home_host(symmetric=kind == "symmetric") for kind in ("cone", "symmetric")}
+        started = time.monotonic()
+        peers = [swarm.peer(kind, address, namespace=home, env={}) for kind, home in homes.items()]
+        for peer in peers:
+            peer.wait_for("landed")
+        print(
+            f"two peers behind routers: both have an update in the log {time.monotonic() - started:.1f} s after join"
+        )
+
+
+def main():
+    for part in (demo, routers):
+        if part is routers and (reason := netns.why_unavailable()):
+            sys.exit(reason)
+        with tempfile.TemporaryDirectory() as folder, Swarm(folder) as swarm:
+            part(swarm)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""The doctor's checks. Each gives a finding, or raises the `UserError` that a join would."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from ..net.hivemind_transport import HivemindTransport
+from ..net.placement import Placement, claim_port
+from ..node.budget import Room, disk_room, fit
+from ..node.enquiry import enquire, ignore_stream
+from ..node.hardware import device_name, memory_room
+from ..node.profile import Profile
+from ..protocol.address import Address, Endpoint
+from ..protocol.errors import FormatError, UserError
+from ..protocol.limits import GIB
+from ..protocol.manifest import Manifest
+from ..store.home import Home, explaining_disk_errors
+from ..train.device import pick_device
+from ..train.needs import check_can_train
+from ..train.spec import TaskSpec
+from .output import describe_needs
+from .text import size
+
+_TORCH_HELP = "Install a CUDA build of PyTorch for your card: https://pytorch.org/get-started/locally/"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Literal["ok", "warning", "failed"]
+    message: str
+    remedy: str = ""
+
+
+def _nvidia_cards() -> str:
+    """As the driver sees them, whatever torch does."""
+    try:
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        return ", ".join(
+            subprocess.check_output(command, text=True, timeout=20, stderr=subprocess.DEVNULL).splitlines()
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+class _Checkup:
+    def __init__(self, seeds: Sequence[Address], device: str, home: Path) -> None:
+        self._seeds, self._device_name = seeds, device
+        self._home = home.expanduser().absolute()
+        self._device = torch.device("cpu")
+        self.manifest: Manifest | None = None
+
+    def device(self) -> tuple[str, str]:
+        self._device = device = pick_device(self._device_name)
+        build = f"PyTorch {torch.__version__}"
+        if device.type == "cpu" and self._device_name == "auto":
+            if cards := _nvidia_cards():
+                remedy = "Update the NVIDIA driver." if torch.version.cuda else _TORCH_HELP
+                raise UserError(f"The driver shows {cards}, but {build} cannot use it.", remedy)
+            return f"{build} finds no GPU, so training will use the CPU.", "That suits small models only."
+        try:
+            (torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)).sum().item()
+        except RuntimeError as error:
+            raise UserError(f"{build} cannot compute on {device}: {error!s:.120}", _TORCH_HELP) from None
+        return f"{device_name(device)} with {build}", ""
+
+    def memory(self) -> tuple[str, str]:
+        amount, source = memory_room(self._device, None)
+        return f"{source} {size(amount)}", "Only small runs will fit." if amount < 2 * GIB else ""
+
+    def _disk_room(self) -> tuple[int, str]:
+        if self._home.is_dir():
+            return disk_room(self._home, None)
+        return shutil.disk_usage(self._nearest_folder()).free, f"{self._home} has"
+
+    def _nearest_folder(self) -> Path:
+        return next(folder for folder in (self._home, *self._home.parents) if os.access(folder, os.F_OK))
+
+    def disk(self) -> tuple[str, str]:
+        with explaining_disk_errors(self._home), tempfile.TemporaryFile(dir=self._nearest_folder()):
+            amount, source = self._disk_room()
+        return (
+            f"{source} {size(amount)} free",
+            "Free some, or pass --home elsewhere." if amount < 2 * GIB else "",
+        )
+
+    def network(self) -> tuple[str, str]:
+        async def start_a_daemon(home: Home) -> None:
+            placement = Placement(claim_port(Endpoint("127.0.0.1", 0), "--listen"))
+            transport = HivemindTransport(home.identity(), home.identity_path, placement)
+            await transport.start(ignore_stream)
+            await transport.close()
+
+        if self._seeds:
+            self.manifest, head, _ = asyncio.run(enquire(self._seeds))
+            return (
+                f"reached the run {self.manifest.name!r} at round {head.round:,}; no open port is needed",
+                "",
+            )
+        with tempfile.TemporaryDirectory() as folder, closing(Home(Path(folder))) as home:
+            asyncio.run(start_a_daemon(home))
+        return "the network daemon starts; give an address to check that a run is in reach", ""
+
+    def run(self) -> tuple[str, str]:
+        assert self.manifest is not None
+        room = Room(*memory_room(self._device, None), *self._disk_room(), is_gpu=self._device.type == "cuda")
+        needs, _ = fit(self.manifest, Profile(trains=True), room)
+        try:
+            if TaskSpec.of(self.manifest).private:
+                return describe_needs(needs), "The run's data is private: join with --data and your own."
+            check_can_train(self.manifest, None)
+        except FormatError as error:
+            raise UserError(
+                f"This release cannot read the run: {error}.", "Install the host's release."
+            ) from None
+        return describe_needs(needs), ""
+
+
+def _finding(check: Callable[[], tuple[str, str]]) -> Finding:
+    try:
+        message, remedy = check()
+    except UserError as error:
+        return Finding(check.__name__, "failed", error.cause, error.remedy)
+    return Finding(check.__name__, "warning" if remedy else "ok", message, remedy)
+
+
+def examine(seeds: Sequence[Address], device: str, home: Path) -> Iterator[Finding]:
+    checkup = _Checkup(seeds, device, home)
+    yield from map(_finding, (checkup.device, checkup.memory, checkup.disk, checkup.network))
+    if checkup.manifest:
+        yield _finding(checkup.run)

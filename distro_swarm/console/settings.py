@@ -1,0 +1,125 @@
+"""Fills in the flags that were not typed: from the environment, and else from the config file."""
+
+import argparse
+import codecs
+import difflib
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..protocol.errors import UserError
+from ..protocol.limits import KIB
+
+CONFIG_VERSION = 1
+MAX_CONFIG_BYTES = 64 * KIB
+SECTIONS = ("peer", "bootstrap")
+_TRUTH = {
+    "1": True,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "0": False,
+    "false": False,
+    "no": False,
+    "off": False,
+}
+
+
+def default_config() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "distro-swarm" / "config.toml"
+
+
+def _plain(table: dict[str, object], path: Path) -> dict[str, object]:
+    plain = {key.strip().lower().lstrip("-").replace("-", "_"): value for key, value in table.items()}
+    if len(plain) != len(table):
+        raise UserError(f"{path} has a setting twice, in different spellings.", "Remove one.")
+    return plain
+
+
+def _read(path: Path, section: str) -> dict[str, object]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
+        if len(raw) > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is over {MAX_CONFIG_BYTES // KIB} KiB")
+        is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if is_wide else "utf-8-sig")
+        document = _plain(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")), path)
+    except OSError as error:
+        raise UserError(f"Cannot read the config file {path}: {error.strerror}.", "Check --config.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{path} is not a valid config file: {error}.", 'Write UTF-8 lines like max_upload = "5Mbit".'
+        ) from None
+    if document.pop("version", CONFIG_VERSION) != CONFIG_VERSION:
+        raise UserError(f"{path} is not of version {CONFIG_VERSION}.", "Upgrade distro-swarm.")
+    for name, table in document.items():
+        if name not in SECTIONS or not isinstance(table, dict):
+            raise UserError(
+                f"{path}: {name!r} is not a section.", "Put settings under [peer] or [bootstrap]."
+            )
+    table = document.get(section, {})
+    assert isinstance(table, dict)
+    return _plain(table, path)
+
+
+def _converted(action: argparse.Action, value: object) -> object:
+    if action.nargs == 0:
+        if (truth := _TRUTH.get(str(value).strip().lower())) is None:
+            raise argparse.ArgumentTypeError("write true or false")
+        return truth
+    takes_list = isinstance(action.default, list)
+    values = value if isinstance(value, list) and takes_list else [value]
+    if not all(type(one) in (str, int, float) for one in values):
+        raise argparse.ArgumentTypeError("write one value, in quotes")
+    converted = [action.type(str(one)) if callable(action.type) else str(one) for one in values]
+    return converted if takes_list else converted[0]
+
+
+def settable(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    """By the name that the config file uses."""
+    return {
+        "address" if action.dest == "addresses" else action.dest: action
+        for action in parser._actions
+        if action.dest not in ("help", "config")
+    }
+
+
+def fill_in(
+    args: argparse.Namespace,
+    typed: Sequence[str],
+    wanted: dict[str, argparse.Action],
+    section: str,
+    known: Sequence[str],
+) -> None:
+    chosen = getattr(args, "config", None) or os.environ.get("DISTRO_CONFIG")
+    path = Path(os.path.expanduser(chosen or default_config()))  # noqa: PTH111 (Path's raises without a home)
+    table = _read(path, section) if chosen or os.access(path, os.F_OK) else {}
+    for name in sorted(table.keys() - known):
+        close = difflib.get_close_matches(name, known, n=1)
+        raise UserError(
+            f"{path}: [{section}] has no setting {name!r}.",
+            f"Did you mean {close[0]}?" if close else "Settings are named like the flags in --help.",
+        )
+    flags = {word.partition("=")[0] for word in typed}
+    for name, action in wanted.items():
+        if flags.intersection(action.option_strings) or (
+            not action.option_strings and getattr(args, action.dest)
+        ):
+            continue
+        variable = f"DISTRO_{name.upper()}"
+        source, value = (
+            (variable, os.environ[variable]) if os.environ.get(variable) else (path, table.get(name))
+        )
+        if value is None:
+            continue
+        try:
+            value = _converted(action, value)
+        except (argparse.ArgumentTypeError, ValueError) as error:
+            raise UserError(
+                f"{source}: {name} is not valid: {error}.", "Correct it, or leave it out."
+            ) from None
+        if isinstance(value, Path):
+            value = (path.parent if source is path else Path()) / os.path.expanduser(value)  # noqa: PTH111
+        setattr(args, action.dest, value)

@@ -1,0 +1,83 @@
+"""What a run needs of a machine, whether this one has it, and how to share out what is left."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..protocol.errors import UserError
+from ..protocol.limits import MIB
+from ..protocol.manifest import Manifest
+from ..protocol.reports import Needs
+from .keeper import NEWEST_KEPT
+from .profile import Profile
+
+PROCESS_BYTES = 500 * MIB  # Python, torch and the network daemon
+MIN_SHARD_BYTES = 128 * MIB
+MIN_LOG_PEERS = 8
+RECORD_BYTES = 500
+JOURNAL_BYTES = 5 * MIB  # SQLite's write-ahead file
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a node may use, and the words for where each limit comes from."""
+
+    memory: int
+    memory_source: str
+    disk: int
+    disk_source: str
+    is_gpu: bool = False
+
+
+def disk_room(home: Path, max_disk: int | None) -> tuple[int, str]:
+    used = sum(path.stat().st_size for path in home.rglob("*") if path.is_file())
+    free = shutil.disk_usage(home).free + used
+    return (max_disk, "--max-disk allows") if max_disk and max_disk < free else (free, f"{home} has")
+
+
+def _least_log(manifest: Manifest) -> int:
+    rules = manifest.rules
+    rounds = min(rules.rounds, NEWEST_KEPT * rules.checkpoint_every + rules.staleness)
+    return rounds * MIN_LOG_PEERS * (manifest.payload_bytes + RECORD_BYTES)
+
+
+def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs:
+    """Lower bounds. Activations come on top, but the micro-batch shrinks to fit what is left."""
+    weights = 4 * manifest.parameters
+    data = min(manifest.shard_bytes, MIN_SHARD_BYTES) if trains else manifest.shard_bytes
+    in_memory = 3 + manifest.rules.overlap + (not is_gpu)  # weights, gradient, momentum; look-ahead; undo
+    on_disk = NEWEST_KEPT + 2 + 2 * trains  # the oldest, and one being written; momentum and its replacement
+    return Needs(
+        memory=trains * (in_memory * weights + manifest.asset_bytes) + (0 if is_gpu else PROCESS_BYTES),
+        disk=on_disk * weights + manifest.asset_bytes + data + 2 * _least_log(manifest) + JOURNAL_BYTES,
+        download=weights + manifest.asset_bytes + data,
+        round_bytes_per_peer=manifest.payload_bytes + RECORD_BYTES,
+        round_seconds=manifest.rules.round_seconds,
+    )
+
+
+def fit(manifest: Manifest, profile: Profile, room: Room) -> tuple[Needs, Profile]:
+    """Raises `UserError` if the run cannot fit."""
+    needs, weights = needs_of(manifest, trains=profile.trains, is_gpu=room.is_gpu), 4 * manifest.parameters
+    if needs.memory > room.memory:
+        raise UserError(
+            f"This run needs {needs.memory / 1e9:.2f} GB of memory, "
+            f"and {room.memory_source} {room.memory / 1e9:.2f} GB.",
+            "Use a larger --device or --max-memory, or help as a bootstrap: distro-bootstrap host --join.",
+        )
+    if needs.disk > room.disk:
+        raise UserError(
+            f"This run needs {needs.disk / 1e9:.3f} GB of disk, "
+            f"and {room.disk_source} {room.disk / 1e9:.3f} GB.",
+            "Free some space, raise --max-disk, or pass --home on a larger disk.",
+        )
+    quarter = (room.disk - needs.disk) // 4  # the log may reach twice its budget, so it gets two
+    return needs, replace(
+        profile,
+        log_bytes=min(profile.log_budget, quarter) + _least_log(manifest),
+        shard_bytes=min(profile.shard_bytes, MIN_SHARD_BYTES + quarter),
+        leases=min(profile.leases, quarter // weights),
+        undo_bytes=profile.undo_bytes
+        if room.is_gpu
+        else min(profile.undo_bytes, (room.memory - needs.memory) // 4),
+    )

@@ -1,0 +1,33 @@
+"""Asks a node how its run is going, under a throwaway identity and without joining."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..net.introduction import About, Introduction
+from ..net.meter import Meter
+from ..net.placement import Placement, claim_port
+from ..net.transport import Stream
+from ..protocol.address import Address, Endpoint
+from ..protocol.identity import Identity
+from ..store.files import write_atomically
+
+
+async def ignore_stream(_: Stream) -> None:
+    pass
+
+
+async def enquire(seeds: Sequence[Address]) -> About:
+    introduction = Introduction(seeds, 0, lambda _: None)
+    await introduction.wait_for_a_listener()
+    from ..net.hivemind_transport import HivemindTransport
+
+    identity, placement = Identity(), Placement(claim_port(Endpoint("127.0.0.1", 0), "--listen"))
+    with tempfile.TemporaryDirectory() as folder:
+        write_atomically(path := Path(folder) / "identity.key", identity.encode(), mode=0o600)
+        transport = HivemindTransport(identity, path, placement)
+        try:
+            await transport.start(ignore_stream)
+            return await introduction.about(transport, Meter())
+        finally:
+            await transport.close()

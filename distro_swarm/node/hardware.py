@@ -1,0 +1,54 @@
+"""What a training device is called, how much memory it has, and what energy it uses."""
+
+import platform
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pynvml
+import torch
+
+from .selfreport import Hardware
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return "Apple GPU" if device.type == "mps" else f"CPU ({platform.machine()})"
+
+
+def memory_room(device: torch.device, max_memory: int | None) -> tuple[int, str]:
+    if device.type == "cuda":
+        total, source = torch.cuda.get_device_properties(device).total_memory, f"{device_name(device)} has"
+    else:
+        total, source = psutil.virtual_memory().total, "this machine has"
+        for path in _CONTAINER_LIMITS:
+            with suppress(OSError, ValueError):
+                total = min(total, int(Path(path).read_text()))
+    return (max_memory, "--max-memory allows") if max_memory and max_memory < total else (total, source)
+
+
+def energy_meter(gpu_uuid: str) -> Callable[[], float | None]:
+    """Joules since this call. NVML counts the whole card, and only from Volta on."""
+    try:
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu_uuid}")  # its order differs from CUDA's
+        start = pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
+    except pynvml.NVMLError:
+        return lambda: None
+
+    def joules() -> float | None:
+        try:
+            return max(0.0, float(pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) - start) / 1000)
+        except pynvml.NVMLError:
+            return None
+
+    return joules
+
+
+def describe_hardware(device: torch.device) -> Hardware:
+    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None) if device.type == "cuda" else None
+    return Hardware(device_name(device), energy_meter(str(uuid))) if uuid else Hardware(device_name(device))

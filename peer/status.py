@@ -1,0 +1,59 @@
+"""`distro-peer status`: how a run is going, as one of its nodes sees it."""
+
+import argparse
+import json
+from typing import Any
+
+from distro_swarm.console.flags import add_json
+from distro_swarm.console.text import printable, size
+
+LISTED = 20
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "status", help="show how a run is going", description="Asks a node about its run, without joining."
+    )
+    parser.add_argument("addresses", nargs="+", metavar="ADDR")
+    add_json(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    import asyncio
+
+    from distro_swarm.console.output import describe_needs
+    from distro_swarm.node.budget import needs_of
+    from distro_swarm.node.enquiry import enquire
+    from distro_swarm.protocol.address import parse_addresses
+    from distro_swarm.protocol.identity import peer_id
+
+    manifest, head, statuses = asyncio.run(enquire(parse_addresses(args.addresses)))
+    measured = max((status.held_out for status in statuses if status.held_out), default=None)
+    nodes: list[dict[str, Any]] = [
+        {"peer_id": peer_id(status.author)}
+        | {
+            name: getattr(status, name)
+            for name in ("name", "role", "device", "activity", "tokens_per_second")
+        }
+        for status in statuses
+    ]
+    if args.json:
+        run_ = {"run": manifest.id.hex(), "name": manifest.name, "parameters": manifest.parameters}
+        progress = {"round": head.round, "rounds": manifest.rules.rounds, "updates": head.updates}
+        held_out = measured and {"round": measured[0], "loss": measured[1]}
+        print(json.dumps({"event": "status", **run_, **progress, "held_out": held_out, "nodes": nodes}))
+        return
+    print(f"Run {printable(manifest.name)} ({manifest.id.hex()[:8]}): {manifest.parameters:,} parameters")
+    print(f"Round {head.round:,} of {manifest.rules.rounds:,}")
+    print(f"{head.updates:,} updates so far, of {size(manifest.payload_bytes)} each")
+    print(describe_needs(needs_of(manifest, trains=True)))
+    print("\nThis node and its neighbours, by their own account:")
+    if measured:
+        print(f"  Held-out loss {measured[1]:.4f} at round {measured[0]:,}")
+    for node in nodes[:LISTED]:
+        speed = f"{node['tokens_per_second']:,.0f} tokens/s" if node["tokens_per_second"] else ""
+        name = printable(node["name"]) or node["peer_id"][-8:]
+        print(f"  {name:20} {node['activity']:12} {printable(node['device']):24} {speed}".rstrip())
+    if len(nodes) > LISTED:
+        print(f"  and {len(nodes) - LISTED} more")

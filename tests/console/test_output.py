@@ -1,0 +1,107 @@
+import io
+import json
+
+import pynvml
+import pytest
+from msgspec.structs import replace
+from rich.console import Console
+
+from distro_swarm.console import checkup
+from distro_swarm.console.live import LiveView
+from distro_swarm.console.output import JsonLines, PlainLines
+from distro_swarm.node.budget import Room, fit
+from distro_swarm.node.hardware import energy_meter
+from distro_swarm.node.profile import Profile
+from distro_swarm.protocol import reports
+from distro_swarm.protocol.errors import UserError
+from tests.ledger.builders import Run
+
+NASTY = "[bold]\x1b]0;title\x07\u202e<b>"
+STORY = [
+    reports.Joined("ab" * 32, NASTY, 9, 1000, 100),
+    reports.Progress(NASTY, 1, 2),
+    reports.Notice("test", NASTY),
+    reports.Landed("cd", 8),
+    reports.Energy(7.2e6),
+    reports.RoundDone(9, "ef", "01", 2.5, ["someone"], 10, 1, 1500, 0),
+]
+
+
+def check_story(text):
+    assert "\x1b]" not in text and "\x07" not in text and "\u202e" not in text
+    for phrase in (
+        "[bold]\\x1b]0;title",
+        "ast update was included in round 8",
+        "2.5000",
+        "1.5 kB",
+        "2.000 kWh",
+    ):
+        assert phrase in text
+
+
+def test_plain_lines_tell_the_story_and_keep_text_as_text(capsys):
+    output = PlainLines(trains=True)
+    for report in STORY:
+        output.report(report)
+    check_story(capsys.readouterr().out)
+
+
+def test_the_live_view_does_too():
+    screen = io.StringIO()
+    output = LiveView(True, Console(file=screen, force_terminal=True, width=200))
+    for report in STORY:
+        output.report(report)
+    output.close()
+    check_story(screen.getvalue())
+
+
+def test_json_lines_read_back(capsys):
+    for report in STORY:
+        JsonLines().report(report)
+    lines = capsys.readouterr().out.splitlines()
+
+    assert [reports.decode_report(line.encode()) for line in lines] == STORY
+    assert json.loads(lines[-1]).keys() >= {
+        "event",
+        "round",
+        "seal",
+        "state",
+        "loss",
+        "contributors",
+        "sent",
+        "received",
+    }
+
+
+def test_budgets_fit_the_room_or_say_why_not():
+    manifest = replace(Run().manifest, parameters=10**8, shard_bytes=10**11)
+    room = Room(8 * 10**9, "this machine has", 4 * 10**9, "--max-disk allows")
+
+    needs, profile = fit(manifest, Profile(trains=True), room)
+
+    assert 6 * 4e8 + 2 * profile.log_bytes + profile.shard_bytes + profile.leases * 4e8 < room.disk
+    assert needs.download < 10**9, "a trainer does not fetch the corpus first"
+    with pytest.raises(UserError, match="of memory, and this machine has 1.00"):
+        fit(manifest, Profile(trains=True), Room(10**9, "this machine has", 10**12, ""))
+    with pytest.raises(UserError, match="of disk, and --max-disk allows 4.000"):
+        fit(manifest, Profile(trains=False), room)
+
+
+def test_energy_counts_from_the_start_where_nvml_reports_it(monkeypatch):
+    readings = iter([5_000, 12_000])
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-1234": "card"}.__getitem__)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", lambda _: next(readings))
+    assert energy_meter("1234")() == 7.0
+
+    monkeypatch.undo()
+    assert energy_meter("no such card")() is None
+
+
+def test_the_doctor_spots_a_card_that_torch_cannot_use(monkeypatch, tmp_path):
+    monkeypatch.setattr(checkup, "_nvidia_cards", lambda: "NVIDIA GeForce RTX 3060")
+    monkeypatch.setattr(checkup, "pick_device", lambda _: checkup.torch.device("cpu"))
+
+    finding = next(checkup.examine([], "auto", tmp_path))
+
+    assert finding.verdict == "failed" and "RTX 3060" in finding.message and finding.remedy

@@ -1,0 +1,118 @@
+import subprocess
+import sys
+from argparse import ArgumentTypeError
+from datetime import time
+from pathlib import Path
+
+import pytest
+
+from distro_peer import export, join
+from distro_peer.main import main
+from distro_swarm.console.units import parse_hours, parse_rate, parse_size
+
+SAMPLE = Path(__file__).parents[1] / "formats" / "v1" / "config.toml"
+
+
+@pytest.mark.parametrize(
+    ("parse", "text", "value"),
+    [
+        (parse_rate, "8Mbit", 1e6),
+        (parse_rate, " 8 mbps ", 1e6),
+        (parse_rate, "1.5MB/s", 1.5e6),
+        (parse_rate, "100KiB", 102_400),
+        (parse_size, "2G", 2e9),
+        (parse_size, "2 gb", 2e9),
+        (parse_size, "1GiB", 2**30),
+    ],
+)
+def test_units(parse, text, value):
+    assert parse(text) == value
+
+
+@pytest.mark.parametrize(
+    ("parse", "text", "cause"),
+    [
+        (parse_rate, "10", "needs a unit"),
+        (parse_rate, "10M", "bits or bytes"),
+        (parse_rate, "10Mb/s", "bits or bytes"),
+        (parse_rate, "1kbit", "too slow"),
+        (parse_size, "1,5GB", "not a number"),
+        (parse_size, "5Gbit", "not a size"),
+        (parse_hours, "25:00-07:00", "22:00-07:00"),
+        (parse_hours, "10-7am", "22:00-07:00"),
+    ],
+)
+def test_unclear_values_are_refused(parse, text, cause):
+    with pytest.raises(ArgumentTypeError, match=cause):
+        parse(text)
+
+
+@pytest.mark.parametrize("text", ["22:00-07:00", "22 – 7", "10pm-7AM", "22:00-24:00, 0:00-7:00"])
+def test_hours_run_past_midnight(text):
+    moments = [time(21, 59), time(22), time(3), time(6, 59), time(7)]
+    assert list(map(parse_hours(text).include, moments)) == [False, True, True, True, False]
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    def parse(*arguments):
+        seen = []
+        for command in (join, export):
+            monkeypatch.setattr(command, "run", seen.append)
+        return seen[0] if main(list(map(str, arguments))) == 0 else None
+
+    return parse
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(parsed, monkeypatch):
+    monkeypatch.setenv("DISTRO_CONFIG", str(SAMPLE))
+    monkeypatch.setenv("DISTRO_MAX_UPLOAD", "16Mbit")
+    monkeypatch.setenv("DISTRO_NAME", "from the environment")
+
+    args = parsed("join", "--name=typed")
+
+    assert (args.name, args.max_upload, args.max_disk, args.threads) == ("typed", 2e6, 20e9, 2)
+    assert (str(args.hours), args.no_port_map, args.announce) == ("22:00-07:00", True, ["example.org:31337"])
+    assert args.addresses[0].startswith("/dns/example.org/") and parsed("join", "typed").addresses == [
+        "typed"
+    ]
+    assert parsed("export", "out").home == args.home == SAMPLE.parent / "state"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_file_from_windows(parsed, tmp_path, encoding):
+    (path := tmp_path / "config.toml").write_bytes('\r\n[Peer]\r\nMax-Disk = "1 GB"\r\n'.encode(encoding))
+    assert parsed("join", "--config", path).max_disk == 1e9
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('[peer]\nmax_uplaod = "1Mbit"', "Did you mean max_upload?"),
+        ('max_upload = "1Mbit"', "under [peer]"),
+        ("[peer]\nmax_upload = 10", "needs a unit"),
+        ("[peer]\njson = 'perhaps'", "true or false"),
+        ("[peer]\nname = ['a']", "one value"),
+        ("[peer", "not a valid config file"),
+        ("#" * 100_000, "over 64 KiB"),
+        ("version = 2", "Upgrade"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_config_file_is_explained(parsed, tmp_path, capsys, text, expected):
+    (path := tmp_path / "config.toml").write_text(text)
+    assert parsed("join", "--config", path) is None
+    assert expected in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("program", ["distro_peer", "distro_bootstrap"])
+def test_help_has_examples_and_loads_nothing_heavy(program):
+    ran = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", f"{program}.main", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    imported = {line.split("|")[-1].strip() for line in ran.stderr.splitlines()}
+
+    assert ran.returncode == 0 and "examples:" in ran.stdout
+    assert "argparse" in imported and not imported & {"torch", "numpy", "hivemind", "aiohttp", "rich"}

@@ -1,0 +1,111 @@
+"""A peer that fits its owner's machine, and the commands that look before joining."""
+
+import asyncio
+from datetime import datetime
+from types import SimpleNamespace
+
+import pytest
+
+from distro_swarm.net import meter
+from tests import faults
+from tests.harness import PEER, Swarm, agreed_round, small_run, until
+
+NASTY = "<b>\"'\x1b[31m"
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with Swarm(tmp_path_factory.mktemp("running")) as swarm:
+        host = swarm.host(small_run(10**6))
+        yield host, swarm.peer("steady", host.address, "--name", NASTY, prepare=faults.paced)
+
+
+def test_the_pause_file_frees_the_machine_and_resuming_catches_up(swarm, running):
+    host, steady = running
+    peer = swarm.peer("peer", host.address, prepare=faults.paced)
+    agreed_round([steady, peer])
+
+    (peer.home / "pause").touch()
+    assert "pause exists" in peer.wait_for("notice", kind="paused")["message"]
+    published = len(peer.events("published"))
+    steady.wait_for_round(steady.round + 15)
+    assert (len(peer.family()), len(peer.events("published"))) == (1, published)
+    (peer.home / "pause").unlink()
+
+    assert agreed_round([steady, peer], after=steady.round)
+    kinds = [event["event"] for event in peer.events()]
+    assert kinds.index("needs") < kinds.index("round")
+
+
+def test_hours_and_a_command_hold_a_peer_back(swarm, running):
+    later = (datetime.now().hour + 3) % 24
+    for name, flags, reason in [
+        ("night", ["--hours", f"{later}:00-{later}:30"], "works only"),
+        ("solar", ["--train-if", "exit 3"], "exited with 3"),
+    ]:
+        peer = swarm.peer(name, running[0].address, *flags)
+        assert reason in peer.wait_for("notice", kind="paused")["message"]
+        assert not peer.events("listening")
+    assert "cannot run" in swarm.peer("typo", running[0].address, "--train-if", "/no/such/program").refusal()
+
+
+@pytest.mark.parametrize("flag", ["--max-memory", "--max-disk"])
+def test_a_run_that_cannot_fit_is_refused_before_any_download(swarm, running, flag):
+    peer = swarm.peer("peer", running[0].address, flag, "2MB")
+    assert f"{flag} allows" in peer.refusal()
+    assert not (peer.home / "blobs").exists()
+
+
+def test_status_shows_the_run_and_keeps_names_as_text(swarm, running):
+    host, steady = running
+    steady.wait_for_round(2)
+
+    text = until(
+        lambda: "tokens/s" in (out := swarm.command("status", host.address).stdout) and out, "a speed"
+    )
+    status = swarm.command("status", host.address, "--json").wait_for("status")
+
+    assert "<b>\"'\\x1b[31m" in text and "\x1b" not in text and "of 1,000,000" in text
+    assert status["round"] > 0 and {"host", NASTY} <= {node["name"] for node in status["nodes"]}
+
+
+def test_the_doctor_passes_a_sound_machine_and_gives_remedies(swarm, running, tmp_path):
+    sound = swarm.command(
+        "doctor", running[0].address, "--home", tmp_path / "new", "--device", "cpu", "--json"
+    )
+    assert [check["check"] for check in sound.events("check")] == [
+        "device",
+        "memory",
+        "disk",
+        "network",
+        "run",
+    ]
+
+    (tmp_path / "file").touch()
+    elsewhere = running[0].address.replace(running[0].peer_id, running[1].peer_id)
+    ill = swarm.start(PEER, "doctor", elsewhere, "--home", tmp_path / "file", "--device", "cuda:99", "--json")
+
+    assert ill.wait() == 1
+    assert [check["check"] for check in ill.events(verdict="failed") if check["remedy"]] == [
+        "device",
+        "disk",
+        "network",
+    ]
+
+
+def test_a_cap_spreads_bytes_over_time(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+
+    async def sleep(seconds):
+        clock.now += seconds
+
+    async def send():
+        cap = meter.Cap(100_000)
+        for _ in range(100):
+            await cap.spend(10_000)
+
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(meter, "asyncio", SimpleNamespace(sleep=sleep))
+    asyncio.run(send())
+
+    assert 10 < clock.now < 11
