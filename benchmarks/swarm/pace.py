@@ -20,9 +20,8 @@ def demo(swarm):
         time.sleep(0.05)
     exited = time.monotonic()
     assert process.wait() == 0
-    print(
-        f"three peers: {(rounds - 1) / (last - first):.1f} rounds/s; all exit {exited - last:.1f} s after the last"
-    )
+    print(f"three peers: {(rounds - 1) / (last - first):.1f} rounds/s")
+    print(f"they all exit {exited - last:.1f} s after the last round")
     print(f"the whole demo: {time.monotonic() - started:.0f} s; {process.wait_for('demo')}")
 
 
@@ -34,9 +33,7 @@ def routers(swarm):
         peers = [swarm.peer(kind, address, namespace=home, env={}) for kind, home in homes.items()]
         for peer in peers:
             peer.wait_for("landed")
-        print(
-            f"two peers behind routers: both have an update in the log {time.monotonic() - started:.1f} s after join"
-        )
+        print(f"behind routers: both have landed an update {time.monotonic() - started:.1f} s after join")
 
 
 def main():

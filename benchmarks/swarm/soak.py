@@ -54,9 +54,8 @@ def soak(swarm, rounds, dice):
             states[event["seal"]].add(event["state"])
     published = {event["update"] for peer in swarm.processes for event in peer.events("published")}
     print(f"{rounds:,} rounds with {dict(done)}")
-    print(
-        f"final states: {len(finals)}; seals with two states: {sum(len(one) > 1 for one in states.values())}"
-    )
+    print(f"final states: {len(finals)}")
+    print(f"seals with two states: {sum(len(one) > 1 for one in states.values())}")
     print(
         f"landed: {len(published & landed_updates(host.home)) / len(published):.1%} of {len(published):,} updates"
     )

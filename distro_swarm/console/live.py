@@ -5,8 +5,8 @@ from rich.live import Live
 from rich.text import Text
 
 from ..protocol import reports
+from .bars import Bars
 from .output import describe, describe_energy
-from .progress import Bars
 from .text import size
 
 

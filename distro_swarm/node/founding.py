@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from ..protocol.errors import UserError
 from ..protocol.reports import Report
 from ..store.home import Home
@@ -26,14 +24,7 @@ def found_run(home: Home, run_file: RunFile, report: Callable[[Report], None]) -
         return
     from ..train.prepare import build_manifest
 
-    manifest = build_manifest(run_file, home.blobs, paced(report))
-    manifest = home.run_key().sign(
-        replace(
-            manifest,
-            asset_bytes=home.blobs.size(manifest.assets),
-            shard_bytes=home.blobs.size(manifest.shards),
-        )
-    )
+    manifest = home.run_key().sign(build_manifest(run_file, home.blobs, paced(report)))
     home.blobs.sync()  # until a peer joins, this is the only copy
     home.log.set_fact("run_file", run_file.fingerprint)
     home.adopt(manifest)

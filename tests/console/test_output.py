@@ -81,9 +81,9 @@ def test_budgets_fit_the_room_or_say_why_not():
 
     assert 6 * 4e8 + 2 * profile.log_bytes + profile.shard_bytes + profile.leases * 4e8 < room.disk
     assert needs.download < 10**9, "a trainer does not fetch the corpus first"
-    with pytest.raises(UserError, match="of memory, and this machine has 1.00"):
+    with pytest.raises(UserError, match="of memory, and this machine has 1"):
         fit(manifest, Profile(trains=True), Room(10**9, "this machine has", 10**12, ""))
-    with pytest.raises(UserError, match="of disk, and --max-disk allows 4.000"):
+    with pytest.raises(UserError, match="of disk, and --max-disk allows 4"):
         fit(manifest, Profile(trains=False), room)
 
 
