@@ -25,6 +25,8 @@ class Rules(Struct, frozen=True):
     faults: Annotated[int, Meta(ge=0, le=255)] = 0  # f
     min_peers: Annotated[int, Meta(ge=1, le=MAX_UPDATES_PER_SEAL)] = 1  # round 1 waits for this many
     overlap: bool = True  # compute the next update while this one travels
+    invite_only: bool = False
+    audits: bool = False  # peers check each other's updates, and exclude who fails
 
     def __post_init__(self) -> None:
         if self.patience_seconds < self.round_seconds + 2 * self.grace_seconds:
