@@ -27,6 +27,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     data.add_argument("--dataset", metavar="NAME", help="a Hugging Face data set")
     data.add_argument("--private", action="store_true", help="each peer trains on its own --data")
     parser.add_argument("--rounds", type=int, metavar="N", help="how many optimizer steps the run takes")
+    parser.add_argument("--invite-only", action="store_true", help="admit only the peers that you invite")
     parser.set_defaults(run=run)
 
 
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
         private=args.private,
         rounds=args.rounds,
         weights=args.weights,
+        invite_only=args.invite_only,
     )
     path = printable(shlex.quote(str(args.run_file)))
     print(f"Wrote {path}. Start the run with:\n  distro-bootstrap host {path}")

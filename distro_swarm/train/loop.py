@@ -34,6 +34,8 @@ def device_of(model: nn.Module) -> torch.device:
 def loop_settings(
     model: nn.Module, rounds: int, finetuning: bool, optimizer: Mapping[str, Any], swarm: Mapping[str, Any]
 ) -> tuple[Rules, Recipe]:
+    if swarm.get("invite_only") or swarm.get("audits"):
+        raise UserError("A SwarmOptimizer run has no invitations or audits.", "Make the model a task.")
     chosen = {key: value for key, value in optimizer.items() if value is not None}
     recipe = Recipe.finetuning(**chosen) if finetuning else Recipe.pretraining(**chosen)
     size = sum(parameter.numel() for parameter in model.parameters())

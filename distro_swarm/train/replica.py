@@ -33,31 +33,32 @@ class Replica:
         device: torch.device,
     ) -> None:
         self.manifest = manifest
+        self.rounds = manifest.rules.rounds  # which the schedule spans; a host can extend a run
         self.device = device
         self.parameters = parameters
         self.weights: dict[str, Tensor] = {name: parameter.data for name, parameter in parameters.items()}
         self._blobs = blobs
         self._recipe = Recipe.from_wire(manifest.optimizer)
-        self._layout = Layout(
+        self.layout = Layout(
             {name: tuple(weight.shape) for name, weight in self.weights.items()}, self._recipe
         )
-        if (self._layout.parameters, self._layout.payload_bytes) != (
+        if (self.layout.parameters, self.layout.payload_bytes) != (
             manifest.parameters,
             manifest.payload_bytes,
         ):
             raise FormatError(
                 f"the manifest declares {manifest.parameters:,} parameters and updates of "
-                f"{manifest.payload_bytes:,} bytes, but its model has {self._layout.parameters:,} "
-                f"and {self._layout.payload_bytes:,}"
+                f"{manifest.payload_bytes:,} bytes, but its model has {self.layout.parameters:,} "
+                f"and {self.layout.payload_bytes:,}"
             )
         self._made_compressor: Compressor | None = None
         self._ahead: dict[str, Tensor] = {}
 
     @property
-    def _compressor(self) -> Compressor:
+    def compressor(self) -> Compressor:
         """Made on first use: exporting and verifying need no momentum."""
         if self._made_compressor is None:
-            self._made_compressor = Compressor(self._layout, self.device)
+            self._made_compressor = Compressor(self.layout, self.device)
         return self._made_compressor
 
     def load_weights(self, blob: bytes) -> None:
@@ -71,7 +72,7 @@ class Replica:
         return checksum(self.weights)
 
     def apply(self, round: int, contributions: Sequence[Contribution]) -> None:
-        apply_round(self._layout, self.weights, contributions, self._rate(round))
+        apply_round(self.layout, self.weights, contributions, self._rate(round))
 
     def snapshot(self) -> object:
         return {name: weight.to("cpu", copy=True) for name, weight in self.weights.items()}
@@ -81,25 +82,25 @@ class Replica:
             self.weights[name].copy_(saved)
 
     def put_back(self, payload: bytes) -> None:
-        self._compressor.put_back(payload)
+        self.compressor.put_back(payload)
 
     def save_momentum(self, path: Path) -> None:
-        write_momentum(path, self.manifest.id, self._compressor.state_dict())
+        write_momentum(path, self.manifest.id, self.compressor.state_dict())
 
     def load_momentum(self, path: Path) -> None:
         """A file that is missing, damaged or from another run leaves the momentum as it is."""
-        if state := read_momentum(path, self.manifest.id, self._compressor.state_dict()):
-            self._compressor.load_state_dict(state)
+        if state := read_momentum(path, self.manifest.id, self.compressor.state_dict()):
+            self.compressor.load_state_dict(state)
 
     def _rate(self, round: int) -> float:
-        return self._recipe.rate(round, self.manifest.rules.rounds)
+        return self._recipe.rate(round, self.rounds)
 
     @contextmanager
     def looking_ahead(self, slot: int) -> Iterator[None]:
         """Points the model at a guess of the weights after the round that is still travelling."""
         if not self._ahead:
             self._ahead = {name: torch.empty_like(weight) for name, weight in self.weights.items()}
-        self._compressor.look_ahead(self.weights, self._ahead, self._rate(slot - 1))
+        self.compressor.look_ahead(self.weights, self._ahead, self._rate(slot - 1))
         try:
             for name, parameter in self.parameters.items():
                 parameter.data = self._ahead[name]
@@ -114,7 +115,7 @@ class Replica:
             for name, parameter in self.parameters.items()
             if parameter.grad is not None
         }
-        return self._compressor.compress(gradients)
+        return self.compressor.compress(gradients)
 
     def drop_gradients(self) -> None:
         for parameter in self.parameters.values():

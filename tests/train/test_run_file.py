@@ -96,6 +96,12 @@ def test_writing_never_replaces_a_file_or_leaves_a_bad_one(tmp_path):
     assert path.read_text() == "mine"
 
 
+def test_an_invite_only_run_tolerates_a_fault_and_audits(tmp_path):
+    write_run_file(tmp_path / "run.toml", invite_only=True)
+    rules = load_run_file(tmp_path / "run.toml").rules(1, 1)
+    assert (rules.invite_only, rules.faults, rules.audits) == (True, 1, True)
+
+
 def test_the_largest_preset_is_the_reports_model():
     assert PRESETS["llama-1.2b"].parameters == pytest.approx(1.2e9, rel=0.01)
 

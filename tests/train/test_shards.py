@@ -83,14 +83,16 @@ class Swarm:
         self.read.setdefault(blob, self.slot)
         yield encode_shard(np.full(4, int.from_bytes(blob), np.uint32))
 
-    def samples(self, slots, author=b"a"):
+    def samples(self, slots, author=b"a", is_audit=False):
         extent = Extent(len(self.names) << 20, 1 << 20)
         sampler = Sampler(
             self, self.names, extent, lambda items: int(items[0]), sample_items=512, round_seconds=30
         )
         picked = []
         for self.slot in slots:
-            picked += [sampler.sample(Draw(b"run", author, self.slot), number) for number in range(8)]
+            picked += [
+                sampler.sample(Draw(b"run", author, self.slot, is_audit), number) for number in range(8)
+            ]
         return picked
 
 
@@ -105,6 +107,14 @@ def test_a_peer_fetches_few_shards_of_a_large_corpus_and_before_it_needs_them():
 def test_samples_depend_only_on_author_and_slot(shards):
     assert Swarm(shards).samples(range(1, 9))[-8:] == Swarm(shards).samples([8])
     assert Swarm(shards).samples([8]) != Swarm(shards).samples([8], author=b"b")
+
+
+def test_an_audit_gets_the_authors_samples_or_none_and_fetches_nothing_ahead():
+    swarm = Swarm(1_000)
+    assert swarm.samples([8], is_audit=True) == Swarm(1_000).samples([8])
+    assert not swarm.prefetched
+    with pytest.raises(BlobMissing):
+        Swarm(4, lost=[0, 1, 3]).samples([8], is_audit=True)
 
 
 def test_a_small_corpus_is_sampled_evenly():

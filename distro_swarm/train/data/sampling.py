@@ -28,6 +28,7 @@ class Draw:
     run: bytes
     author: bytes
     slot: int
+    is_audit: bool = False  # another peer's draw, made again to check its update
 
     def number(self, purpose: str, *values: int) -> int:
         """63 random bits, the same on every machine."""
@@ -59,20 +60,23 @@ class Sampler(Generic[T]):
 
     def sample(self, draw: Draw, number: int) -> tuple[T, int]:
         """A shard, and random bits that pick the sample within it."""
-        if draw != self._planned:
-            self._plan(draw)
         bits = draw.number("sample", draw.slot, number)
         if len(self._shards) <= SMALL_CORPUS_SHARDS:
-            shard = self._shard_at(draw.number("shard", draw.slot, number))
+            group, shard = 0, self._shard_at(draw.number("shard", draw.slot, number))
         else:
             group = number // self._group_samples % MAX_GROUPS
-            if group >= self._groups:
-                self._groups = group + 1
-                self._plan(draw)
             lane = group * LANES_PER_GROUP + draw.number("lane", draw.slot, number) % LANES_PER_GROUP
             shard = self._in_lane(draw, lane, draw.slot)
+        if draw.is_audit:
+            return self._open[shard] if shard in self._open else self._read(shard), bits
+        if draw != self._planned or group >= self._groups:
+            self._groups = max(self._groups, group + 1)
+            self._plan(draw)
         opened = self._load(shard)
         return self._substitute(shard, bits) if opened is None else opened, bits
+
+    def _read(self, shard: bytes) -> T:
+        return self._open_shard(decode_shard(self._blobs.stream(shard)))
 
     def _shard_at(self, bits: int) -> bytes:
         return self._shards[bits % self._extent.items // self._extent.per_shard]
@@ -105,7 +109,7 @@ class Sampler(Generic[T]):
                 self._unusable[shard] = BlobMissing(shard)
                 return None
             try:
-                self._open[shard] = self._open_shard(decode_shard(self._blobs.stream(shard)))
+                self._open[shard] = self._read(shard)
                 self._unusable.pop(shard, None)
             except (BlobMissing, FormatError) as error:
                 self._unusable[shard] = error.with_traceback(None)

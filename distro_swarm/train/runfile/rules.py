@@ -22,4 +22,6 @@ def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[
         "grace_seconds": grace,
         "patience_seconds": min(max(2.5 * seconds, seconds + 4 * grace, 5.0), 86_400.0),
     }
+    if chosen.get("invite_only"):
+        defaults |= {"faults": 1, "audits": True}
     return msgspec.convert(msgspec.structs.astuple(Rules(rounds=rounds, **defaults | chosen)), Rules)

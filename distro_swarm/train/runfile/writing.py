@@ -24,6 +24,7 @@ def write_run_file(
     dataset: str | None = None,
     private: bool = False,
     weights: Path | str | None = None,
+    invite_only: bool = False,
 ) -> None:
     """Writes a commented run file. The paths given are relative to the working directory."""
     path = Path(path)
@@ -70,6 +71,7 @@ def write_run_file(
         "\n[swarm]  # the defaults follow from the model's size",
         "# round_seconds = 10  # the longest a peer trains for one update",
         "# min_peers = 2  # the first round waits for this many",
+        *["invite_only = true  # peers need a token from `distro-bootstrap invite`"] * invite_only,
     ]
     text = "\n".join(lines) + "\n"
     parse_run_file(path, text)
