@@ -4,11 +4,13 @@ import hashlib
 import math
 from collections.abc import Mapping
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .backend import backend_for
+from .balancing import balance
 from .basis import BASES, RUN
 from .layout import Layout, Slot
 from .whitening import whiten
@@ -16,10 +18,10 @@ from .whitening import whiten
 MOMENTUM_DECAY = 0.99
 SENT_SHARE = 0.7  # of a sent coefficient's size, taken out of the momentum
 LOOK_AHEAD = 3.0  # steps
-LINE_DECAY = 0.95
-LINE_POWER = 0.25
-LINE_FLOOR = 0.01
-MAX_BUDGET_SHARE = 3  # a tensor gets at most this multiple of its share of a payload
+MAX_SHARE = 3  # a tensor gets at most this multiple of its share of a payload
+ACTIVE_REACH = 4  # and that share counts at most this multiple of its active lines
+SPARE_CANDIDATES = 16  # so that a tensor with a share under one is heard too
+ENERGY_RANGE = (1e-30, 1e36)  # sums of squares that fp32 handles; a smaller gradient counts as zero
 REMEMBERED_PAYLOADS = 256
 
 
@@ -27,14 +29,21 @@ class NonFiniteGradient(ArithmeticError):
     """A gradient held NaN or infinity, or is too large to square. The momentum is as it was."""
 
 
+class _Gradient(NamedTuple):
+    tall: Tensor
+    energies: tuple[Tensor, Tensor]  # of each line and each column
+    norm: float
+    claim: float  # parameters that count towards its share
+
+
 class Compressor:
     def __init__(self, layout: Layout, device: torch.device | str) -> None:
         self.layout = layout
         self._device = torch.device(device)
         self._momentum = self._zeros(0 if layout.recipe.stateless else layout.positions // RUN, RUN)
-        lines = {slot.name: slot.lines for slot in layout.slots if slot.is_matrix and layout.recipe.whiten}
+        lines = {slot.name: slot.lines for slot in layout.slots if slot.is_matrix}
         self._line_energy = self._zeros(sum(lines.values()))
-        self._line_energies = dict(zip(lines, self._line_energy.split([*lines.values()]), strict=False))
+        self._histories = dict(zip(lines, self._line_energy.split([*lines.values()]), strict=False))
         self._basis = torch.zeros(1, dtype=torch.uint8, device="cpu")  # of the next payload
         self._taken: dict[bytes, float] = {}  # by the payload's hash
 
@@ -45,15 +54,13 @@ class Compressor:
         A missing gradient counts as zero. Only directions matter, so gradients need no clipping.
         """
         layout = self.layout
-        talls = [self._tall_gradient(slot, grads.get(slot.name)) for slot in layout.slots]
-        norms = torch.stack([_norm(tall) for tall in talls]).cpu()
-        if not norms.isfinite().all():
-            name = layout.slots[int(norms.isfinite().byte().argmin())].name
-            raise NonFiniteGradient(f"the gradient of {name} holds NaN or infinity")
+        measured = self._measured(grads)
+        claims = {s.name: measured[s.name].claim if s.name in measured else s.size for s in layout.slots}
+        per_claim = MAX_SHARE * layout.code.count / sum(claims.values())
         basis = int(self._basis)
         found = [
-            self._accumulate(slot, tall, norm, basis)
-            for slot, tall, norm in zip(layout.slots, talls, norms.tolist(), strict=True)
+            self._accumulate(slot, measured.get(slot.name), basis, int(per_claim * claims[slot.name]))
+            for slot in layout.slots
         ]
         positions, values = (torch.cat(parts) for parts in zip(*found, strict=True))
         entries, magnitudes = self._strongest_that_fit(positions << 1 | (values < 0), values.abs())
@@ -77,9 +84,8 @@ class Compressor:
     @torch.no_grad()
     def look_ahead(self, weights: Mapping[str, Tensor], out: Mapping[str, Tensor], rate: float) -> None:
         """Writes to `out` a guess of where the weights are heading. Never use it as the agreed weights."""
-        stride = (
-            LOOK_AHEAD * rate * math.sqrt(self.layout.parameters) / _norm(self._momentum).clamp_min(1e-20)
-        )
+        norm = torch.linalg.vector_norm(self._momentum).clamp_min(1e-20)
+        stride = LOOK_AHEAD * rate * math.sqrt(self.layout.parameters) / norm
         for slot in self.layout.slots:
             target = out[slot.name].copy_(weights[slot.name])
             if not self.layout.recipe.stateless:
@@ -110,28 +116,49 @@ class Compressor:
             return self._zeros((slot.end - slot.start) // RUN, RUN)
         return self._momentum[slot.start // RUN : slot.end // RUN]
 
-    def _tall_gradient(self, slot: Slot, grad: Tensor | None) -> Tensor:
-        return self._zeros(0) if grad is None else slot.tall(grad.to_dense()).to(self._device)
+    def _measured(self, grads: Mapping[str, Tensor]) -> dict[str, _Gradient]:
+        """The gradients that are not zero. It waits for the device once, however many there are."""
+        slots = [slot for slot in self.layout.slots if slot.name in grads]
+        talls = [slot.tall(grads[slot.name].to_dense()).to(self._device) for slot in slots]
+        energies = [self._energies(tall) for tall in talls]
+        sums = [torch.stack([lines.sum(), lines.sqrt().sum()]) for lines, _ in energies]
+        measured = {}
+        for index, (total, line_norms) in enumerate(torch.stack(sums).tolist() if sums else []):
+            slot = slots[index]
+            if not total <= ENERGY_RANGE[1]:
+                raise NonFiniteGradient(f"the gradient of {slot.name} holds NaN or is too large")
+            if total >= ENERGY_RANGE[0]:
+                # At RMS 1, the few rows of an embedding that a batch used would outbid everything else.
+                active_lines = line_norms**2 / total
+                claim = min(slot.lines, ACTIVE_REACH * active_lines) * slot.width
+                measured[slot.name] = _Gradient(talls[index], energies[index], math.sqrt(total), claim)
+        return measured
 
-    def _accumulate(self, slot: Slot, tall: Tensor, norm: float, basis: int) -> tuple[Tensor, Tensor]:
-        """Adds one gradient at RMS 1, and returns that tensor's candidates for the payload."""
-        scale: float | Tensor = math.sqrt(slot.size) / norm if norm else 0.0
-        if norm and slot.name in self._line_energies:
-            tall = self._balance_lines(whiten(tall.float() / norm), self._line_energies[slot.name])
-            scale = math.sqrt(slot.size) / _norm(tall)
-        share = self.layout.code.count * slot.size // self.layout.parameters
-        count = min(MAX_BUDGET_SHARE * share + 16, slot.end - slot.start)
+    def _energies(self, tall: Tensor) -> tuple[Tensor, Tensor]:
+        if tall.is_contiguous():
+            lines, columns = self._backend.energies(tall.float())
+        else:
+            columns, lines = self._backend.energies(tall.T.float().contiguous())
+        return lines, columns
+
+    def _accumulate(
+        self, slot: Slot, grad: _Gradient | None, basis: int, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """Adds a gradient to the momentum at RMS 1, and returns that tensor's candidates for the payload."""
+        if grad is None:
+            tall, lines, columns = self._zeros(0, slot.width), self._zeros(0), self._zeros(slot.width)
+        elif not slot.is_matrix:
+            tall, lines = grad.tall, self._zeros(slot.lines) + 1
+            columns = self._zeros(1) + math.sqrt(slot.size) / grad.norm
+        else:
+            tall = whiten(grad.tall.float() / grad.norm) if self.layout.recipe.whiten else grad.tall
+            energies = grad.energies if tall is grad.tall else self._energies(tall)
+            lines, columns = balance(*energies, self._histories[slot.name])
+        count = min(count + SPARE_CANDIDATES, slot.end - slot.start)
         positions, values = self._backend.accumulate(
-            self._runs(slot), MOMENTUM_DECAY, tall.float().reshape(-1), scale, basis, count
+            self._runs(slot), MOMENTUM_DECAY, tall.float(), lines, columns, basis, count
         )
         return positions + slot.start, values
-
-    @staticmethod
-    def _balance_lines(tall: Tensor, energy: Tensor) -> Tensor:
-        """Lifts the neurons and tokens whose gradients have lately been weak."""
-        latest = torch.linalg.vector_norm(tall, dim=1).square_()
-        energy.lerp_(latest / latest.mean(), 1 - LINE_DECAY)
-        return tall.mul_((energy / energy.mean() + LINE_FLOOR).pow_(-LINE_POWER)[:, None])
 
     def _strongest_that_fit(self, entries: Tensor, magnitudes: Tensor) -> tuple[Tensor, Tensor]:
         """Keeps the order. The coded length depends on the gaps, so it takes a few tries."""
@@ -143,8 +170,3 @@ class Compressor:
             if not (surplus := code.surplus(entries)):
                 return entries, magnitudes
             count = max(count - surplus, 1)
-
-
-def _norm(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
-    return norm.float()

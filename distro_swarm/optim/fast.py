@@ -40,19 +40,35 @@ def largest(magnitudes: Tensor, count: int) -> Tensor:
     return torch.from_numpy(np.flatnonzero(chosen))
 
 
-def accumulate(
-    momentum: Tensor, decay: float, grad: Tensor, scale: float | Tensor, basis: int, count: int
-) -> tuple[Tensor, Tensor]:
-    flat, new, mask = momentum.view(-1).numpy(), grad.detach().contiguous().numpy(), MASKS[basis]
-    peaks = np.empty(len(momentum), np.float32)
+def energies(tall: Tensor) -> tuple[Tensor, Tensor]:
+    matrix, step = tall.detach().numpy(), _lines_per_job(tall)
+    firsts = range(0, len(matrix), step)
+    lines, columns = np.empty(len(matrix), np.float32), np.zeros((len(firsts), matrix.shape[1]), np.float32)
+    _run(
+        [
+            partial(kernels.energies, matrix[i : i + step], lines[i : i + step], columns[i // step])
+            for i in firsts
+        ]
+    )
+    return torch.from_numpy(lines), torch.from_numpy(columns.sum(0))
 
-    def accumulate_from(first: int) -> None:
-        part = slice(first, first + JOB)
+
+def accumulate(
+    momentum: Tensor, decay: float, tall: Tensor, lines: Tensor, columns: Tensor, basis: int, count: int
+) -> tuple[Tensor, Tensor]:
+    flat, matrix, mask = momentum.view(-1).numpy(), tall.detach().contiguous().numpy(), MASKS[basis]
+    peaks = np.empty(len(momentum), np.float32)
+    step = _lines_per_job(tall)
+    job_runs = step * tall.shape[1] // RUN
+
+    def accumulate_job(job: int) -> None:
+        own_lines, own_runs = slice(job * step, (job + 1) * step), slice(job * job_runs, (job + 1) * job_runs)
+        own = momentum.numpy()[own_runs].reshape(-1)
         kernels.accumulate(
-            flat[part], decay, new[part], float(scale), mask, peaks[first // RUN :][: JOB // RUN]
+            own, decay, matrix[own_lines], lines.numpy()[own_lines], columns.numpy(), mask, peaks[own_runs]
         )
 
-    _run([partial(accumulate_from, first) for first in range(0, len(flat), JOB)])
+    _run([partial(accumulate_job, job) for job in range(-(-len(peaks) // job_runs))])
     runs = largest(torch.from_numpy(peaks), min(count, len(peaks))).numpy()
     least = float(peaks[runs].min()) if len(runs) == count else 0.0  # `count` coefficients reach this
     at, values = (
@@ -87,6 +103,10 @@ def step(moves: Sequence[Move], ballots: Sequence[Ballot]) -> None:
     _run(jobs)
     for move in moves:
         torch.autograd.graph.increment_version(move.tall)  # autograd cannot see the kernel's writes
+
+
+def _lines_per_job(tall: Tensor) -> int:
+    return max(1, JOB // (RUN * tall.shape[1])) * RUN  # so that each job starts on a run
 
 
 def _run(jobs: Sequence[Callable[[], None]]) -> None:

@@ -1,9 +1,10 @@
 """Numba kernels for the CPU. `fast` calls them; `plain` says what they must compute.
 
-None is compiled with fast-math, so LLVM may neither reorder nor fuse their floating-point operations.
+`step` is compiled without fast-math, so LLVM may neither reorder nor fuse its floating-point operations.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -20,11 +21,11 @@ Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
+def _compiled(function: Callable[..., Any], **options: object) -> Any:
     try:
-        return numba.njit(function, nogil=True, cache=True)
+        return numba.njit(function, nogil=True, cache=True, **options)
     except RuntimeError:  # neither the install folder nor the user's cache can be written
-        return numba.njit(function, nogil=True)
+        return numba.njit(function, nogil=True, **options)
 
 
 def _emit_transform(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -57,19 +58,34 @@ _transform = intrinsic(
 )
 
 
+@partial(_compiled, fastmath={"reassoc"})  # a peer's own sums may round as they like
+def energies(tall: Floats, lines: Floats, columns: Floats) -> None:
+    for line in range(len(lines)):
+        total = np.float32(0)
+        for i in range(len(columns)):
+            square = tall[line, i] * tall[line, i]
+            total += square
+            columns[i] += square
+        lines[line] = total
+
+
 @_compiled
 def accumulate(
-    momentum: Floats, decay: float, grad: Floats, scale: float, mask: Floats, peaks: Floats
+    momentum: Floats, decay: float, tall: Floats, lines: Floats, columns: Floats, mask: Floats, peaks: Floats
 ) -> None:
-    keep, gain, scratch = np.float32(decay), np.float32(scale), np.empty(RUN, np.float32)
-    for first in range(0, len(peaks), 16):  # a few runs at a time, transformed while still in the cache
-        own, new = momentum[first * RUN : (first + 16) * RUN], grad[first * RUN : (first + 16) * RUN]
-        for i in range(len(new)):
-            own[i] = keep * own[i] + gain * new[i]
-        for i in range(len(new), len(own)):
-            own[i] *= keep
-        for run in range(first, min(first + 16, len(peaks))):
-            peaks[run] = _transform(momentum, run * RUN, mask, scratch)
+    keep, width, scratch = np.float32(decay), len(columns), np.empty(RUN, np.float32)
+    done = 0
+    for line in range(len(lines)):
+        own, factor = momentum[line * width : (line + 1) * width], lines[line]
+        for i in range(width):
+            own[i] = keep * own[i] + factor * columns[i] * tall[line, i]
+        while (done + 1) * RUN <= (line + 1) * width:  # while the line is still in the cache
+            peaks[done] = _transform(momentum, done * RUN, mask, scratch)
+            done += 1
+    for i in range(tall.size, len(momentum)):
+        momentum[i] *= keep
+    for run in range(done, len(peaks)):
+        peaks[run] = _transform(momentum, run * RUN, mask, scratch)
 
 
 @_compiled

@@ -12,7 +12,6 @@ from .coding import Code
 from .recipe import Recipe
 
 REFERENCE_WIDTH = 128  # wider matrices take smaller steps, so that one learning rate suits every model
-VECTOR_GAIN = 3.0
 DENSEST = 16  # one bit per parameter: with more, picking the largest coefficients means nothing
 
 
@@ -45,9 +44,7 @@ class Slot:
     @property
     def gain(self) -> float:
         """This parameter's multiple of the step size. IEEE 754 fixes the result of `/` and `sqrt`."""
-        return (
-            math.sqrt(REFERENCE_WIDTH / max(self.width, REFERENCE_WIDTH)) if self.is_matrix else VECTOR_GAIN
-        )
+        return math.sqrt(REFERENCE_WIDTH / max(self.width, REFERENCE_WIDTH))
 
     def tall(self, tensor: Tensor) -> Tensor:
         """(lines, width). A view if the tensor is contiguous."""

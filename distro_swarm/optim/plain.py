@@ -23,14 +23,20 @@ def largest(magnitudes: Tensor, count: int) -> Tensor:
     return magnitudes.topk(count, sorted=False).indices.sort().values
 
 
+def energies(tall: Tensor) -> tuple[Tensor, Tensor]:
+    """The sums of squares of each line and of each column."""
+    squares = tall.square()
+    return squares.sum(1), squares.sum(0)
+
+
 def accumulate(
-    momentum: Tensor, decay: float, grad: Tensor, scale: float | Tensor, basis: int, count: int
+    momentum: Tensor, decay: float, tall: Tensor, lines: Tensor, columns: Tensor, basis: int, count: int
 ) -> tuple[Tensor, Tensor]:
-    """Sets momentum (runs, RUN) to decay × momentum + scale × grad (flat, perhaps shorter).
+    """Decays momentum (runs, RUN) and adds `tall`, scaled by line and by column, to its start.
 
     Returns the positions, in order, and values of its `count` largest coefficients.
     """
-    momentum.mul_(decay).view(-1)[: len(grad)].addcmul_(grad, torch.as_tensor(scale))
+    momentum.mul_(decay).view(-1)[: tall.numel()].view(tall.shape).addcmul_(tall * columns, lines[:, None])
     transform = patterns(momentum.device)[basis].T
     peaks = torch.cat([(block @ transform).abs_().amax(1) for block in momentum.split(BLOCK // RUN)])
     # The largest coefficients all lie in the runs with the largest peaks.

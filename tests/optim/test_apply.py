@@ -12,7 +12,7 @@ from distro_swarm.optim.basis import MASKS
 from tests.optim.samples import SHAPES, flat, golden_checksum, layout_of, payload, tensors
 
 # If this changes, old and new peers disagree: raise PAYLOAD_VERSION.
-GOLDEN = "fd70812b225925819f0a811d4e0e5084610b50b2b2df8bd04319c4fce82de210"
+GOLDEN = "af74992bfed006b1b477091b9859d1756f43a4eeae908bf58fcc925ec875762d"
 
 
 def step_of(layout, contributions, device="cpu", rate=0.01):

@@ -21,18 +21,43 @@ def momentum_of(compressor):
 
 
 @pytest.mark.parametrize("backend", [plain, fast])
-@pytest.mark.parametrize(("size", "count"), [(64 * 300, 40), (64 * 37 - 5, 100), (3, 64), (0, 1)])
-def test_accumulate_finds_the_largest_coefficients(backend, size, count, monkeypatch):
-    monkeypatch.setattr(fast, "JOB", 4096)
-    monkeypatch.setattr(plain, "BLOCK", 4096)
+@pytest.mark.parametrize(("shape", "count"), [((150, 128), 40), ((139, 17), 100), ((3, 1), 64), ((0, 9), 1)])
+def test_accumulate_finds_the_largest_coefficients(backend, shape, count, monkeypatch):
+    monkeypatch.setattr(fast, "JOB", 1024)
+    monkeypatch.setattr(plain, "BLOCK", 1024)
     torch.manual_seed(0)
-    momentum, grad = torch.randn(max(1, -(-size // 64)), 64), torch.randn(size)
-    expected = 0.9 * momentum + 2 * F.pad(grad, (0, momentum.numel() - size)).view(-1, 64)
+    grad, lines, columns = torch.randn(shape), torch.rand(shape[0]), torch.rand(shape[1])
+    momentum = torch.randn(-(-grad.numel() // 64) or 400, 64)
+    added = F.pad((grad * lines.outer(columns)).flatten(), (0, momentum.numel() - grad.numel()))
+    expected = 0.9 * momentum + added.view(-1, 64)
     coefficients = (expected @ patterns(momentum.device)[7].T).flatten()
-    positions, values = backend.accumulate(momentum, 0.9, grad, 2.0, 7, count)
+    positions, values = backend.accumulate(momentum, 0.9, grad, lines, columns, 7, count)
     assert positions.tolist() == sorted(coefficients.abs().argsort()[-count:].tolist())
     torch.testing.assert_close(values, coefficients[positions], atol=1e-4, rtol=0)
     torch.testing.assert_close(momentum, expected)
+
+
+def test_compiled_energies_match_plain_ones(monkeypatch):
+    monkeypatch.setattr(fast, "JOB", 1024)
+    tall = tensors("gradient")["tall"]
+    torch.testing.assert_close(fast.energies(tall), plain.energies(tall))
+
+
+@pytest.mark.parametrize("whiten", [True, False])
+def test_an_embeddings_few_used_rows_do_not_take_the_payload(device, whiten):
+    shapes = {"embedding": (4096, 64), "hidden": (1024, 64)}
+    layout, grads = layout_of(shapes, whiten=whiten), tensors("gradient", device, shapes)
+    grads["embedding"][20:] = 0
+    entries = layout.code.decode(Compressor(layout, device).compress(grads), device)
+    assert len(entries) > 0.9 * layout.code.count
+    assert 0 < (entries // 2 < layout.slots[0].end).float().mean() < 0.3
+
+
+@pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
+def test_the_size_of_a_gradient_does_not_matter(device, factor):
+    grads = tensors("gradient", device)
+    scaled = {name: grad * factor for name, grad in grads.items()}
+    assert Compressor(layout_of(), device).compress(scaled) == Compressor(layout_of(), device).compress(grads)
 
 
 @pytest.mark.parametrize("backend", [plain, fast])
@@ -78,8 +103,7 @@ def test_zero_and_missing_gradients_move_nothing(device):
 def test_put_back_restores_what_was_sent_once(device):
     shapes = {"matrix": (128, 64)}
     compressor = Compressor(layout_of(shapes, whiten=False), device)
-    grad = tensors("gradient", device, shapes)["matrix"]
-    whole = grad / grad.square().mean().sqrt()
+    grad = whole = tensors("gradient", device, shapes)["matrix"].sign()  # already balanced, at RMS 1
     payload = compressor.compress({"matrix": grad})
     assert momentum_of(compressor).norm() < 0.99 * whole.norm()
     for returned in (payload, payload, b"never sent"):

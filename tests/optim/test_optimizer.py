@@ -46,7 +46,7 @@ def test_it_trains_alone_and_reports_its_payload():
 def test_a_model_too_small_for_the_ratio_still_trains():
     scalar = nn.Parameter(torch.tensor(1.0, dtype=torch.float64))
     optimizer = DisTrO([scalar], lr=0.01)
-    for _ in range(20):
+    for _ in range(50):
         scalar.grad = scalar.detach().clone()
         optimizer.step()
     assert abs(scalar) < 0.8
