@@ -1,15 +1,54 @@
-"""The flags that turn a node's dashboard on."""
+"""The flags that turn a node's dashboard and TensorBoard logs on."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..node.node import Watcher
+    from ..protocol.address import Endpoint
+
+LOOPBACK = "127.0.0.1"
+DASHBOARD_PORT = 8337
 
 
 def add_watching(parser: argparse.ArgumentParser, role: str) -> None:
-    parser.add_argument("--dashboard", metavar="HOST:PORT", help="serve the dashboard there")
+    parser.add_argument(
+        "--dashboard",
+        metavar="HOST:PORT",
+        nargs="?",
+        const="on",
+        default="on" if role == "bootstrap" else "off",
+        help=f"serve the web dashboard there; also on ({LOOPBACK}:{DASHBOARD_PORT}, or a free port) "
+        "or off (default: %(default)s)",
+    )
+    parser.add_argument("--tensorboard", type=Path, metavar="DIR", help="write TensorBoard logs there")
+
+
+def _endpoints(text: str) -> "list[Endpoint]":
+    from ..net.placement import claim_port
+    from ..protocol.address import Endpoint, parse_endpoint
+
+    text = text.strip().lower().removeprefix("http://").removesuffix("/")
+    if text in ("off", "no", "false"):
+        return []
+    if text in ("on", "yes", "true"):
+        return [Endpoint(LOOPBACK, DASHBOARD_PORT), Endpoint(LOOPBACK, 0)]
+    if (port := text.removeprefix(":")).isdecimal():  # only a host that is spelt out makes it public
+        text = f"{LOOPBACK}:{port}"
+    endpoint = parse_endpoint(text, "--dashboard")
+    claim_port(endpoint, "--dashboard")
+    return [endpoint]
 
 
 def watchers_from(args: argparse.Namespace) -> "list[Watcher]":
-    return []
+    """Checks the flags, and starts nothing."""
+    endpoints, folder = _endpoints(args.dashboard), args.tensorboard and args.tensorboard.expanduser()
+    if not (endpoints or folder):
+        return []
+    from ..dashboard.tensorboard import check_tensorboard
+    from ..node.observer_watcher import ObservingWatcher
+
+    if folder:
+        check_tensorboard(folder)
+    return [ObservingWatcher(endpoints, folder)]

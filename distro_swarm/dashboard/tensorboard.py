@@ -1,0 +1,70 @@
+"""Writes a run's curves as TensorBoard events, with the round as the step."""
+
+import os
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..protocol.errors import UserError
+from ..store.history import RoundRecord
+
+QUEUED_EVENTS = 65_536  # the writer has its own thread, and makes the caller wait only when this is full
+FLUSH_SECONDS = 5
+
+
+def check_tensorboard(folder: Path) -> None:
+    if find_spec("tensorboard") is None:
+        raise UserError(
+            "--tensorboard needs the Python package tensorboard, which is not installed.",
+            'In the distro-swarm checkout, run: pip install ".[tensorboard]"',
+        )
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.access(path, os.F_OK))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(
+            f"Cannot write TensorBoard logs to {folder}.",
+            "Give --tensorboard a folder that you can write to.",
+        )
+
+
+class TensorBoardLog:
+    def __init__(self, folder: Path) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._proto = event_pb2
+        self._writer = EventFileWriter(str(folder), QUEUED_EVENTS, FLUSH_SECONDS)
+        self._round: int | None = None
+
+    def _write(self, step: int, scalars: dict[str, float]) -> None:
+        event = self._proto.Event(wall_time=time.time(), step=step)
+        for tag, value in scalars.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        self._writer.add_event(event)
+
+    def add_round(self, record: RoundRecord) -> None:
+        if self._round is None or record.round <= self._round:
+            # TensorBoard reads a session's start as "forget everything from this step on".
+            start = self._proto.SessionLog(status=self._proto.SessionLog.START)
+            self._writer.add_event(
+                self._proto.Event(wall_time=time.time(), step=record.round, session_log=start)
+            )
+        self._round = record.round
+        scalars = {
+            "loss/training": record.loss,
+            "swarm/trainers": record.trainers,
+            "round/tokens": record.tokens,
+        }
+        if record.seconds:
+            scalars |= {
+                "round/seconds": record.seconds,
+                "swarm/tokens_per_second": record.tokens / record.seconds,
+            }
+        self._write(record.round, scalars)
+
+    def add_held_out(self, round_: int, loss: float) -> None:
+        self._write(round_, {"loss/held_out": loss})
+
+    def close(self) -> None:
+        with suppress(OSError):  # such as a full disk, which must not spoil the node's own shutdown
+            self._writer.close()

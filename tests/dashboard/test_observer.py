@@ -1,0 +1,220 @@
+"""What the observer concludes from a chain and from statuses."""
+
+import msgspec
+import pytest
+
+from distro_swarm.node import observer_roster
+from distro_swarm.protocol.address import Address, Endpoint
+from distro_swarm.protocol.identity import peer_id
+from distro_swarm.protocol.messages import Contact, Head
+from tests.dashboard.scene import OWN_HOST, Scene, keys
+from tests.ledger.builders import B, C
+
+ANN, BOB, CAT = keys(3)
+
+
+def credit(stats):
+    return {peer.id: (peer.credit.tokens, peer.credit.updates) for peer in stats.peers if peer.credit}
+
+
+def story(stats, key=None):
+    return [event.kind for event in reversed(stats.events) if event.peer == (key and peer_id(key))]
+
+
+def test_progress_pace_and_time_left(scene):
+    assert scene.stats().progress.phase == "waiting"
+    scene.grow(10, [ANN, BOB], tokens=30, loss=3.0)
+    progress = scene.stats().progress
+    assert (progress.phase, progress.round, progress.tokens, progress.loss) == ("training", 10, 600, 3.0)
+    assert (progress.round_seconds, progress.tokens_per_second, progress.seconds_left) == (2, 30, 1980)
+
+    stalled = scene.stats(after=3600).progress
+    assert (stalled.phase, stalled.seconds_left, stalled.tokens_per_second) == ("stalled", None, None)
+    scene.grow(2, [ANN, BOB], tokens=30)
+    stats = scene.stats()
+    assert stats.progress.round_seconds == 2, "an outage does not count towards the time left"
+    assert stats.recent.round_seconds[-2:] == [3602, 2]
+
+
+def test_catching_up_is_not_timed_and_brings_nobody_online(scene):
+    scene.link(CAT)
+    scene.core.neighbours.by_key[CAT].head = Head(bytes(32), 500, 500, 500)
+    scene.grow(20, [ANN], seconds=0.01)
+    stats = scene.stats()
+    assert stats.progress.phase == "syncing" and not any(stats.history.round_seconds)
+    assert not scene.peer(ANN).online and scene.peer(ANN).credit.updates == 20
+
+
+@pytest.mark.parametrize("depth", [2, 12])  # within the tallies kept for a cheap undo, and beyond
+def test_a_reorganisation_replaces_rounds_and_credit(scene, depth):
+    scene.grow(5, [ANN], tokens=500)  # over the cap of 100
+    tip = scene.head
+    scene.grow(depth, [ANN], loss=9.0)
+    scene.say(ANN, held_out=(5, 1.0))
+    scene.poll()
+    for _ in range(depth - 1):
+        tip = scene.block(tip, [BOB, CAT], loss=1.0)
+    scene.switch(tip)
+
+    stats = scene.stats()
+
+    theirs = (10 * (depth - 1), depth - 1)
+    assert credit(stats) == {peer_id(ANN): (500, 5), peer_id(BOB): theirs, peer_id(CAT): theirs}
+    assert stats.history.loss == [2.0] * 5 + [1.0] * (depth - 1)
+    assert stats.held_out.round == [5]
+    [event] = [event for event in stats.events if event.kind == "reorg"]
+    assert (event.round, event.undone, stats.progress.reorgs) == (5, depth, 1)
+    assert scene.snapshot().detail(ANN).credit.value[-1] == 500
+
+
+def test_a_round_that_only_gains_a_late_update_is_no_reorganisation(scene):
+    scene.grow(3, [ANN])
+    scene.poll()
+    scene.switch(scene.block(scene.head.parent, [ANN, BOB]))
+    stats = scene.stats()
+    assert (stats.progress.reorgs, stats.history.trainers) == (0, [1, 1, 2])
+    assert stats.history.round_seconds == [None, 2, 2]
+
+
+def test_a_node_that_starts_from_a_checkpoint_shows_the_same_credit(scene, tmp_path_factory):
+    scene.grow(20, [ANN, BOB])
+    scene.grow(3, [BOB, CAT])
+    late = Scene(tmp_path_factory.mktemp("late"))
+    late.jump(20, {ANN: 200, BOB: 200})
+    late.grow(3, [BOB, CAT])
+
+    assert [peer.credit for peer in late.stats().peers] == [peer.credit for peer in scene.stats().peers]
+    assert late.stats().history.round == [21, 22, 23]
+    assert story(late.stats()) == ["started", "jump"]
+
+
+def test_a_restart_keeps_history_and_follows_what_changed_unwatched(scene):
+    scene.grow(6, [ANN, BOB])
+    scene.say(ANN, "ann")
+    scene.say(BOB, "bob")
+    scene.poll()
+    scene.stop()
+    scene.switch(scene.block(scene.head.parent.parent, [CAT], loss=7.0), watched=False)
+    scene.grow(3, [CAT], loss=7.0, watched=False)
+    scene.start()
+
+    stats = scene.stats()
+    assert stats.history.loss == [2.0] * 4 + [7.0] * 4
+    assert stats.history.round_seconds == [None, 2, 2, 2] + [None] * 4
+    assert credit(stats) == dict.fromkeys(map(peer_id, (ANN, BOB, CAT)), (40, 4))
+    assert (scene.peer(BOB).reported.name, scene.peer(BOB).state) == ("bob", "unknown")
+    scene.say(ANN, "ann")
+    assert scene.peer(ANN).state == "training"
+    assert story(scene.stats(), ANN) == ["joined"], "it never left"
+    assert story(scene.stats(after=60), BOB) == ["joined", "gone"]
+
+
+def test_a_long_unwatched_stretch_is_sampled_but_credited_exactly(tmp_path):
+    scene = Scene(tmp_path, rounds=1600)
+    scene.stop()
+    scene.grow(1600, [ANN], watched=False)
+    scene.start()
+    stats = scene.stats()
+    assert credit(stats) == {peer_id(ANN): (16_000, 1600)} and stats.progress.phase == "finished"
+    assert stats.history.round[0] < 10 and stats.recent.round == list(range(1473, 1601))
+
+
+def test_comings_and_goings(scene):
+    for key in (ANN, BOB):
+        scene.link(key)
+        scene.say(key)
+    scene.say(CAT)  # heard of only through others
+    assert scene.stats().swarm.trainers == 3
+
+    scene.unlink(ANN)
+    scene.say(BOB, activity="paused")
+    scene.unlink(BOB)
+    scene.grow(1, [BOB])  # an update that was already on its way
+    assert [scene.peer(key).state for key in (ANN, BOB, CAT)] == ["training", "paused", "training"]
+    assert [scene.peer(key, after=2).state for key in (CAT, BOB, ANN)] == ["training", "paused", "gone"]
+    assert scene.peer(CAT, after=20).state == "gone"
+
+    scene.say(BOB, activity="catching up")
+    scene.grow(1, [CAT])
+    stats = scene.stats()
+    assert story(stats, ANN) == ["joined", "gone"]
+    assert story(stats, BOB) == ["joined", "paused", "returned"]
+    assert story(stats, CAT) == ["joined", "gone", "returned"]
+
+
+def test_a_peer_that_only_loses_its_link_to_this_node_stays_online(scene):
+    scene.link(ANN)
+    scene.poll()
+    scene.unlink(ANN)
+    for _ in range(10):
+        scene.grow(1, [ANN], seconds=4)
+        scene.poll()
+    assert story(scene.stats(after=10), ANN) == ["joined"]
+
+
+def test_the_roster_is_bounded_and_forgets_the_longest_unseen(scene, monkeypatch):
+    monkeypatch.setattr(observer_roster, "MAX_MEMBERS", 5)
+    for key in keys(20):
+        scene.grow(1, [key])
+        scene.poll()
+    assert {record.key for record in scene.history.peers()} == {
+        *keys(20)[-4:],
+        scene.core.overlay.contact.author,
+    }
+    assert len(credit(scene.stats())) == 20
+
+
+def test_replicas_are_compared_with_the_majority(scene):
+    scene.grow(2, [ANN])
+    assert scene.peer(ANN).replica is None
+    scene.grow(2, [ANN, BOB, CAT], states={CAT: bytes(32)})
+    assert [scene.peer(key).replica for key in (ANN, BOB, CAT)] == ["agrees", "agrees", "differs"]
+    scene.grow(1, [ANN, BOB, CAT])
+    assert (scene.stats().swarm.agreeing, scene.stats().swarm.differing) == (3, 0)
+    scene.say(ANN)
+    scene.say(BOB, state=bytes(32))  # the final weights appear only in statuses; a tie blames both
+    assert [scene.peer(key).replica for key in (ANN, BOB)] == ["differs", "differs"]
+
+
+def test_held_out_loss_is_the_median_of_those_on_this_chain(scene):
+    scene.grow(12, [ANN])
+    for key, loss in zip(keys(3), (2.0, 2.1, 1e300), strict=True):
+        scene.say(key, held_out=(10, loss))
+    scene.say(keys(4)[3], held_out=(5, 0.1), seal=bytes(32))
+    scene.say(keys(5)[4], held_out=(900, 0.1))
+    scene.say(keys(6)[5], held_out=(7, 0.1))
+    held_out = scene.stats().held_out
+    assert (held_out.round, held_out.value) == ([10], [2.1])
+
+
+def test_traffic_is_the_median_trainer_s_against_a_ring(scene):
+    for step in range(4):
+        scene.grow(2, keys(4))
+        for key, rate in zip(keys(3), (500, 700, 10**9), strict=True):
+            scene.say(key, sent=10**6 + 2 * step * rate, received=2 * step * 900)
+        scene.poll()
+    traffic = scene.stats().traffic
+    assert (traffic.sent, traffic.received, traffic.all_reduce) == (700, 900, 2 * 3 * 2_000_000 // 4)
+
+
+def test_absurd_numbers_leave_the_charts_finite(scene):
+    scene.grow(600, [ANN, BOB], loss=1.7e308)
+    assert set(scene.stats().history.loss) == {1e9}
+
+
+def test_a_trainer_offers_only_a_bootstrap_s_direct_address(tmp_path):
+    volunteer = Address(Endpoint("198.51.100.9", 4001), B.key)
+    direct = Address(Endpoint("hub.example", 31337), C.key)
+    relayed = Address(volunteer.endpoint, C.key, relay=B.key)
+    scene = Scene(tmp_path, trains=True, seeds=(volunteer,))
+
+    def meet(identity, role, *addresses):
+        contact = Contact(scene.manifest.id, 1, "", role, tuple(map(str, addresses)))
+        scene.core.overlay.learn([identity.sign(contact)], scene.now)
+        scene.link(identity.key)
+        return scene.stats()
+
+    assert meet(B, "trainer", volunteer).run.join is None
+    stats = meet(C, "bootstrap", "; rm -rf ~", relayed, direct)
+    assert stats.run.join == f"distro-peer join {direct}"
+    assert all(host.encode() not in msgspec.json.encode(stats) for host in (OWN_HOST, "198.51.100.9"))

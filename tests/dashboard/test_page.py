@@ -1,0 +1,79 @@
+"""The page's controls and states in a real browser, over made-up swarms."""
+
+import pytest
+
+from distro_swarm.protocol.identity import peer_id
+from tests.dashboard.client import HOSTILE
+from tests.dashboard.scene import Scene, Still, keys, serving
+from tests.harness import until
+
+ANN, BOB, CAT = keys(3)
+
+
+def open_page(browser, url, selector="#rows tr"):
+    browser.get(url)
+    until(lambda: browser.texts(selector), "the page")
+
+
+def test_sorting_paging_finding_copying_and_themes(browser, tmp_path):
+    scene = Scene(tmp_path, rounds=2000)
+    scene.crowd(25, 1500)
+    with serving(Still(snapshot := scene.snapshot())) as url:
+        open_page(browser, url)
+        by_credit = [peer.reported.name for peer in snapshot.stats.peers]
+        assert browser.texts("#rows .name a") == by_credit[:10]
+        browser.one("#next").click()
+        assert browser.texts("#rows .name a") == by_credit[10:20]
+        for _ in range(2):
+            browser.one("th.speed button").click()
+        speeds = sorted(filter(None, (peer.reported.tokens_per_second for peer in snapshot.stats.peers)))
+        assert list(map(float, browser.texts("#rows .speed"))) == speeds[:10]
+        browser.one("th.name button").click()
+        browser.one("#filter").send_keys("PEER-2")
+        assert browser.texts("#rows .name a") == ["peer-2", *(f"peer-2{digit}" for digit in range(5))]
+
+        browser.one("#range [value=recent]").click()
+        assert browser.one("#loss-chart .plot").get_attribute("data-points") == "128"
+
+        browser.one("#copy").click()
+        until(lambda: browser.text("#copy") == "Copied", "the copy")
+        browser.set_permissions("clipboard-read", "granted")
+        assert browser.execute_script("return navigator.clipboard.readText()") == snapshot.stats.run.join
+
+        light = browser.one("body").value_of_css_property("background-color")
+        browser.one("#theme").click()
+        open_page(browser, url)
+        assert browser.one("body").value_of_css_property("background-color") != light
+        assert browser.complaints() == []
+
+
+@pytest.mark.parametrize("width", [320, 800])
+def test_long_names_do_not_widen_the_page(browser, scene, width):
+    scene.grow(3, [ANN, BOB])
+    scene.say(ANN, "W" * 64, "catching up", device="W" * 64)
+    scene.say(BOB, HOSTILE)
+    browser.emulate(width)
+    with serving(Still(scene.snapshot(), ANN)) as url:
+        for page, selector in ((url, "#rows tr"), (f"{url}/#/peer/{peer_id(ANN)}", "#peer-facts dd")):
+            open_page(browser, page, selector)
+            assert browser.execute_script("return document.documentElement.scrollWidth") == width
+
+
+def test_stalled_differing_finished_and_unknown(browser, tmp_path):
+    scene = Scene(tmp_path, rounds=4)
+    scene.grow(3, [ANN, BOB, CAT], states={CAT: bytes(32)})
+    scene.now += 600
+    with serving(source := Still(scene.snapshot())) as url:
+        open_page(browser, url)
+        assert (browser.text("#phase"), browser.text("#time-left")) == ("Stalled", "No trainers online")
+        assert browser.text(".tile.bad strong") == "1 differs"
+
+        scene.grow(1, [ANN, BOB])
+        source.show(scene.snapshot())
+        until(lambda: browser.text("#time-left") == "Finished", "the finished page")
+        assert browser.text("#round") == "Round 4 of 4 · 100%" and browser.complaints() == []
+
+        open_page(browser, f"{url}/#/peer/nobody", "#peer-head h1")
+        assert "has not heard" in browser.text("#peer-head")
+    until(lambda: "last figures" in browser.text("#stale"), "the note that the node has stopped")
+    assert browser.text("#phase") == "Finished"
