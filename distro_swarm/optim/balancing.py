@@ -7,7 +7,9 @@ LINE_POWER = 0.25  # halfway to equal lines; one gradient alone says too little 
 FLOOR = 0.01  # of the mean energy: limits how far a quiet line or column is lifted
 
 
-def balance(line_energy: Tensor, column_energy: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
+def balance(
+    line_energy: Tensor, column_energy: Tensor, history: Tensor, whitened: bool
+) -> tuple[Tensor, Tensor]:
     """Line and column factors that bring a matrix with these sums of squares to about RMS 1.
 
     Updates `history`, the running mean of the lines' relative energies.
@@ -16,7 +18,9 @@ def balance(line_energy: Tensor, column_energy: Tensor, history: Tensor) -> tupl
     history.lerp_(latest, 1 - HISTORY_DECAY)
     usual = history / history.mean()
     lines = (usual + FLOOR).pow_(-LINE_POWER)
-    lines *= (latest * lines.square()).mean().rsqrt()
+    lifted = latest * lines.square()
+    # Whitening bounds every line. Without it a few lines can hold most of the energy, so they set the scale.
+    lines *= (lifted.mean() if whitened else lifted.square().sum() / lifted.sum()).rsqrt()
 
     relative = column_energy / column_energy.mean()
     columns = (relative + FLOOR).rsqrt_()

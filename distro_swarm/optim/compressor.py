@@ -18,6 +18,7 @@ from .whitening import whiten
 MOMENTUM_DECAY = 0.99
 SENT_SHARE = 0.7  # of a sent coefficient's size, taken out of the momentum
 LOOK_AHEAD = 3.0  # steps
+UNWHITENED_LOOK_AHEAD = 0.2  # that momentum points down the steepest walls, so a long stride overshoots
 MAX_SHARE = 3  # a tensor gets at most this multiple of its share of a payload
 ACTIVE_REACH = 4  # and that share counts at most this multiple of its active lines
 SPARE_CANDIDATES = 16  # so that a tensor with a share under one is heard too
@@ -85,7 +86,8 @@ class Compressor:
     def look_ahead(self, weights: Mapping[str, Tensor], out: Mapping[str, Tensor], rate: float) -> None:
         """Writes to `out` a guess of where the weights are heading. Never use it as the agreed weights."""
         norm = torch.linalg.vector_norm(self._momentum).clamp_min(1e-20)
-        stride = LOOK_AHEAD * rate * math.sqrt(self.layout.parameters) / norm
+        steps = LOOK_AHEAD if self.layout.recipe.whiten else UNWHITENED_LOOK_AHEAD
+        stride = steps * rate * math.sqrt(self.layout.parameters) / norm
         for slot in self.layout.slots:
             target = out[slot.name].copy_(weights[slot.name])
             if not self.layout.recipe.stateless:
@@ -153,7 +155,7 @@ class Compressor:
         else:
             tall = whiten(grad.tall.float() / grad.norm) if self.layout.recipe.whiten else grad.tall
             energies = grad.energies if tall is grad.tall else self._energies(tall)
-            lines, columns = balance(*energies, self._histories[slot.name])
+            lines, columns = balance(*energies, self._histories[slot.name], self.layout.recipe.whiten)
         count = min(count + SPARE_CANDIDATES, slot.end - slot.start)
         positions, values = self._backend.accumulate(
             self._runs(slot), MOMENTUM_DECAY, tall.float(), lines, columns, basis, count

@@ -1,0 +1,1 @@
+"""Benchmarks of the optimizer alone, with simulated peers and no network."""

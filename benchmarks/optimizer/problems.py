@@ -1,0 +1,106 @@
+"""What is trained: a model, its text, and who draws which batch. Every method sees the same tokens."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from distro_swarm.train.llama import PRESETS, Llama
+from distro_swarm.train.stdlib_text import stdlib_files
+
+FINETUNED_MODEL = "distilbert/distilgpt2"
+
+
+@dataclass(frozen=True)
+class Setting:
+    peers: int
+    sequences: int  # per peer and round
+    context: int
+    rounds: int
+    width: int = 128
+    layers: int = 2
+    own_text: bool = False  # a text file of the user's instead of the standard library
+    finetune: bool = False
+    held_out_sequences: int = 1024
+
+
+SETTINGS = {
+    "tiny": Setting(peers=4, sequences=8, context=64, rounds=500),
+    "wide": Setting(peers=8, sequences=8, context=64, rounds=100, width=256, layers=4, own_text=True),
+    "crowd": Setting(peers=32, sequences=8, context=64, rounds=100),
+    "finetune": Setting(
+        peers=2, sequences=2, context=128, rounds=30, own_text=True, finetune=True, held_out_sequences=32
+    ),
+}
+
+
+class Problem:
+    def __init__(self, setting: Setting, seed: int, text: Path | None) -> None:
+        self.setting = setting
+        self.seed = seed
+        torch.manual_seed(seed)
+        self.model = _pretrained_model() if setting.finetune else _fresh_model(setting)
+        self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self._train, self._held_out = _tokens(setting, text)
+
+    def gradients(self, round: int, peers: range) -> dict[str, Tensor]:
+        """The mean gradient, at the model's present weights, of these peers' batches for a round."""
+        self.model.zero_grad()
+        for first in range(0, len(peers), 2):  # two peers' activations still fit the cache
+            group = peers[first : first + 2]
+            starts = np.concatenate([self._starts(round, peer) for peer in group])
+            (self._loss(self._train, starts) * len(group) / len(peers)).backward()
+        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+    @torch.no_grad()
+    def held_out_loss(self) -> float:
+        last = len(self._held_out) - self.setting.context - 1
+        starts = np.linspace(0, last, self.setting.held_out_sequences).astype(np.int64)
+        return float(np.mean([self._loss(self._held_out, batch).item() for batch in starts.reshape(-1, 8)]))
+
+    def _starts(self, round: int, peer: int) -> np.ndarray:
+        random = np.random.default_rng([self.seed, round, peer])
+        return random.integers(len(self._train) - self.setting.context, size=self.setting.sequences)
+
+    def _loss(self, tokens: np.ndarray, starts: np.ndarray) -> Tensor:
+        batch = torch.from_numpy(tokens[starts[:, None] + np.arange(self.setting.context + 1)]).long()
+        output = self.model(batch[:, :-1])
+        return F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), batch[:, 1:].flatten())
+
+
+def _fresh_model(setting: Setting) -> nn.Module:
+    width = setting.width
+    return Llama(replace(PRESETS["tiny"], width=width, feed_forward=3 * width, layers=setting.layers))
+
+
+def _pretrained_model() -> nn.Module:
+    """distilgpt2 without dropout. Its blocks' matrices train."""
+    from transformers import AutoModelForCausalLM
+
+    model: nn.Module = AutoModelForCausalLM.from_pretrained(FINETUNED_MODEL).eval()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".h." in name and parameter.ndim == 2)
+    return model
+
+
+def _tokens(setting: Setting, text: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """Training and held-out tokens: every tenth library file, or the last tenth of a text, is held out."""
+    if not setting.own_text:
+        files = [path.read_bytes() for path in stdlib_files()]
+        train = b"".join(content for index, content in enumerate(files) if index % 10)
+        return np.frombuffer(train, np.uint8).copy(), np.frombuffer(b"".join(files[::10]), np.uint8).copy()
+    if text is None:
+        raise SystemExit("This setting trains on a text file of yours. Name one with --text.")
+    if setting.finetune:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(FINETUNED_MODEL)
+        tokens = np.array(tokenizer(text.read_text(encoding="utf-8"), verbose=False).input_ids)
+    else:
+        tokens = np.fromfile(text, np.uint8)
+    split = len(tokens) * 9 // 10
+    return tokens[:split], tokens[split:]

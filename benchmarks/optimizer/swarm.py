@@ -1,0 +1,44 @@
+"""Simulated peers that run the product's compressor, payload code and exact apply."""
+
+from collections import defaultdict
+
+import torch
+
+from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_round, backend
+
+from .problems import Problem
+
+backend.COMPILE_FROM_PARAMETERS = 0  # over thousands of updates the kernels pay for a small model too
+
+
+def distro(problem: Problem, lr: float, overlap: bool = True, slow_by: int = 0, **settings) -> float:
+    """Trains `problem.model` and returns the bytes of the largest payload.
+
+    With `overlap`, a peer computes on the weights of one round earlier, with look-ahead. The updates of
+    every second peer arrive `slow_by` rounds later still.
+    """
+    setting = problem.setting
+    recipe = (Recipe.finetuning if setting.finetune else Recipe.pretraining)(lr=lr, **settings)
+    layout = Layout({name: tuple(p.shape) for name, p in problem.parameters.items()}, recipe)
+    model = {name: p.data for name, p in problem.parameters.items()}
+    weights = {name: tensor.clone() for name, tensor in model.items()}
+    compressors = [Compressor(layout, "cpu") for _ in range(setting.peers)]
+    arriving: dict[int, list[Contribution]] = defaultdict(list)
+    largest = 0
+    for round in range(1, setting.rounds + 1):
+        for peer, compressor in enumerate(compressors):
+            if overlap:
+                compressor.look_ahead(weights, model, recipe.rate(round - 1, setting.rounds))
+            else:
+                torch._foreach_copy_(list(model.values()), list(weights.values()))
+            payload = compressor.compress(problem.gradients(round, range(peer, peer + 1)))
+            largest = max(largest, len(payload))
+            delay = slow_by * (peer % 2)
+            tokens = setting.sequences * setting.context
+            arriving[round + delay].append(Contribution(payload, tokens, overlap + delay))
+        if applied := round - overlap:
+            apply_round(layout, weights, arriving.pop(applied), recipe.rate(applied, setting.rounds))
+    if overlap:
+        apply_round(layout, weights, arriving[setting.rounds], recipe.rate(setting.rounds, setting.rounds))
+    torch._foreach_copy_(list(model.values()), list(weights.values()))
+    return largest
