@@ -36,7 +36,7 @@ def side_by_side(pictures: Path, samples: Image.Image) -> Image.Image:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", type=Path)
-    parser.add_argument("--rounds", type=int, default=400)
+    parser.add_argument("--rounds", type=int, default=300)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, Swarm(scratch) as swarm:
         draw_shapes(Path(scratch, "shapes"))

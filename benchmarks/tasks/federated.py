@@ -17,7 +17,7 @@ TOKENS_PER_ROUND = 1_536
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=100)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, Swarm(scratch) as swarm:
         paths = write_private_sets(Path(scratch))

@@ -15,7 +15,7 @@ from benchmarks.tasks.swarms import toml, train
 from tests.harness import Swarm
 
 MODELS = {"text": "distilbert/distilgpt2", "chat": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-TOKEN_CAPS = {"text": 256, "chat": 64}  # in a conversation only the reply's tokens count
+TOKEN_CAPS = {"text": 256, "chat": 32}  # in a conversation only the reply's tokens count
 
 
 def written_by(folder: Path, prompt: str, chat: bool) -> str:
@@ -34,7 +34,7 @@ def main() -> None:
     )
     parser.add_argument("kind", choices=MODELS)
     parser.add_argument("--data", type=Path)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--prompt")
     args = parser.parse_args()
     chat = args.kind == "chat"
@@ -48,7 +48,13 @@ def main() -> None:
             run={"rounds": args.rounds},
             model={"name": MODELS[args.kind], "context": 128},
             data={"path": str(data.resolve())},
-            swarm={"min_peers": 2, "token_cap": TOKEN_CAPS[args.kind], "round_seconds": 30},
+            swarm={
+                "min_peers": 2,
+                "token_cap": TOKEN_CAPS[args.kind],
+                "round_seconds": 60,
+                "grace_seconds": 10,
+                "patience_seconds": 80,
+            },
         )
         outcome = train(swarm, args.kind, run_file, [[], []])
         print(json.dumps(outcome.summary), flush=True)

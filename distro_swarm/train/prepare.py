@@ -39,8 +39,7 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
     draft = draft_model(run_file, source, progress)
     if run_file.model.weights:
         _load_earlier_weights(run_file, run_file.resolve(run_file.model.weights), draft.model)
-    frozen = draft.freeze if run_file.model.freeze is None else run_file.model.freeze
-    for pattern in freeze(draft.model, frozen):
+    for pattern in freeze(draft.model, run_file.model.freeze):
         example = next(iter(dict(draft.model.named_parameters())))
         raise run_file.error(
             f"freeze names {pattern!r}, which the model lacks.", f"Its names look like {example}."
@@ -69,7 +68,7 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
         private=data.private,
         column=data.column if data.private else None,
         token_type=data.token_type if data.private else None,
-        freeze=frozen,
+        freeze=run_file.model.freeze,
     )
     progress("Storing the weights", 0, None)
     manifest = assemble(

@@ -43,7 +43,7 @@ def test_the_built_in_llama_exports_to_transformers_and_starts_new_runs(tmp_path
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_a_transformers_model_goes_through_the_swarm_and_back(tmp_path, kind):
     original = save_model(tmp_path, kind)
-    run = build_from_base(tmp_path, "context = 32\nfreeze = []")
+    run = build_from_base(tmp_path, "context = 32")
     (tmp_path / "base").rename(tmp_path / "gone")
     learner = opened(*run)
     before = learner.held_out_loss()
@@ -67,11 +67,10 @@ def test_greedy_text_is_what_transformers_writes_and_may_outrun_the_context(tmp_
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
-def test_fine_tuning_leaves_the_token_tables_alone_by_default(tmp_path, kind):
+def test_freezing_the_head_freezes_what_is_tied_to_it(tmp_path, kind):
     original = save_model(tmp_path, kind)
-    learner = opened(*build_from_base(tmp_path))
-    tables = {original.get_input_embeddings().weight, original.get_output_embeddings().weight}
-    assert learner.manifest.parameters == original.num_parameters() - sum(table.numel() for table in tables)
+    learner = opened(*build_from_base(tmp_path, 'freeze = "lm_head"'))
+    assert learner.manifest.parameters == original.num_parameters() - 256 * 32
     assert_same_logits(learner, original)
 
 

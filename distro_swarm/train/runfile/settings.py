@@ -37,7 +37,7 @@ class ModelSection(_Section, frozen=True):
     name: Text | None = None
     task: ProjectName | None = None
     weights: Text | None = None
-    freeze: Annotated[tuple[Word, ...], Meta(max_length=256)] | None = None
+    freeze: Annotated[tuple[Word, ...], Meta(max_length=256)] = ()
     tokenizer: Text | None = None
     context: Annotated[int, Meta(ge=2, le=MAX_CONTEXT)] | None = None
     from_scratch: bool = False

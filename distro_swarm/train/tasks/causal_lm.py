@@ -134,14 +134,7 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
         text_encoder(tokenizer, vocabulary, context),
         context,
         pretrained=not section.from_scratch,
-        freeze=() if section.from_scratch or lora else _token_tables(model),
     )
-
-
-def _token_tables(model: Any) -> tuple[str, ...]:
-    """The embedding and the head, whose few frequent tokens would take up a whole update."""
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    return tuple(name for name, module in model.named_modules() if module in tables)
 
 
 def _rebuild(spec: TransformersSpec, opening: Opening) -> Any:

@@ -145,7 +145,6 @@ class Draft:
     encoder: Encoder | None
     sample_tokens: int = 1
     pretrained: bool = False
-    freeze: tuple[str, ...] = ()  # unless the run file says otherwise
 
 
 @dataclass(frozen=True)
