@@ -59,10 +59,11 @@ class Compressor:
         claims = {s.name: measured[s.name].claim if s.name in measured else s.size for s in layout.slots}
         per_claim = MAX_SHARE * layout.code.count / sum(claims.values())
         basis = int(self._basis)
-        found = [
-            self._accumulate(slot, measured.get(slot.name), basis, int(per_claim * claims[slot.name]))
-            for slot in layout.slots
-        ]
+        with torch.autocast("cuda" if self._device.type == "cuda" else "cpu", enabled=False):
+            found = [
+                self._accumulate(slot, measured.get(slot.name), basis, int(per_claim * claims[slot.name]))
+                for slot in layout.slots
+            ]
         positions, values = (torch.cat(parts) for parts in zip(*found, strict=True))
         entries, magnitudes = self._strongest_that_fit(positions << 1 | (values < 0), values.abs())
         payload = layout.code.encode(basis, entries)
@@ -85,7 +86,8 @@ class Compressor:
     @torch.no_grad()
     def look_ahead(self, weights: Mapping[str, Tensor], out: Mapping[str, Tensor], rate: float) -> None:
         """Writes to `out` a guess of where the weights are heading. Never use it as the agreed weights."""
-        norm = torch.linalg.vector_norm(self._momentum).clamp_min(1e-20)
+        # By runs: one fp32 norm over a billion numbers loses most of them to rounding.
+        norm = torch.linalg.vector_norm(self._momentum, dim=1).square_().sum().sqrt().clamp_min(1e-20)
         steps = LOOK_AHEAD if self.layout.recipe.whiten else UNWHITENED_LOOK_AHEAD
         stride = steps * rate * math.sqrt(self.layout.parameters) / norm
         for slot in self.layout.slots:

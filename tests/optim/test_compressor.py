@@ -60,6 +60,12 @@ def test_the_size_of_a_gradient_does_not_matter(device, factor):
     assert Compressor(layout_of(), device).compress(scaled) == Compressor(layout_of(), device).compress(grads)
 
 
+def test_a_callers_autocast_changes_nothing():
+    expected = Compressor(layout_of(), "cpu").compress(tensors("gradient"))
+    with torch.autocast("cpu"):
+        assert Compressor(layout_of(), "cpu").compress(tensors("gradient")) == expected
+
+
 @pytest.mark.parametrize("backend", [plain, fast])
 def test_ties_do_not_overfill_a_selection(backend):
     chosen = backend.largest(torch.tensor([1.0, 2.0, 1.0, 1.0, 0.0, 3.0]), 3).tolist()
