@@ -1,7 +1,8 @@
 PYTHON ?= python3
+FUZZ_SECONDS ?= 300
 BIN := .venv/bin
 
-.PHONY: install demo test lint simulate
+.PHONY: install demo test lint simulate fuzz
 
 install: .venv/installed
 
@@ -19,6 +20,10 @@ lint: .venv/installed-dev
 
 simulate: install
 	$(BIN)/python -m distro_swarm.sim --seeds 10000
+
+fuzz: install
+	$(BIN)/python -m pip install --quiet atheris
+	$(BIN)/python fuzz/decoders.py -max_total_time=$(FUZZ_SECONDS) -rss_limit_mb=1500
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "distro-swarm needs Python 3.11 or newer. Try: make PYTHON=python3.12")'

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 
 from distro_swarm.console.program import run_program
 
-from . import host, init
+from . import govern, host, init
 
 EXAMPLES = """\
   distro-bootstrap init run.toml --preset small --data my-texts
   distro-bootstrap host run.toml
+  distro-bootstrap invite attic
   distro-bootstrap host --join /ip4/203.0.113.7/tcp/31337/p2p/12D3KooW...
 """
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_program("distro-bootstrap", "Start a run, and be its entry point.", EXAMPLES, (init, host), argv)
+    return run_program(
+        "distro-bootstrap", "Start a run, and be its entry point.", EXAMPLES, (init, host, govern), argv
+    )
 
 
 if __name__ == "__main__":

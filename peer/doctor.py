@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from distro_swarm.console.flags import add_device, add_home, add_json
+from distro_swarm.console.flags import add_device, add_home, add_invite, add_json
 from distro_swarm.console.text import printable
 
 
@@ -17,6 +17,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser.add_argument("addresses", nargs="*", default=[], metavar="ADDR")
     add_device(parser)
     add_home(parser)
+    add_invite(parser)
     add_json(parser)
     parser.set_defaults(run=run)
 
@@ -24,9 +25,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> int:
     from distro_swarm.console.checkup import examine
     from distro_swarm.protocol.address import parse_addresses
+    from distro_swarm.protocol.admission import Token
 
-    failed = False
-    for finding in examine(parse_addresses(args.addresses) if args.addresses else [], args.device, args.home):
+    failed, token = False, Token.from_text(args.invite) if args.invite else None
+    for finding in examine(
+        parse_addresses(args.addresses) if args.addresses else [], args.device, args.home, token
+    ):
         failed |= finding.verdict == "failed"
         if args.json:
             print(json.dumps({"event": "check", **asdict(finding)}), flush=True)

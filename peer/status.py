@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from distro_swarm.console.flags import add_json
+from distro_swarm.console.flags import add_invite, add_json
 from distro_swarm.console.text import printable, size
 
 LISTED = 20
@@ -15,6 +15,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "status", help="show how a run is going", description="Asks a node about its run, without joining."
     )
     parser.add_argument("addresses", nargs="+", metavar="ADDR")
+    add_invite(parser)
     add_json(parser)
     parser.set_defaults(run=run)
 
@@ -26,9 +27,12 @@ def run(args: argparse.Namespace) -> None:
     from distro_swarm.node.budget import needs_of
     from distro_swarm.node.enquiry import enquire
     from distro_swarm.protocol.address import parse_addresses
+    from distro_swarm.protocol.admission import Token
     from distro_swarm.protocol.identity import peer_id
 
-    manifest, head, statuses = asyncio.run(enquire(parse_addresses(args.addresses)))
+    token = Token.from_text(args.invite) if args.invite else None
+    manifest, head, statuses = asyncio.run(enquire(parse_addresses(args.addresses), token))
+    rounds = statuses[0].rounds if statuses else manifest.rules.rounds
     measured = max((status.held_out for status in statuses if status.held_out), default=None)
     nodes: list[dict[str, Any]] = [
         {"peer_id": peer_id(status.author)}
@@ -40,12 +44,12 @@ def run(args: argparse.Namespace) -> None:
     ]
     if args.json:
         run_ = {"run": manifest.id.hex(), "name": manifest.name, "parameters": manifest.parameters}
-        progress = {"round": head.round, "rounds": manifest.rules.rounds, "updates": head.updates}
+        progress = {"round": head.round, "rounds": rounds, "updates": head.updates}
         held_out = measured and {"round": measured[0], "loss": measured[1]}
         print(json.dumps({"event": "status", **run_, **progress, "held_out": held_out, "nodes": nodes}))
         return
     print(f"Run {printable(manifest.name)} ({manifest.id.hex()[:8]}): {manifest.parameters:,} parameters")
-    print(f"Round {head.round:,} of {manifest.rules.rounds:,}")
+    print(f"Round {head.round:,} of {rounds:,}")
     print(f"{head.updates:,} updates so far, of {size(manifest.payload_bytes)} each")
     print(describe_needs(needs_of(manifest, trains=True)))
     print("\nThis node and its neighbours, by their own account:")

@@ -3,6 +3,7 @@
 import argparse
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 from distro_swarm.console.flags import add_home, add_json
 
@@ -11,26 +12,39 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser = commands.add_parser(
         "verify",
         help="replay this home's log and check it all",
-        description="Checks every signature, rule and payload in this home's log, and replays it on the weights.",
+        description="Checks every signature, rule and payload in this home's log, and replays it.",
     )
     parser.add_argument("--device", default="cpu", help="auto, cpu, cuda[:N] or mps (default: cpu)")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write every peer's credit to this new file")
     add_home(parser)
     add_json(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
+    from distro_swarm.console.credit_table import check_writable, write_credits
     from distro_swarm.console.progress import showing_progress
     from distro_swarm.node.replay import verify
 
+    if args.csv:
+        check_writable(args.csv)
     with showing_progress() as progress:
         found = verify(args.home, args.device, progress)
+    if args.csv:
+        write_credits(args.csv, found.credits)
     if args.json:
         print(json.dumps({"event": "verified", **asdict(found)}))
         return
-    start = "the run's first weights (round 0)" if found.start == 0 else f"the checkpoint of round {found.start:,}"
+    start = (
+        "the run's first weights (round 0)"
+        if found.start == 0
+        else f"the checkpoint of round {found.start:,}"
+    )
     print(f"Replayed {found.updates:,} updates, starting from {start}. Everything checks out.")
     print(f"Round {found.round:,} has seal {found.seal[:16]} and weights {found.state}.")
+    print(
+        f"{len(found.credits):,} peers have credit, for {sum(row.tokens for row in found.credits):,} tokens."
+    )
     if found.start:
         print("Earlier rounds are not in this home; a bootstrap's home keeps them.")
     for peer in found.disagreeing:

@@ -9,6 +9,7 @@ import torch
 
 from distro_swarm.net import link
 from distro_swarm.net.overlay import Overlay
+from distro_swarm.node.core import Core
 from distro_swarm.protocol import messages
 from distro_swarm.train.learner import Learner
 from distro_swarm.train.tasks.language import LanguageObjective
@@ -84,3 +85,24 @@ def slow_upload(bytes_per_second, record):
             print(len(frames), file=file)
 
     link.Link.write = write
+
+
+def corrupt_chunks():
+    original = Core.answer
+
+    def answer(core, id_):
+        reply = original(core, id_)
+        is_chunk = isinstance(reply, messages.Data) and core._blobs.has_chunk(id_)
+        return messages.Data(reply.body[::-1]) if is_chunk else reply
+
+    Core.answer = answer
+    paced()
+
+
+def flipped_signs():
+    _wrap(
+        Learner,
+        "compress_gradients",
+        lambda learner, _: [one.grad.neg_() for one in learner.parameters.values()],
+    )
+    paced()

@@ -36,7 +36,7 @@ _forks.set_forkserver_preload(
 
 
 def _forked_main(module, arguments, output, errors, namespace, prepare):
-    os.setsid()
+    os.setpgid(0, 0)
     if namespace and ctypes.CDLL(None).setns(os.open(f"/run/netns/{namespace}", os.O_RDONLY), 0):
         raise OSError(f"cannot enter the namespace {namespace}")
     for descriptor, path in ((1, output), (2, errors)):
@@ -78,7 +78,7 @@ class Process:
                     stdout=output,
                     stderr=errors,
                     env=os.environ | env,
-                    start_new_session=True,
+                    process_group=0,
                 )
         self.pid = self._child.pid
 
@@ -160,9 +160,10 @@ class Process:
         return self.stderr
 
     def signal(self, number):
-        """To the node and its network daemon, as a terminal would."""
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, number)
+        """To the node and its network daemon."""
+        with suppress(psutil.NoSuchProcess):
+            for process in self.family():
+                process.send_signal(number)
 
     def family(self):
         me = psutil.Process(self.pid)
@@ -171,8 +172,6 @@ class Process:
     def kill(self):
         if self.status is None:
             self.signal(signal.SIGKILL)
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)  # it may not have its own group yet
             self.wait()
 
 

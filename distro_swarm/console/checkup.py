@@ -20,6 +20,7 @@ from ..node.enquiry import enquire, ignore_stream
 from ..node.hardware import device_name, memory_room
 from ..node.profile import Profile
 from ..protocol.address import Address, Endpoint
+from ..protocol.admission import Token
 from ..protocol.errors import FormatError, UserError
 from ..protocol.limits import GIB
 from ..protocol.manifest import Manifest
@@ -53,7 +54,8 @@ def _nvidia_cards() -> str:
 
 
 class _Checkup:
-    def __init__(self, seeds: Sequence[Address], device: str, home: Path) -> None:
+    def __init__(self, seeds: Sequence[Address], device: str, home: Path, token: Token | None) -> None:
+        self._token = token
         self._seeds, self._device_name = seeds, device
         self._home = home.expanduser().absolute()
         self._device = torch.device("cpu")
@@ -101,7 +103,7 @@ class _Checkup:
             await transport.close()
 
         if self._seeds:
-            self.manifest, head, _ = asyncio.run(enquire(self._seeds))
+            self.manifest, head, _ = asyncio.run(enquire(self._seeds, self._token))
             return (
                 f"reached the run {self.manifest.name!r} at round {head.round:,}; no open port is needed",
                 "",
@@ -133,8 +135,10 @@ def _finding(check: Callable[[], tuple[str, str]]) -> Finding:
     return Finding(check.__name__, "warning" if remedy else "ok", message, remedy)
 
 
-def examine(seeds: Sequence[Address], device: str, home: Path) -> Iterator[Finding]:
-    checkup = _Checkup(seeds, device, home)
+def examine(
+    seeds: Sequence[Address], device: str, home: Path, token: Token | None = None
+) -> Iterator[Finding]:
+    checkup = _Checkup(seeds, device, home, token)
     yield from map(_finding, (checkup.device, checkup.memory, checkup.disk, checkup.network))
     if checkup.manifest:
         yield _finding(checkup.run)

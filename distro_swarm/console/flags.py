@@ -20,7 +20,7 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
-def _name(text: str) -> str:
+def short_name(text: str) -> str:
     if len(text) > MAX_NAME_CHARS:
         raise argparse.ArgumentTypeError(f"use at most {MAX_NAME_CHARS} characters")
     return text.encode(errors="replace").decode()
@@ -47,8 +47,13 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_invite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--invite", metavar="TOKEN", help="from the host of an invite-only run")
+
+
 def add_network(parser: argparse.ArgumentParser, listen_help: str) -> None:
-    parser.add_argument("--name", type=_name, default="", help="how others see this node")
+    add_invite(parser)
+    parser.add_argument("--name", type=short_name, default="", help="how others see this node")
     parser.add_argument("--listen", metavar="HOST:PORT", help=f"port 0 picks one (default: {listen_help})")
     parser.add_argument(
         "--announce",

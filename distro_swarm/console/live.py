@@ -15,7 +15,6 @@ class LiveView:
         self._trains = trains
         self._console = console or Console(highlight=False)
         self._bars = Bars(self._console)
-        self._rounds = 0
         self._neighbours = 0
         self._round: reports.RoundDone | None = None
         self._own = Text()
@@ -35,14 +34,12 @@ class LiveView:
 
     def report(self, report: reports.Report) -> None:
         match report:
-            case reports.Joined():
-                self._rounds = report.rounds
             case reports.Linked():
                 self._neighbours = len(report.peers)
             case reports.RoundDone():
                 self._round = report
                 self._bars.show(
-                    f"Round {report.round:,}/{self._rounds:,}", report.round, self._rounds, key="run"
+                    f"Round {report.round:,}/{report.rounds:,}", report.round, report.rounds, key="run"
                 )
             case reports.Energy():
                 self._energy = f" · {describe_energy(report)}"

@@ -60,6 +60,8 @@ def describe(report: reports.Report, trains: bool | None) -> str | None:
             return describe_needs(report)
         case reports.HeldOut():
             return f"Round {report.round:,}: held-out loss {report.loss:.4f}"
+        case reports.Excluded():
+            return f"Round {report.round:,}: {report.peer_id} is out of the run: {report.message}."
         case reports.Notice():
             return printable(report.message)
         case reports.Finished() if trains is None:
@@ -78,7 +80,6 @@ def describe(report: reports.Report, trains: bool | None) -> str | None:
 class PlainLines:
     def __init__(self, trains: bool | None) -> None:
         self._trains = trains
-        self._rounds = 0
         self._own = ""
         self._due: dict[str, float] = {}
 
@@ -90,17 +91,15 @@ class PlainLines:
 
     def _line(self, report: reports.Report) -> str | None:
         match report:
-            case reports.Joined():
-                self._rounds = report.rounds
             case reports.Energy() if self._is_due("energy", ENERGY_LINE_SECONDS):
                 return describe_energy(report)
             case reports.Landed():
                 self._own = f"; your last update was included in round {report.round:,}"
             case reports.Lost():
                 self._own = f"; your last update was not included: {report.reason}"
-            case reports.RoundDone() if report.round == self._rounds or self._is_due("", ROUND_LINE_SECONDS):
+            case reports.RoundDone() if report.round == report.rounds or self._is_due("", ROUND_LINE_SECONDS):
                 return (
-                    f"Round {report.round:,}/{self._rounds:,}: loss {report.loss:.4f}, "
+                    f"Round {report.round:,}/{report.rounds:,}: loss {report.loss:.4f}, "
                     f"{len(report.contributors)} contributing, sent {size(report.sent)}{self._own}"
                 )
             case reports.Progress() if self._is_due(report.label, PROGRESS_LINE_SECONDS):

@@ -12,6 +12,7 @@ import uvloop
 from ..node.launch import Network
 from ..node.node import Node
 from ..protocol.address import parse_addresses, parse_endpoint
+from ..protocol.admission import Token
 from ..protocol.reports import Notice, Reorg, Report, RoundDone
 from ..store.home import Home, explaining_disk_errors
 from .shifts import Shifts
@@ -30,6 +31,7 @@ def network_from(args: argparse.Namespace, addresses: list[str]) -> Network:
         wait_seconds=args.wait,
         max_upload=args.max_upload,
         max_download=args.max_download,
+        token=Token.from_text(args.invite) if args.invite else None,
     )
 
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.records import Checkpoint, Credit, PastSeal, Seal, Totals, Update
+from ..protocol.standing import Order, Standing
+from .standing import after_round, goes_on, is_welcome, last_round
+
+ANCHOR_ROUNDS = 4  # an update survives a reorganisation that keeps the round this far before its slot
 
 
 class Obstacle(Enum):
@@ -20,6 +24,8 @@ class Obstacle(Enum):
     ORPHANED = "the round it was computed on is not in this chain"
     STALE = "it is older than the staleness limit"
     MISPLACED = "its slot does not follow from its base"
+    UNWELCOME = "its author is not invited, or has been excluded"
+    HALTED = "the run is paused or over"
 
 
 @dataclass(eq=False)
@@ -34,6 +40,7 @@ class Block:
     seal: Seal | None = None
     updates: tuple[Update, ...] = ()
     origin: Checkpoint | None = None  # set on the block that a checkpoint stands for
+    standing: Standing = field(default_factory=Standing)
 
     @cached_property
     def rank(self) -> tuple[int, int, bytes]:
@@ -55,9 +62,18 @@ class Block:
         """Whether more authors were on time than can be faulty. A trusted checkpoint counts as full."""
         return self.origin is not None or sum(slot == self.round for _, slot in self.claims) > rules.faults
 
-    def base_round(self, update: Update) -> int:
-        """The round that one of this block's updates was computed on."""
-        return next(old.round for old in self.ancestry(self.round + 1) if old.id == update.base)
+    def is_last(self, rules: Rules) -> bool:
+        return self.round >= last_round(self.standing, rules)
+
+    def base_round(self, update: Update) -> int | None:
+        """The round that one of this block's updates was computed on, unless a rival seal replaced it."""
+        since = self.ancestry(self.round - update.slot + 3)
+        return next((old.round for old in since if old.id == update.base), None)
+
+    def anchor_for(self, slot: int) -> bytes | None:
+        """For an update on this block."""
+        wanted = max(0, slot - ANCHOR_ROUNDS)
+        return next((old.id for old in self.ancestry(ANCHOR_ROUNDS) if old.round == wanted), None)
 
     def checkpoint(
         self, run: bytes, rules: Rules, weights: bytes, credits: Iterable[Credit] = ()
@@ -70,6 +86,7 @@ class Block:
             weights,
             tuple(reversed(recent)),
             tuple(sorted(credits, key=lambda credit: credit.author)),
+            self.standing,
         )
 
 
@@ -82,23 +99,32 @@ def block_at(checkpoint: Checkpoint) -> Block:
     for round_, past in enumerate(checkpoint.recent, checkpoint.round + 1 - len(checkpoint.recent)):
         block = Block(past.id, round_, block, checkpoint.totals, frozenset(past.claims))
     assert block is not None
-    block.origin = checkpoint
+    block.origin, block.standing = checkpoint, checkpoint.standing
     return block
 
 
 def obstacle(update: Update, parent: Block, rules: Rules) -> Obstacle | None:
     """What keeps `update` out of a seal on `parent`, if anything does."""
     slot = update.slot
+    if slot == 0:
+        return Obstacle.MISPLACED
+    if not is_welcome(parent.standing, update, rules):
+        return Obstacle.UNWELCOME
     if slot > parent.round + 2:
         return Obstacle.EARLY
     for old in parent.ancestry(rules.staleness):
-        if old.id == update.base:
-            if not 1 <= slot - old.round <= 1 + rules.overlap:
-                return Obstacle.MISPLACED
-            return Obstacle.EARLY if slot > parent.round + 1 else None
+        if old.id == update.base and not 1 <= slot - old.round <= 1 + rules.overlap:
+            return Obstacle.MISPLACED
+        is_anchor = old.round == max(0, slot - ANCHOR_ROUNDS)
+        if old.id == update.base or (is_anchor and old.id == update.anchor):
+            if slot > parent.round + 1:
+                return Obstacle.EARLY
+            return (
+                None if goes_on(parent.standing, update.orders, parent.round + 1, rules) else Obstacle.HALTED
+            )
         if update.claim in old.claims:
             return Obstacle.REPEAT
-        if old.round <= slot - 2:
+        if is_anchor:
             return Obstacle.ORPHANED
     return Obstacle.STALE
 
@@ -107,8 +133,8 @@ def extend(parent: Block, seal: Seal, updates: Sequence[Update], rules: Rules) -
     """The block that `seal` makes on `parent`, or a `FormatError` that says why it is invalid."""
     if seal.parent != parent.id or seal.updates != tuple(update.id for update in updates):
         raise FormatError("the seal does not match its parent or its updates")
-    if parent.round >= rules.rounds:
-        raise FormatError("the seal comes after the last round")
+    if len(one_for_each_invitation(updates)) != len(updates):
+        raise FormatError("the seal admits two identities on one invitation")
     claims = frozenset(update.claim for update in updates)
     if len(claims) != len(updates):
         raise FormatError(f"the seal holds an update that is invalid: {Obstacle.REPEAT.value}")
@@ -121,7 +147,17 @@ def extend(parent: Block, seal: Seal, updates: Sequence[Update], rules: Rules) -
         parent.totals.updates + len(updates),
         min(parent.totals.tokens + sum(counted_tokens(update, rules) for update in updates), 2**62),
     )
-    return Block(seal.id, parent.round + 1, parent, totals, claims, seal, tuple(updates))
+    standing = after_round(parent.standing, updates, parent.round + 1, rules)
+    return Block(seal.id, parent.round + 1, parent, totals, claims, seal, tuple(updates), standing=standing)
+
+
+def one_for_each_invitation(updates: Iterable[Update]) -> list[Update]:
+    holders: dict[bytes, bytes] = {}
+    return [
+        update
+        for update in updates
+        if not update.admission or holders.setdefault(update.admission.author, update.author) == update.author
+    ]
 
 
 def counted_tokens(update: Update, rules: Rules) -> int:
@@ -136,13 +172,24 @@ def check_update(update: Update, manifest: Manifest) -> None:
         raise FormatError("the update's payload is larger than the run allows")
     if not update.is_authentic:
         raise FormatError("the update's signature is wrong")
+    if update.admission and not (
+        manifest.rules.invite_only and update.admission.is_for(update.author, manifest)
+    ):
+        raise FormatError("the update's invitation is not valid")
+    for order in update.orders:
+        check_order(order, manifest)
+
+
+def check_order(order: Order, manifest: Manifest) -> None:
+    if (order.run, order.author) != (manifest.id, manifest.author) or not order.is_authentic:
+        raise FormatError("the order is not from this run's host")
 
 
 def check_checkpoint(checkpoint: Checkpoint, manifest: Manifest) -> None:
     rules = manifest.rules
     if checkpoint.run != manifest.id:
         raise FormatError("the checkpoint belongs to another run")
-    if checkpoint.round > rules.rounds or len(checkpoint.recent) != min(
+    if checkpoint.round > last_round(checkpoint.standing, rules) or len(checkpoint.recent) != min(
         checkpoint.round + 1, rules.staleness
     ):
         raise FormatError("the checkpoint does not fit the run's rules")

@@ -10,8 +10,10 @@ from ..protocol.identity import Identity
 from ..protocol.limits import MAX_UPDATES_PER_SEAL
 from ..protocol.manifest import Manifest
 from ..protocol.records import Checkpoint, Seal, Update
-from .chain import Block, block_at, extend, obstacle
+from ..protocol.standing import Order
+from .chain import Block, block_at, extend, obstacle, one_for_each_invitation
 from .pool import Pool
+from .standing import goes_on, is_welcome
 from .tree import Switch, Tree
 
 
@@ -78,7 +80,7 @@ class Ledger:
 
     def is_finished(self, now: float) -> bool:
         return (
-            self.head.round == self.rules.rounds
+            self.head.is_last(self.rules)
             and now - self.head_since >= self.rules.patience_seconds
             and not self._contenders
         )
@@ -113,6 +115,7 @@ class Ledger:
             and update.id not in self._unspread
             and self.pool.since.get(update.id, math.inf) < held_before
             and obstacle(update, tip.parent, self.rules) is None
+            and is_welcome(tip.standing, update, self.rules)
         ]
 
     def _switch(self, tip: Block, reason: str, now: float) -> Switch:
@@ -133,16 +136,16 @@ class Ledger:
         """Authors worth waiting for: those who made the head on time or one round late."""
         return {author for author, slot in self.head.claims if slot >= self.head.round - 1}
 
-    def open_slot(self, now: float) -> int | None:
+    def open_slot(self, now: float, orders: Sequence[Order] = ()) -> int | None:
         """The slot that this node should train for next, if there is one."""
         me, first = self._identity.key, self.head.round + 1
-        slots = [first, first + 1] if self.rules.overlap else [first]
+        if not goes_on(self.head.standing, orders, first, self.rules):
+            return None
+        may_overlap = self.rules.overlap and goes_on(self.head.standing, (), first + 1, self.rules)
+        slots = [first, first + 1] if may_overlap else [first]
         if me not in self._expected and self.closing_since(first, now) < math.inf:
             slots = slots[-1:]  # nobody waits for this node, so it would miss the first
-        free = (
-            slot for slot in slots if slot <= self.rules.rounds and me not in self.pool.arrivals.get(slot, ())
-        )
-        return next(free, None)
+        return next((slot for slot in slots if me not in self.pool.arrivals.get(slot, ())), None)
 
     def closing_since(self, slot: int, now: float) -> float:
         """When enough updates for `slot` had arrived to seal it, or infinity."""
@@ -154,7 +157,7 @@ class Ledger:
     def seal_time(self, now: float) -> float:
         slot = self.head.round + 1
         due = self.closing_since(slot, now) + self.rules.grace_seconds
-        if due == math.inf or slot > self.rules.rounds:
+        if due == math.inf:
             return math.inf
         arrivals = self.pool.arrivals[slot]
         if not self._held_back(slot):
@@ -201,7 +204,9 @@ class Ledger:
         held_back = self._held_back(self.head.round + 1)
         ready = (update for update in self.pool.includable.values() if update.id not in held_back)
         newest_first = sorted(ready, key=lambda update: (-update.slot, update.id))
-        ids = tuple(sorted(update.id for update in newest_first[:MAX_UPDATES_PER_SEAL]))
+        ids = tuple(
+            sorted(update.id for update in one_for_each_invitation(newest_first)[:MAX_UPDATES_PER_SEAL])
+        )
         return self.add_seal(self._identity.sign(Seal(self.head.id, ids)), now, now)
 
     def prune(

@@ -1,6 +1,6 @@
 """The updates that a node holds, payload and all, and how long it has held each."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container
 
 from ..protocol.manifest import Rules
@@ -16,6 +16,7 @@ class Pool:
         self.updates: dict[bytes, Update] = {}
         self.since: dict[bytes, float] = {}
         self.pending: dict[bytes, Update] = {}  # not in the head chain
+        self.rivals: Counter[tuple[bytes, int]] = Counter()  # how many are held for each claim
         self.includable: dict[tuple[bytes, int], Update] = {}  # by claim: fit for the next seal
         # For the next two rounds: when each author's update arrived, earliest first.
         self.arrivals: dict[int, dict[bytes, float]] = defaultdict(dict)
@@ -24,6 +25,7 @@ class Pool:
         if update.id not in self.updates:
             self.updates[update.id] = self.pending[update.id] = update
             self.since[update.id] = now
+            self.rivals[update.claim] += 1
             self._place(update)
 
     def _place(self, update: Update) -> None:
@@ -58,4 +60,5 @@ class Pool:
                 del self.updates[id_], self.since[id_]
                 self.pending.pop(id_, None)
                 dropped.append(id_)
+        self.rivals = Counter(update.claim for update in self.updates.values())
         return dropped

@@ -8,6 +8,8 @@ from ..protocol.manifest import Rules
 from ..protocol.records import Checkpoint, Update
 from .chain import Block
 
+REPAIR_ROUNDS = 8
+
 
 @dataclass
 class Named:
@@ -28,8 +30,7 @@ def trusted_checkpoints(
     rounds: dict[int, dict[bytes, Named]] = defaultdict(dict)
     for block in blocks:
         for update in block.updates:
-            if update.author != me:
-                base = block.base_round(update)
+            if update.author != me and (base := block.base_round(update)) is not None:
                 at = base - base % rules.checkpoint_every
                 if update.checkpoint not in rounds[at]:
                     rounds[at][update.checkpoint] = Named(at, update.checkpoint)
@@ -59,6 +60,7 @@ class Comparison:
         self._me = me
         self._states: dict[bytes, tuple[int, bytes]] = {}  # by seal: its round and this replica's checksum
         self._verdicts: dict[bytes, tuple[int, bool]] = {}  # by author: as of which round, whether it agreed
+        self._dissent: dict[bytes, tuple[int, int]] = {}  # by author: since which round, and how many updates
         self._deaf_until = -1
 
     def record(self, block: Block, state: bytes) -> None:
@@ -66,10 +68,25 @@ class Comparison:
             at, own = self._states.get(update.base, (-1, b""))
             if update.author != self._me and at > self._deaf_until:
                 self._verdicts[update.author] = at, update.state == own
+                since, count = self._dissent.pop(update.author, (at, 0))
+                if update.state != own:
+                    self._dissent[update.author] = since, count + 1
         self._states[block.id] = block.round, state
         oldest = block.round - self._rules.staleness
         self._states = {seal: entry for seal, entry in self._states.items() if entry[0] >= oldest}
         self._verdicts = {author: entry for author, entry in self._verdicts.items() if entry[0] >= oldest}
+
+    def dissenters(self) -> list[bytes]:
+        """Authors that have differed from most of the others for longer than a repair takes."""
+        self._dissent = {author: entry for author, entry in self._dissent.items() if author in self._verdicts}
+        if 2 * len(self._dissent) >= len(self._verdicts):
+            return []
+        return [
+            author
+            for author, (since, count) in self._dissent.items()
+            if count >= REPAIR_ROUNDS
+            and self._verdicts[author][0] - since >= self._rules.staleness + REPAIR_ROUNDS
+        ]
 
     @property
     def is_outvoted(self) -> bool:

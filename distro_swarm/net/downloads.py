@@ -22,6 +22,7 @@ CHUNKS_AHEAD = 128
 class Download:
     on_whole: Callable[[float], None]
     progress_at: float
+    limit: int  # a blob that claims to be larger is never fetched
     size: int | None = None
     lacking: deque[bytes] = field(default_factory=deque)
     asked: set[bytes] = field(default_factory=set)
@@ -37,9 +38,11 @@ class Downloads:
         self.stall_seconds = stall_seconds
         self.by_blob: dict[bytes, Download] = {}  # the first few are active
 
-    def start(self, blob: bytes, on_whole: Callable[[float], None], now: float, *, first: bool = False) -> None:
+    def start(
+        self, blob: bytes, on_whole: Callable[[float], None], now: float, *, limit: int, first: bool = False
+    ) -> None:
         """`on_whole` is called from a later `tick` or reply, never from here."""
-        download = self.by_blob.setdefault(blob, Download(on_whole, now))
+        download = self.by_blob.setdefault(blob, Download(on_whole, now, limit))
         download.on_whole = on_whole
         if first:
             self.by_blob = {blob: download} | self.by_blob
@@ -64,7 +67,7 @@ class Downloads:
         for blob, download in list(islice(self.by_blob.items(), MAX_ACTIVE)):
             if len(self.by_blob) > MAX_ACTIVE and download.asked and self.is_stalled(blob, now):
                 self.cancel(blob)  # to the back, so that what nobody has cannot block the rest
-                self.by_blob[blob] = Download(download.on_whole, download.progress_at)
+                self.by_blob[blob] = Download(download.on_whole, download.progress_at, download.limit)
             elif not download.asked and blob in self.by_blob:
                 if download.size is None:
                     self._open(blob, download)
@@ -82,6 +85,8 @@ class Downloads:
         self._ask(blob, download)
 
     def _plan(self, download: Download, index: BlobIndex) -> None:
+        if index.size > download.limit:
+            return
         download.size = index.size
         download.lacking.extend(one for one in dict.fromkeys(index.chunks) if not self._blobs.has_chunk(one))
 

@@ -102,9 +102,6 @@ class Fetcher:
     def is_fetching(self, id_: bytes) -> bool:
         return id_ in self._requests
 
-    def backlog(self, peer: bytes) -> int:
-        return len(self._urgent[peer].queue)
-
     def on_data(self, peer: bytes, data: Data, now: float) -> None:
         id_ = digest(data.body)
         if id_ in (lane := self._bulk[peer]).flight:
@@ -167,6 +164,9 @@ class Fetcher:
             if lane.queue or lane.absent_until:
                 lane.absent_until = {blob: at for blob, at in lane.absent_until.items() if at > now}
                 self._offer_blobs(lane)
+
+    def awaits_blob(self, peer: bytes) -> bool:
+        return bool(self._bulk[peer].flight)
 
     def is_slowly_receiving(self, peer: bytes, now: float) -> bool:
         """Notes that a long message is coming in, and says whether that can be part of a blob."""

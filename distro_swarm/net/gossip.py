@@ -1,14 +1,16 @@
 """Spreads updates: announce the id, pull the payload once, and announce it on when it is whole."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
 from ..ledger.chain import check_update
 from ..ledger.ledger import Ledger
+from ..ledger.standing import is_welcome
 from ..protocol.codec import digest
 from ..protocol.errors import FormatError
-from ..protocol.limits import MAX_IDS_PER_MESSAGE, MAX_PENDING_UPDATES, MAX_QUEUED_ITEMS, PIECE_BYTES
+from ..protocol.limits import MAX_IDS_PER_MESSAGE, MAX_PENDING_BYTES, MAX_PENDING_UPDATES, PIECE_BYTES
 from ..protocol.manifest import Manifest
 from ..protocol.messages import Data, Have
 from ..protocol.records import Update
@@ -16,6 +18,7 @@ from ..store.log import Log
 from .fetcher import Fetcher
 from .neighbours import Neighbours
 
+MOST_RIVALS = 4  # for one author and slot; an honest peer redoes a slot only after a reorganisation
 _RECORD_BYTES = 320
 
 
@@ -40,6 +43,10 @@ class Gossip:
         self._neighbours, self._fetcher = neighbours, fetcher
         self._incoming: dict[bytes, _Incoming] = {}
         self._size = min(manifest.payload_bytes, PIECE_BYTES) + _RECORD_BYTES
+        self._most_pending = min(MAX_PENDING_UPDATES, max(256, MAX_PENDING_BYTES // manifest.payload_bytes))
+        self._opened: Counter[bytes] = (
+            Counter()
+        )  # by neighbour: unfinished fetches that it was first to announce
         self.awaited_progress_at = -float("inf")
 
     @property
@@ -69,8 +76,8 @@ class Gossip:
                 self._ledger.note_spread(id_, now)
             elif id_ in self._incoming or not (
                 is_far_ahead
-                or len(pool.pending) + len(self._incoming) >= MAX_PENDING_UPDATES
-                or self._fetcher.backlog(peer) >= MAX_QUEUED_ITEMS
+                or len(pool.pending) >= self._most_pending
+                or self._opened[peer] >= self._most_pending // 8
             ):
                 self._fetch(id_, peer)
 
@@ -86,12 +93,14 @@ class Gossip:
     def forget_hopeless(self) -> None:
         for id_ in [id_ for id_ in self._incoming if not self.is_coming(id_)]:
             self._forget(id_)
+        self._opened = Counter(next(iter(incoming.sources)) for incoming in self._incoming.values())
 
     def _forget(self, id_: bytes) -> None:
         for part in self._incoming.pop(id_).lacking(id_):
             self._fetcher.cancel(part, id_)
 
     def _fetch(self, id_: bytes, peer: bytes) -> _Incoming:
+        self._opened[peer] += id_ not in self._incoming
         incoming = self._incoming.setdefault(id_, _Incoming())
         incoming.sources[peer] = None
         self._ask(id_, incoming, [peer])
@@ -106,10 +115,9 @@ class Gossip:
         incoming = self._incoming.pop(id_)
         update = Update.decode(data.body)
         check_update(update, self._manifest)
-        oldest = self._ledger.head.round - self._ledger.rules.staleness
         if incoming.awaited:
             self.awaited_progress_at = now
-        elif not oldest < update.slot <= self.last_slot:
+        elif not self._is_worth_holding(update):
             return
         if update.carries(data.payload):
             self.publish(update, data.payload, now, self._not_to_tell(update, incoming))
@@ -117,6 +125,14 @@ class Gossip:
             incoming.update = update
             self._incoming[id_] = incoming
             self._ask(id_, incoming, incoming.sources)
+
+    def _is_worth_holding(self, update: Update) -> bool:
+        head, rules = self._ledger.head, self._ledger.rules
+        return (
+            head.round - rules.staleness < update.slot <= self.last_slot
+            and self._ledger.pool.rivals[update.claim] < MOST_RIVALS
+            and is_welcome(head.standing, update, rules)
+        )
 
     def _on_piece(self, id_: bytes, data: Data, now: float) -> None:
         incoming = self._incoming[id_]
@@ -138,4 +154,7 @@ class Gossip:
     def _not_to_tell(self, update: Update, incoming: _Incoming) -> list[bytes]:
         """Those who hold it, and, while this node catches up, those who are long past it."""
         too_late = update.slot + self._ledger.rules.staleness
-        return [*incoming.sources, *(peer for peer, head in self._neighbours.heads() if head.round >= too_late)]
+        return [
+            *incoming.sources,
+            *(peer for peer, head in self._neighbours.heads() if head.round >= too_late),
+        ]

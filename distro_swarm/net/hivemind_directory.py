@@ -13,7 +13,7 @@ from hivemind.utils import MSGPackSerializer
 
 from ..protocol.errors import FormatError
 from ..protocol.identity import Identity
-from ..protocol.limits import MAX_HELLO_BYTES
+from ..protocol.limits import MAX_CONTACTS, MAX_HELLO_BYTES
 from ..protocol.messages import Contact, Listing
 
 SHELVES = 8  # keys that a run's listings are spread over, so that no node holds them all
@@ -30,6 +30,14 @@ class ListingValidator(RecordValidatorBase):  # type: ignore[misc]
 
     def __init__(self, run: bytes) -> None:
         self._run = run
+        self._expiries: dict[bytes, int] = {}
+
+    def _has_room_for(self, listing: Listing) -> bool:
+        if len(self._expiries) >= MAX_CONTACTS:
+            self._expiries = {key: at for key, at in self._expiries.items() if at > time.time()}
+        if has_room := listing.author in self._expiries or len(self._expiries) < MAX_CONTACTS:
+            self._expiries[listing.author] = max(listing.expires, self._expiries.get(listing.author, 0))
+        return has_room
 
     def validate(self, record: Any) -> bool:
         if len(record.value) > MAX_HELLO_BYTES:
@@ -47,6 +55,7 @@ class ListingValidator(RecordValidatorBase):  # type: ignore[misc]
             and record.expiration_time == listing.expires < time.time() + 4 * LIFETIME_SECONDS
             and listing.is_authentic
             and contact.is_authentic
+            and self._has_room_for(listing)
         )
 
 

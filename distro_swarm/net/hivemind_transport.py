@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -29,17 +30,25 @@ if "HIVEMIND_LOGLEVEL" not in os.environ:
     logging.getLogger("hivemind").setLevel(logging.CRITICAL)
 
 
-# With relay discovery on, a home peer takes minutes to settle on the relay that it was given.
+def _command(args: tuple[Any, ...], flags: dict[str, Any], *, relays: bool) -> list[str]:
+    # With relay discovery on, a home peer takes minutes to settle on the relay that it was given.
+    daemon = P2P._make_process_args(*args, relayDiscovery=0, relayService=relays, **flags)
+    # In its own process group Ctrl-C misses it, and the node can say goodbye. It ends when the node does.
+    return [
+        sys.executable,
+        "-IS",
+        "-c",
+        "import os, sys; os.setpgid(0, 0); os.execv(sys.argv[1], sys.argv[1:])",
+        *daemon,
+    ]
+
+
 class _Daemon(P2P):  # type: ignore[misc]
-    @staticmethod
-    def _make_process_args(*args: Any, **kwargs: Any) -> Any:
-        return P2P._make_process_args(*args, relayDiscovery=0, relayService=0, **kwargs)
+    _make_process_args = staticmethod(lambda *args, **flags: _command(args, flags, relays=False))
 
 
 class _Relay(P2P):  # type: ignore[misc]
-    @staticmethod
-    def _make_process_args(*args: Any, **kwargs: Any) -> Any:
-        return P2P._make_process_args(*args, relayDiscovery=0, relayService=1, **kwargs)
+    _make_process_args = staticmethod(lambda *args, **flags: _command(args, flags, relays=True))
 
 
 class _Raw(NamedTuple):

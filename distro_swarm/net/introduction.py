@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..protocol.address import Address
+from ..protocol.admission import Pass
 from ..protocol.errors import FormatError, UserError, VersionError
 from ..protocol.manifest import Manifest
-from ..protocol.messages import Data, Head, Statuses
+from ..protocol.messages import Data, Head, Refused, Statuses
 from ..protocol.reports import Notice, Report
 from ..protocol.status import Status
 from .dialling import answering, dial
@@ -26,6 +27,13 @@ class About(NamedTuple):
     manifest: Manifest
     head: Head
     statuses: list[Status]  # the node's own first
+
+
+def turned_away(reason: str) -> UserError:
+    return UserError(
+        f"This node {reason}.",
+        "Ask the run's host. Pass a new invitation with --invite; after an exclusion, use a new --home too.",
+    )
 
 
 async def _first(seeds: Sequence[Address], attempt: Callable[[Address], Awaitable[T]]) -> T:
@@ -48,8 +56,13 @@ class Introduction:
     """Keeps trying for `wait_seconds` in all, since a peer is often started before its host."""
 
     def __init__(
-        self, seeds: Sequence[Address], wait_seconds: float, report: Callable[[Report], None]
+        self,
+        seeds: Sequence[Address],
+        wait_seconds: float,
+        report: Callable[[Report], None],
+        admission: Pass | None = None,
     ) -> None:
+        self._admission = admission
         self._seeds, self._report = seeds, report
         self._deadline = time.monotonic() + wait_seconds
         self._said = ""
@@ -58,11 +71,11 @@ class Introduction:
         await self._persist(lambda seed: answering([seed], lambda *_: True))
 
     async def about(self, transport: Transport, meter: Meter) -> About:
-        return await self._persist(lambda seed: _ask(transport, seed, meter))
+        return await self._persist(lambda seed: _ask(transport, seed, meter, self._admission))
 
     async def about_if_reachable(self, transport: Transport, meter: Meter) -> About | None:
         try:
-            return await _first(self._seeds, lambda seed: _ask(transport, seed, meter))
+            return await _first(self._seeds, lambda seed: _ask(transport, seed, meter, self._admission))
         except Unreachable as problem:
             message = f"Cannot reach the address given: {problem}. Trying the peers that this node remembers."
             self._report(Notice("unreachable", message))
@@ -82,12 +95,14 @@ class Introduction:
             await asyncio.sleep(min(1.0, left))
 
 
-async def _ask(transport: Transport, seed: Address, meter: Meter) -> About:
+async def _ask(transport: Transport, seed: Address, meter: Meter, admission: Pass | None) -> About:
     link = Link(await dial(transport, seed.key, [seed], lambda *_: True), meter)
     try:
-        hello = await link.greet(None)
+        hello = await link.greet(None, admission)
         async with asyncio.timeout(MANIFEST_SECONDS):
-            data, head, nearby = [await link.receive() for _ in range(3)]
+            if isinstance(data := await link.receive(), Refused):
+                raise turned_away(data.reason)
+            head, nearby = await link.receive(), await link.receive()
         if not (isinstance(data, Data) and isinstance(head, Head) and isinstance(nearby, Statuses)):
             raise FormatError("it did not introduce its run")
         manifest = Manifest.decode(data.body)

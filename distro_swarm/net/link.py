@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..protocol.admission import Pass
 from ..protocol.codec import pack
 from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, WIRE_VERSION
@@ -35,10 +36,10 @@ class Link:
             self._writer.write(part)
             await self._writer.drain()
 
-    async def _read(self, limit: int, on_progress: Callable[[], None] | None = None) -> bytes:
+    async def _read(self, limit: Callable[[], int], on_progress: Callable[[], None] | None = None) -> bytes:
         size = int.from_bytes(await self._reader.readexactly(4))
-        if size > limit:
-            raise FormatError(f"a message of {size:,} bytes is over the limit of {limit:,}")
+        if size > MAX_HELLO_BYTES and size > limit():
+            raise FormatError(f"a message of {size:,} bytes is over the limit of {limit():,}")
         self._meter.received += 4
         parts, told_at = [], time.monotonic()
         for start in range(0, size, SLICE_BYTES):
@@ -50,14 +51,18 @@ class Link:
                 on_progress()
         return b"".join(parts)
 
-    async def receive(self, on_progress: Callable[[], None] | None = None) -> Message:
-        """`on_progress` is called now and then while a long message comes in slowly."""
-        return decode_message(await self._read(MAX_FRAME_BYTES, on_progress))
+    async def receive(
+        self,
+        limit: Callable[[], int] = lambda: MAX_FRAME_BYTES,
+        on_progress: Callable[[], None] | None = None,
+    ) -> Message:
+        """`limit` is asked once the size is known; `on_progress` is told while a long message trickles."""
+        return decode_message(await self._read(limit, on_progress))
 
-    async def greet(self, run: bytes | None) -> Hello:
+    async def greet(self, run: bytes | None, admission: Pass | None = None) -> Hello:
         async with asyncio.timeout(GREETING_SECONDS):
-            await self.write(frame(Hello(WIRE_VERSION, run)))
-            return decode_hello(await self._read(MAX_HELLO_BYTES))
+            await self.write(frame(Hello(WIRE_VERSION, run, admission)))
+            return decode_hello(await self._read(lambda: MAX_HELLO_BYTES))
 
     async def linger(self, seconds: float) -> None:
         """Lets the other side close first: a relay drops what is unread when the writer closes."""

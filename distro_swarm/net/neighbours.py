@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..protocol.address import Address
+from ..protocol.admission import Pass
 from ..protocol.messages import Head, Message, Want
 
 
@@ -42,6 +43,7 @@ class Neighbour:
     outbound: bool
     since: float
     heard_at: float
+    admission: Pass | None = None
     head: Head | None = None
 
 

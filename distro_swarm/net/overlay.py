@@ -7,7 +7,7 @@ from random import Random
 from typing import Literal
 
 from ..protocol.address import Address, decode_address
-from ..protocol.codec import pack, parse
+from ..protocol.codec import decode_strictly, pack
 from ..protocol.errors import FormatError
 from ..protocol.identity import Identity
 from ..protocol.limits import MAX_ADDRESSES, MAX_CONTACTS, MAX_CONTACTS_PER_MESSAGE
@@ -64,6 +64,7 @@ class Overlay:
         self._neighbours, self._random = neighbours, random
         self._name, self._role = name, role
         self._known: dict[bytes, _Known] = {}
+        self._unreferred: set[bytes] = set()
         self._dialling: set[bytes] = set()
         self._exchange_at, self._probe_at = now + EXCHANGE_SECONDS, now + PROBE_SECONDS
         self._is_saved = True
@@ -72,7 +73,7 @@ class Overlay:
             if seed.key != identity.key:
                 self._known.setdefault(seed.key, _Known(now, dial_at=now)).given += (seed,)
         with suppress(FormatError):  # they are only hints
-            self.learn(map(Contact.decode, parse(log.fact("contacts") or pack([]))), now)
+            self.learn(decode_strictly(log.fact("contacts") or b"", list[Contact]), now)
 
     def contact_of(self, peer: bytes) -> Contact | None:
         return self._known[peer].contact if peer in self._known else None
@@ -91,7 +92,9 @@ class Overlay:
     def admits(self, peer: bytes, now: float) -> bool:
         known = self._known.get(peer)
         links = self._neighbours.by_key
-        return not (known and known.banned_until > now) and (peer in links or len(links) < MAX_LINKS[self._role])
+        return not (known and known.banned_until > now) and (
+            peer in links or len(links) < MAX_LINKS[self._role]
+        )
 
     def referrals(self) -> Contacts:
         """Only nodes that are linked right now, so that the dead are not passed on."""
@@ -104,7 +107,9 @@ class Overlay:
             known = self._known.get(contact.author)
             held = known.contact if known else None
             # A node that lost its log counts from one again, so its own word beats any sequence.
-            is_newer = not held or held.sequence < contact.sequence or (contact.author == sender and held != contact)
+            is_newer = (
+                not held or held.sequence < contact.sequence or (contact.author == sender and held != contact)
+            )
             if contact.author == self._identity.key or not is_newer:
                 continue
             if contact.run != self._run or not contact.is_authentic:
@@ -116,7 +121,11 @@ class Overlay:
 
     def _remember(self, peer: bytes, now: float) -> _Known:
         if len(self._known) >= MAX_CONTACTS:
-            spare = (key for key, known in self._known.items() if not (known.given or key in self._neighbours.by_key))
+            spare = (
+                key
+                for key, known in self._known.items()
+                if not (known.given or key in self._neighbours.by_key)
+            )
             del self._known[max(spare, key=lambda key: (self._known[key].failures, self._known[key].seen_at))]
         return self._known.setdefault(peer, _Known(now, dial_at=now))
 
@@ -124,9 +133,19 @@ class Overlay:
         self._dialling.discard(peer)
         if peer not in self._known:
             self._remember(peer, now)
-        self._neighbours.send(peer, self.referrals())
+        self._unreferred.add(peer)
+        self._neighbours.send(peer, Contacts((self.contact,)))
+
+    def on_contacts(self, peer: bytes, contacts: Iterable[Contact], now: float) -> None:
+        """Referrals wait for a newcomer's contact, so that of two who come at once, one hears of the other."""
+        self.learn(contacts, now, peer)
+        if peer in self._unreferred:
+            self._unreferred.remove(peer)
+            self._neighbours.send(peer, self.referrals())
+        self.dial(now)
 
     def link_down(self, peer: bytes, lasted: float, now: float, *, ban: bool = False) -> None:
+        self._unreferred.discard(peer)
         known = self._known[peer]
         known.seen_at = now
         if lasted > RETRY_SECONDS:
@@ -185,8 +204,9 @@ class Overlay:
         if not self._is_saved:
             self._is_saved = True
             best = sorted(
-                self._known.items(), key=lambda item: (item[0] not in self._neighbours.by_key, -item[1].seen_at)
+                self._known.items(),
+                key=lambda item: (item[0] not in self._neighbours.by_key, -item[1].seen_at),
             )
-            contacts = [known.contact.encode() for _, known in best[:REMEMBERED] if known.contact]
+            contacts = [known.contact for _, known in best[:REMEMBERED] if known.contact]
             self._log.set_fact("contacts", pack(contacts))
         self.dial(now)

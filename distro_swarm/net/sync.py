@@ -9,6 +9,7 @@ from ..ledger.ledger import Ledger
 from ..ledger.tree import window
 from ..ledger.trust import is_witnessed
 from ..protocol.errors import FormatError
+from ..protocol.limits import MAX_ROUNDS
 from ..protocol.manifest import Manifest
 from ..protocol.messages import GetCheckpoint, GetSeals, Head, Offer
 from ..protocol.records import Checkpoint, Seal
@@ -56,6 +57,7 @@ class Sync:
         self._stall_seconds = 2 * self._rules.grace_seconds
         self._pulls: dict[bytes, _Pull] = {}
         self._distrust: dict[bytes, tuple[float, float]] = {}  # until when, and for how long it was
+        self._offers_due: set[bytes] = set()
         self._anchor: Block | None = None  # the checkpoint that this node is catching up from
 
     @property
@@ -69,9 +71,12 @@ class Sync:
     def expected_round(self, now: float) -> int | None:
         """How long the better chain is that is on its way, if one is."""
         if self._jumper.is_jumping(now):
-            return self._rules.rounds + self._rules.staleness
+            return MAX_ROUNDS
         heads = (self._head(peer) for peer, pull in self._pulls.items() if not self._is_stalled(pull, now))
         return max((head.round for head in heads), default=None)
+
+    def has_asked_for_offer(self, peer: bytes) -> bool:
+        return peer in self._offers_due
 
     def anchor_at(self, checkpoint: Checkpoint, now: float) -> None:
         self._anchor = self._ledger.add_checkpoint(checkpoint, now)
@@ -79,6 +84,10 @@ class Sync:
         self._distrust.clear()
 
     def link_down(self, peer: bytes) -> None:
+        self._offers_due.discard(peer)
+        self._end_pull(peer)
+
+    def _end_pull(self, peer: bytes) -> None:
         self._pulls.pop(peer, None)
         self._distrust.pop(peer, None)
 
@@ -91,7 +100,9 @@ class Sync:
         return head.rank > self._ledger.head.rank and head.tip not in self._ledger.tree.blocks
 
     def _idle_seconds(self, pull: _Pull, now: float) -> float:
-        return now - (max(pull.progress_at, self._gossip.awaited_progress_at) if pull.seals else pull.progress_at)
+        return now - (
+            max(pull.progress_at, self._gossip.awaited_progress_at) if pull.seals else pull.progress_at
+        )
 
     def _is_stalled(self, pull: _Pull, now: float) -> bool:
         return self._idle_seconds(pull, now) > self._stall_seconds
@@ -102,7 +113,12 @@ class Sync:
         if self.expected_round(now) is not None:
             return
         news = [(head.rank, peer) for peer, head in self._neighbours.heads() if self._is_news(head)]
-        if not news and self._anchor and self._anchor.rank <= self._ledger.head.rank and self._neighbours.heads():
+        if (
+            not news
+            and self._anchor
+            and self._anchor.rank <= self._ledger.head.rank
+            and self._neighbours.heads()
+        ):
             self._anchor = None
         usable = [
             (rank, peer)
@@ -127,7 +143,9 @@ class Sync:
             return
         request = GetCheckpoint() if for_checkpoint else GetSeals(self._locator(pull))
         pull.asked, pull.progress_at = type(request), now
-        pull.asked_for_checkpoint |= for_checkpoint
+        if for_checkpoint:
+            pull.asked_for_checkpoint = True
+            self._offers_due.add(peer)
         self._neighbours.send(peer, request)
 
     def _locator(self, pull: _Pull) -> tuple[bytes, ...]:
@@ -155,14 +173,20 @@ class Sync:
                 pull.progress_at = now
             pull.cursor = blocks[pull.seals.popleft().id]
         if not self._is_news(self._head(peer)):
-            self.link_down(peer)
+            self._end_pull(peer)
         elif not pull.seals and pull.asked is None:
-            too_long = pull.cursor is not None and pull.cursor.round > ledger.head.round + 4 * window(self._rules)
+            too_long = pull.cursor is not None and pull.cursor.round > ledger.head.round + 4 * window(
+                self._rules
+            )
             self._ask(peer, pull, now, for_checkpoint=too_long)
 
     def tick(self, now: float) -> None:
         for peer, pull in list(self._pulls.items()):
-            lacking = (id_ for id_ in pull.seals[0].updates if id_ not in self._ledger.pool.updates) if pull.seals else ()
+            lacking = (
+                (id_ for id_ in pull.seals[0].updates if id_ not in self._ledger.pool.updates)
+                if pull.seals
+                else ()
+            )
             if self._idle_seconds(pull, now) > 4 * self._rules.patience_seconds or not all(
                 map(self._gossip.is_coming, lacking)
             ):

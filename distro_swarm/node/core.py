@@ -1,26 +1,34 @@
 """A whole node as `handle(event, now) -> actions`. Real nodes and the simulator run this same object."""
 
 import math
+from dataclasses import dataclass
 from random import Random
 
 from ..ledger.ledger import Ledger, Refusal
+from ..ledger.standing import goes_on
 from ..ledger.tree import Switch, window
 from ..net.downloads import Downloads
 from ..net.fetcher import BULK_STALL_SECONDS, Fetcher
+from ..net.gate import Gate
 from ..net.gossip import Gossip
 from ..net.neighbours import Answer, Drop, LinkAction, Misbehaviour, Neighbour, Neighbours
+from ..net.orders import OrderBook
 from ..net.overlay import Overlay
 from ..net.presence import Presence
 from ..net.serving import answer, seals_after
 from ..net.sync import Sync
 from ..protocol import messages
+from ..protocol.admission import Pass
 from ..protocol.errors import FormatError
 from ..protocol.identity import Identity, peer_id
+from ..protocol.limits import MAX_FRAME_BYTES, MAX_UNASKED_BYTES
 from ..protocol.manifest import Manifest
 from ..protocol.reports import Finished, Linked, Report
 from ..store.blobs import BlobStore
 from ..store.log import Log
 from . import events, jobs
+from .announcer import announce
+from .doorman import Doorman
 from .driver import Driver
 from .journal import Journal
 from .keeper import Keeper
@@ -28,7 +36,15 @@ from .narrator import Narrator
 from .profile import Profile
 from .supply import Supply
 
-Action = LinkAction | jobs.Job | jobs.WrapUp | Report | Switch
+
+@dataclass(frozen=True)
+class Leave:
+    """This node is not welcome in the run. The reason completes "This node …"."""
+
+    reason: str
+
+
+Action = Leave | LinkAction | jobs.Job | jobs.WrapUp | Report | Switch
 
 LINGER_SECONDS = 2.0  # a finished peer stays while others still fetch from it
 MAX_LINGER_SECONDS = 600.0
@@ -87,11 +103,15 @@ class Core:
             now=now,
         )
         self.presence = Presence(manifest.id, identity.key, links, random)
+        self.orders = OrderBook(manifest, log, links)
+        self.gate = Gate(manifest, ledger, self.orders, links)
+        self._doorman = Doorman(rules, self.gate, links, identity.key, profile.admission)
+        self._me, self._seeds = identity.key, seeds
         self.driver = None
         if profile.trains:
             act = self._actions.append
             self.driver = Driver(
-                manifest, identity, ledger, log, keeper, supply, gossip, act, profile.undo_bytes
+                manifest, identity, ledger, log, keeper, supply, gossip, act, self.orders, profile
             )
         self._journal = Journal(rules, self._actions.append)
         self._narrator = Narrator(ledger, self.downloads, self._actions.append)
@@ -107,6 +127,11 @@ class Core:
     def answer(self, id_: bytes) -> messages.Message:
         return answer(id_, self.log, self._blobs)
 
+    def frame_limit(self, peer: bytes) -> int:
+        is_linked = peer in self.neighbours.by_key
+        may_be_large = is_linked and (self._fetcher.awaits_blob(peer) or self._sync.has_asked_for_offer(peer))
+        return MAX_FRAME_BYTES if may_be_large else MAX_UNASKED_BYTES
+
     def handle(self, event: events.Event, now: float) -> list[Action]:
         self._take(event, now)
         if now >= self._tick_at:
@@ -115,7 +140,9 @@ class Core:
         self.wake_at = min(self._tick_at, at if (at := self.ledger.seal_time(now)) > now else math.inf)
         if self.driver:
             expected = self._sync.expected_round(now) or 0
-            may_train = self._is_synced and expected <= self.ledger.head.round + 2
+            may_train = (
+                self._is_synced and expected <= self.ledger.head.round + 2 and not self._doorman.own_objection
+            )
             self.wake_at = min(self.wake_at, self.driver.advance(now, may_train=may_train))
         self._fetcher.flush(now)
         actions = self._actions.copy()
@@ -138,8 +165,8 @@ class Core:
                         self.downloads.resume(now)
             case events.Tick():
                 pass
-            case events.LinkUp(peer, outbound):
-                self._link_up(peer, outbound, now)
+            case events.LinkUp(peer, outbound, admission):
+                self._link_up(peer, outbound, admission, now)
             case events.LinkDown(peer, misbehaved):
                 self._link_down(peer, now, ban=misbehaved)
             case events.DialEnded(peer):
@@ -148,6 +175,8 @@ class Core:
                 self.overlay.set_addresses(addresses)
             case events.Discovered(contacts):
                 self.overlay.learn(contacts, now)
+            case events.Ordered(orders):
+                self.orders.learn(orders, self.ledger.head.standing)
             case events.ShardsNeeded(blobs):
                 self._supply.need(blobs, now)
             case _:
@@ -160,6 +189,7 @@ class Core:
                 self._gossip.on_have(peer, ids, now)
             case messages.Head():
                 self.neighbours.by_key[peer].head = message
+                self._doorman.refusers.clear()
             case messages.Want(_, blob):
                 self._served_at = now
                 if blob:
@@ -177,26 +207,33 @@ class Core:
                 self.neighbours.send(peer, self.keeper.offer(now))
             case messages.Offer():
                 self._sync.on_offer(peer, message, now)
+            case messages.Orders(orders):
+                self.orders.learn(orders, self.ledger.head.standing)
+            case messages.Refused(reason):
+                self._drop(peer, f"it says that this node {reason}", now)
+                if self._doorman.is_turned_away(peer, is_seed=peer in self._seeds):
+                    self._actions.append(Leave(reason))
             case messages.GetStatuses():
                 self.neighbours.send(peer, self.presence.nearby())
             case messages.Statuses(statuses):
                 self.presence.learn(statuses, peer, now)
             case messages.Contacts(contacts):
-                self.overlay.learn(contacts, now, peer)
-                self.overlay.dial(now)
+                self.overlay.on_contacts(peer, contacts, now)
 
     def head_message(self) -> messages.Head:
         head = self.ledger.head
         return messages.Head(head.id, head.round, head.totals.weight, head.totals.updates)
 
-    def _link_up(self, peer: bytes, outbound: bool, now: float) -> None:
+    def _link_up(self, peer: bytes, outbound: bool, admission: Pass | None, now: float) -> None:
         self._link_down(peer, now)
         if not self.neighbours.by_key:
             self.downloads.resume(now)
-        self.neighbours.by_key[peer] = Neighbour(outbound, now, now)
+        self.neighbours.by_key[peer] = Neighbour(outbound, now, now, admission)
         self._fetcher.link_up(peer)
         self.neighbours.send(peer, self.head_message())
         self.overlay.link_up(peer, now)
+        if (orders := self.orders.message).orders:
+            self.neighbours.send(peer, orders)
         self._gossip.announce(self.ledger.pool.pending, [peer])
         self._actions.append(Linked(sorted(map(peer_id, self.neighbours.by_key))))
 
@@ -232,6 +269,8 @@ class Core:
                 break
         if self.ledger.head is not before:
             self.neighbours.broadcast(self.head_message())
+            if self.ledger.head.standing is not before.standing:
+                self._actions += announce(before.standing, self.ledger.head, self._rules)
 
     def _follow(self, decision: Switch | Refusal) -> None:
         pending = self.ledger.pool.pending
@@ -292,9 +331,16 @@ class Core:
                 self._drop(peer, "it went silent", now)
             elif now - self._fetcher.unanswered_since(peer, now) > 3 * self._silence_seconds:
                 self._drop(peer, "it withholds what it announced", now, ban=True)
+        self._doorman.tick(now, lambda key, reason: self._expel(key, reason, now))
         if surplus := self.overlay.surplus():
             self._drop(surplus, "a newer link takes its place", now)
         self.overlay.tick(now)
+
+    def _expel(self, key: bytes, reason: str, now: float) -> None:
+        if key != self._me:
+            self._drop(key, f"it {reason}", now)
+        elif self._is_synced:
+            self._actions.append(Leave(reason))
 
     def _tidy(self, now: float) -> None:
         self._gossip.forget_hopeless()
@@ -315,6 +361,9 @@ class Core:
     def _finish(self, now: float) -> None:
         ledger, driver = self.ledger, self.driver
         if self._finished_at == ledger.head.id or not ledger.is_finished(now):
+            return
+        standing = ledger.head.standing
+        if goes_on(standing, self.orders.unapplied(standing), ledger.head.round + 1, self._rules):
             return
         is_serving = now - self._served_at < LINGER_SECONDS and now - ledger.head_since < MAX_LINGER_SECONDS
         if self._sync.expected_round(now) is None and (not driver or (driver.is_at_rest and not is_serving)):

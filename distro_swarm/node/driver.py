@@ -8,21 +8,28 @@ from dataclasses import dataclass
 from ..ledger.chain import Block, block_at, extend
 from ..ledger.credit import Credits, credited, credits_at
 from ..ledger.ledger import Ledger
+from ..ledger.standing import FINDING_ROUNDS, last_round
 from ..ledger.trust import Comparison
 from ..net.gossip import Gossip
+from ..net.orders import OrderBook
 from ..protocol.codec import digest
 from ..protocol.errors import FormatError
 from ..protocol.identity import Identity
+from ..protocol.limits import MAX_FINDINGS_PER_UPDATE, MIB
 from ..protocol.manifest import Manifest
 from ..protocol.records import Checkpoint, Update, piece_hashes
 from ..protocol.reports import HeldOut, Notice, Report
+from ..protocol.standing import Evidence, Finding, Standing
 from ..store.log import Log
 from . import jobs
 from .journal import Journal
 from .keeper import Keeper
 from .ownwork import OwnWork
+from .profile import Profile
 from .supply import Supply
 
+MOST_EVIDENCE = 256
+EVIDENCE_BYTES = 128 * MIB
 MAX_UNDO = 4
 MAX_DEAF_ROUNDS = 4_096
 
@@ -48,8 +55,13 @@ class Driver:
         supply: Supply,
         gossip: Gossip,
         act: Callable[[jobs.Job | jobs.WrapUp | Report], None],
-        undo_bytes: int,
+        orders: OrderBook,
+        profile: Profile,
     ) -> None:
+        self._orders, self._admission, undo_bytes = orders, profile.admission, profile.undo_bytes
+        self._evidence: deque[Evidence] = deque(
+            maxlen=max(8, min(MOST_EVIDENCE, EVIDENCE_BYTES // manifest.payload_bytes))
+        )
         self._manifest, self._identity, self._rules = manifest, identity, manifest.rules
         self._ledger, self._log, self._keeper, self._supply = ledger, log, keeper, supply
         self._gossip, self._act = gossip, act
@@ -101,7 +113,11 @@ class Driver:
                 self._apply(at)
         elif self._wants_measuring:
             self._measure(at)
-        elif may_train and now >= self._rest_until and (slot := self._ledger.open_slot(now)):
+        elif (
+            may_train
+            and now >= self._rest_until
+            and (slot := self._ledger.open_slot(now, self._orders.unapplied(head.standing)))
+        ):
             self._train(at, slot)
             return self._watch_training(slot, now)
         return math.inf
@@ -159,12 +175,16 @@ class Driver:
         self._undo.append(at)
         if self._ledger.head.round - block.round >= depth:
             self._undo.clear()
-        job = jobs.Apply(block.round, jobs.shares(block, self._log, self._rules), len(self._undo))
+        shares = jobs.shares(block, self._log, self._rules)
+        for update, share in zip(block.updates, shares, strict=True) if self._rules.audits else ():
+            arrived = self._ledger.pool.since.get(update.id, 0.0)
+            self._evidence.append(Evidence(update.author, update.slot, share.tokens, share.payload, arrived))
+        job = jobs.Apply(block.round, shares, len(self._undo), last_round(at.block.standing, self._rules))
         self._start(job, lambda outcome, now: self._on_applied(at, block, outcome, now))
 
     def _on_applied(self, before: Position, block: Block, outcome: jobs.Outcome, now: float) -> None:
         assert isinstance(outcome, jobs.Moved)
-        is_due = block.round % self._rules.checkpoint_every == 0 or block.round == self._rules.rounds
+        is_due = block.round % self._rules.checkpoint_every == 0 or block.is_last(self._rules)
         credits = credited(before.credits, [block], self._rules)
         self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint, credits))
         self._journal.applied(block, outcome.state)
@@ -218,7 +238,16 @@ class Driver:
             digest(key + self._skips.to_bytes(8)) if self._skips else key
         )  # the same samples would fail again
         self._is_wrapping_up = False
-        job = jobs.Train(seed, slot, slot > at.block.round + 1, self.own.take_lost())
+        job = jobs.Train(
+            seed,
+            slot,
+            slot > at.block.round + 1,
+            self.own.take_lost(),
+            tuple(self._evidence),
+            frozenset(at.block.standing.bar_on) if self._rules.audits else frozenset(),
+            key,
+        )
+        self._evidence.clear()
         self._start(job, lambda outcome, now: self._on_trained(at, slot, outcome, now))
 
     def _watch_training(self, slot: int, now: float) -> float:
@@ -233,6 +262,18 @@ class Driver:
         self._act(jobs.WrapUp())
         return math.inf
 
+    def _unlogged(self, findings: tuple[Finding, ...], standing: Standing, slot: int) -> tuple[Finding, ...]:
+        if not self._rules.audits:
+            return ()
+        findings += tuple(Finding(author, "corrupt") for author in self._comparison.dissenters())
+        logged = {
+            one.finding.accused
+            for one in standing.accusations
+            if one.accuser == self._identity.key and slot - one.round < FINDING_ROUNDS // 2
+        }
+        new = (one for one in findings if one.accused not in logged and one.accused not in standing.bar_on)
+        return tuple(new)[:MAX_FINDINGS_PER_UPDATE]
+
     def _on_trained(self, at: Position, slot: int, outcome: jobs.Outcome, now: float) -> None:
         if isinstance(outcome, jobs.Skipped):
             self._skips += 1
@@ -241,7 +282,7 @@ class Driver:
                 self._act(Notice(outcome.kind, outcome.reason))
             return
         assert isinstance(outcome, jobs.Trained) and at.checkpoint is not None
-        self._skips, payload = 0, outcome.payload
+        self._skips, payload, standing = 0, outcome.payload, at.block.standing
         update = Update(
             run=self._manifest.id,
             base=at.block.id,
@@ -252,6 +293,10 @@ class Driver:
             checkpoint=at.checkpoint,
             size=len(payload),
             pieces=piece_hashes(payload),
+            anchor=at.block.anchor_for(slot),
+            admission=None if self._identity.key in standing.holders else self._admission,
+            orders=self._orders.unapplied(standing),
+            findings=self._unlogged(outcome.findings, standing, slot),
         )
         update = self._identity.sign(update)
         self._gossip.publish(update, payload, now)

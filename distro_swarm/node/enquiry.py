@@ -9,6 +9,7 @@ from ..net.meter import Meter
 from ..net.placement import Placement, claim_port
 from ..net.transport import Stream
 from ..protocol.address import Address, Endpoint
+from ..protocol.admission import Token
 from ..protocol.identity import Identity
 from ..store.files import write_atomically
 
@@ -17,12 +18,13 @@ async def ignore_stream(_: Stream) -> None:
     pass
 
 
-async def enquire(seeds: Sequence[Address]) -> About:
-    introduction = Introduction(seeds, 0, lambda _: None)
+async def enquire(seeds: Sequence[Address], token: Token | None) -> About:
+    identity = Identity()
+    introduction = Introduction(seeds, 0, lambda _: None, token.pass_for(identity.key) if token else None)
     await introduction.wait_for_a_listener()
     from ..net.hivemind_transport import HivemindTransport
 
-    identity, placement = Identity(), Placement(claim_port(Endpoint("127.0.0.1", 0), "--listen"))
+    placement = Placement(claim_port(Endpoint("127.0.0.1", 0), "--listen"))
     with tempfile.TemporaryDirectory() as folder:
         write_atomically(path := Path(folder) / "identity.key", identity.encode(), mode=0o600)
         transport = HivemindTransport(identity, path, placement)

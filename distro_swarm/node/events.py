@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from ..protocol.address import Address
+from ..protocol.admission import Pass
 from ..protocol.messages import Contact, Message
+from ..protocol.standing import Order
 from .jobs import Outcome
 
 
@@ -16,6 +18,7 @@ class Tick:
 class LinkUp:
     peer: bytes
     outbound: bool
+    admission: Pass | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,11 @@ class Discovered:
 
 
 @dataclass(frozen=True)
+class Ordered:
+    orders: tuple[Order, ...]
+
+
+@dataclass(frozen=True)
 class ShardsNeeded:
     blobs: tuple[bytes, ...]
 
@@ -65,6 +73,7 @@ Event = (
     | Received
     | Receiving
     | Reachable
+    | Ordered
     | Discovered
     | ShardsNeeded
     | Outcome

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ..ledger.chain import Block, counted_tokens
 from ..protocol.manifest import Rules
+from ..protocol.records import Update
+from ..protocol.standing import Evidence, Finding
 from ..store.log import Log
 
 
@@ -16,10 +18,14 @@ class Share(NamedTuple):
     staleness: int
 
 
+def _staleness(block: Block, update: Update) -> int:
+    base = block.base_round(update)
+    return block.round - 1 - (max(0, update.slot - 2) if base is None else base)
+
+
 def shares(block: Block, log: Log, rules: Rules) -> list[Share]:
     return [
-        Share(log.payload(update), counted_tokens(update, rules), block.round - 1 - block.base_round(update))
-        for update in block.updates
+        Share(log.payload(one), counted_tokens(one, rules), _staleness(block, one)) for one in block.updates
     ]
 
 
@@ -33,6 +39,7 @@ class Apply:
     round: int
     shares: list[Share]
     undo_depth: int  # how many earlier weights to keep, counting those that this replaces
+    rounds: int  # the length of the run, which sets the step size
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,9 @@ class Train:
     slot: int
     look_ahead: bool
     put_back: tuple[bytes, ...]  # payloads that never landed
+    landed: tuple[Evidence, ...] = ()  # since the last one, in a run with audits
+    barred: frozenset[bytes] = frozenset()
+    me: bytes = b""
 
 
 Job = Load | Apply | Rewind | Save | Measure | Train
@@ -86,6 +96,7 @@ class Trained:
     payload: bytes
     tokens: int
     loss: float
+    findings: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ..ledger.chain import Block, counted_tokens
+from ..ledger.standing import last_round
 from ..protocol.identity import peer_id
 from ..protocol.manifest import Rules
 from ..protocol.reports import Reorg, Report, RoundDone
@@ -35,5 +36,6 @@ class Journal:
                 contributors=sorted({peer_id(update.author) for update in block.updates}),
                 tokens=block.totals.tokens,
                 updates=block.totals.updates,
+                rounds=last_round(block.standing, self._rules),
             )
         )

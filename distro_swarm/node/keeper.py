@@ -10,6 +10,7 @@ from ..ledger.trust import Named, trusted_checkpoints
 from ..net.downloads import Downloads
 from ..net.fetcher import Fetcher
 from ..protocol.errors import FormatError
+from ..protocol.limits import MIB
 from ..protocol.manifest import Manifest
 from ..protocol.messages import Data, Offer
 from ..protocol.records import Checkpoint
@@ -19,6 +20,7 @@ from ..store.log import Kept, Log
 NEWEST_KEPT = 2
 MAX_PARTIAL = 3
 LEASE_SECONDS = 60.0
+HEADER_BYTES = 16 * MIB
 
 
 @dataclass
@@ -178,7 +180,9 @@ class Keeper:
         goal.checkpoint = checkpoint
         if checkpoint.id not in self._kept:
             self.add(checkpoint, whole=False)
-        self._downloads.start(checkpoint.weights, on_whole, now, first=True)
+        self._downloads.start(
+            checkpoint.weights, on_whole, now, limit=4 * self._manifest.parameters + HEADER_BYTES, first=True
+        )
 
     def offer(self, now: float) -> Offer:
         usable = {checkpoint.id: checkpoint for checkpoint in self.usable()}

@@ -1,12 +1,15 @@
 """Builds a real node from a user's choices. torch and hivemind are imported only when those are sound."""
 
+import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from ..net.meter import Meter
 from ..net.placement import Placement, claim_port, default_listen
 from ..protocol.address import Address, Endpoint
-from ..protocol.errors import UserError
+from ..protocol.admission import Pass, Token
+from ..protocol.errors import FormatError, UserError
 from ..protocol.reports import Report
 from ..store.home import Home
 from .node import DEFAULT_WAIT_SECONDS, Node
@@ -25,6 +28,7 @@ class Network:
     wait_seconds: float = DEFAULT_WAIT_SECONDS
     max_upload: float | None = None  # bytes a second
     max_download: float | None = None
+    token: Token | None = None
 
 
 def place(home: Home, network: Network, *, is_bootstrap: bool) -> Placement:
@@ -50,6 +54,23 @@ def place(home: Home, network: Network, *, is_bootstrap: bool) -> Placement:
     )
 
 
+def _admission(home: Home, token: Token | None) -> Pass | None:
+    key, manifest = home.identity().key, home.manifest
+    if token and manifest and token.invitation.run != manifest.id:
+        raise UserError(
+            f"That invitation is not for the run in {home.folder}.",
+            "Leave it out, or pass --home with a new folder.",
+        )
+    if token:
+        return token.pass_for(key)
+    with suppress(FormatError):
+        if (stored := Pass.decode(home.log.fact("pass") or b"")).holder == key:
+            return stored
+    if manifest and manifest.rules.invite_only and home.is_founder:
+        return Token.issue(manifest, home.run_key(), "host", secrets.token_bytes(32)).pass_for(key)
+    return None
+
+
 def build_node(
     home: Home,
     network: Network,
@@ -58,6 +79,7 @@ def build_node(
     report: Callable[[Report], None],
 ) -> Node:
     placement = place(home, network, is_bootstrap=worker is None)
+    profile = replace(profile, admission=_admission(home, network.token))
     from ..net.hivemind_transport import HivemindTransport
 
     transport = HivemindTransport(home.identity(), home.identity_path, placement)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from ..audit.auditor import Auditor
 from ..optim import Contribution, NonFiniteGradient
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
@@ -60,7 +61,8 @@ class WeightJobs:
                     if weights == replica.manifest.weights:
                         raise
                     return jobs.Unreadable(weights, is_invalid=True)
-            case jobs.Apply(round_, shares, depth):
+            case jobs.Apply(round_, shares, depth, rounds):
+                replica.rounds = rounds
                 while len(self._undo) > max(0, depth - 1):
                     self._undo.popleft()
                 if depth:
@@ -87,6 +89,7 @@ class ModelWorker:
         self._wrap_up = threading.Event()
         self._thread: threading.Thread | None = None
         self._model: tuple[Learner, WeightJobs] | None = None
+        self._auditor: Auditor | None = None
         self._has_new_momentum = False
         self._momentum_due = 0.0
 
@@ -109,7 +112,7 @@ class ModelWorker:
         self._jobs.put(None)
         if self._thread:
             self._thread.join()
-        self._model = None
+        self._model = self._auditor = None
         gc.collect()
         release_memory(self._device)
 
@@ -148,7 +151,8 @@ class ModelWorker:
         return learner, WeightJobs(learner, self._blobs.store)
 
     def _train(self, learner: Learner, job: jobs.Train) -> jobs.Outcome:
-        deadline = time.monotonic() + self._manifest.rules.round_seconds
+        started = time.monotonic()
+        deadline = started + self._manifest.rules.round_seconds
         for payload in job.put_back:
             learner.put_back(payload)
         try:
@@ -167,7 +171,12 @@ class ModelWorker:
             return jobs.Skipped("no_data", "No node within reach has the training data. Waiting for one.")
         self._has_new_momentum = True
         self._memory_cap.check(learner)
-        return jobs.Trained(*update)
+        if not self._manifest.rules.audits:
+            return jobs.Trained(*update)
+        self._auditor = self._auditor or Auditor(learner, job.me)
+        return jobs.Trained(
+            *update, tuple(self._auditor.review(job.landed, job.barred, time.monotonic() - started))
+        )
 
     def _save_momentum(self) -> None:
         if self._model and self._has_new_momentum:

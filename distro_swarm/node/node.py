@@ -1,6 +1,7 @@
 """A real node: the core, given a transport, a monotonic clock and a worker."""
 
 import asyncio
+import dataclasses
 import logging
 import random
 import time
@@ -10,8 +11,9 @@ from typing import Protocol
 
 import msgspec
 
+from ..ledger.standing import last_round
 from ..ledger.tree import Switch
-from ..net.introduction import Introduction
+from ..net.introduction import Introduction, turned_away
 from ..net.meter import Meter
 from ..net.neighbours import Dial, Drop, Send
 from ..net.overlay import DEGREE
@@ -26,9 +28,10 @@ from ..protocol.manifest import Manifest
 from ..protocol.messages import GetStatuses, Statuses
 from ..protocol.status import Activity
 from ..store.home import Home
+from ..store.office import issued_orders
 from . import events, jobs
 from .budget import Room, fit
-from .core import Core
+from .core import Core, Leave
 from .profile import Profile
 from .selfreport import Hardware, SelfReport
 from .switchboard import Switchboard
@@ -37,6 +40,7 @@ from .worker import SwarmBlobs, Worker
 DEFAULT_WAIT_SECONDS = 90
 DISCOVERY_SECONDS = 120.0
 FAREWELL_SECONDS = 0.1
+ORDER_SECONDS = 0.5
 ASKED_FOR_STATUSES = 4
 
 _log = logging.getLogger(__name__)
@@ -75,7 +79,7 @@ class Node:
         self.find_room: Callable[[], Room] | None = None  # without it, the profile is taken as it is
         self.home, self._profile, self._placement = home, profile, placement
         self._transport, self._worker, self._report = transport, worker, report
-        self._introduction = Introduction(profile.seeds, wait_seconds, report)
+        self._introduction = Introduction(profile.seeds, wait_seconds, report, profile.admission)
         self._identity = home.identity()
         self.meter = Meter()
         self.addresses: list[Address] = []
@@ -164,6 +168,10 @@ class Node:
     async def _start(self) -> None:
         manifest, home = await self._find_run(), self.home
         needs, profile = None, self._profile
+        if not manifest.rules.invite_only:
+            profile = dataclasses.replace(profile, admission=None)
+        elif profile.admission:
+            home.log.set_fact("pass", profile.admission.encode())
         if self.find_room:
             needs, profile = fit(manifest, profile, self.find_room())
         self.core = core = Core(
@@ -199,7 +207,7 @@ class Node:
             self._worker.start(manifest, self._blobs, self.post)
         texts = list(map(str, self.addresses))
         self._report(reports.Listening(texts[0], self._identity.peer_id, dashboard, texts))
-        rounds = manifest.rules.rounds
+        rounds = last_round(core.ledger.head.standing, manifest.rules)
         self._report(
             reports.Joined(
                 manifest.id.hex(), manifest.name, rounds, manifest.parameters, manifest.payload_bytes
@@ -210,6 +218,8 @@ class Node:
         self.dispatch(events.Reachable(tuple(self.addresses)))
         for duty in (self._follow_addresses, self._discover, self._share_status, self._revive_transport):
             self._spawn(duty())
+        if home.is_founder:
+            self._spawn(self._pass_on_orders())
 
     def post(self, event: events.Event | reports.Report | BaseException) -> None:
         """`dispatch`, from any thread."""
@@ -231,6 +241,8 @@ class Node:
                     self._switchboard.perform(action)
                 elif isinstance(action, reports.Report):
                     self._pass_on(action)
+                elif isinstance(action, Leave):
+                    self._fail(turned_away(action.reason))
                 elif isinstance(action, Switch):
                     for watcher in self.watchers:
                         watcher.on_switch(action)
@@ -272,6 +284,13 @@ class Node:
             self._report(reports.Energy(status.joules))
         self.dispatch(events.Tick())
 
+    async def _pass_on_orders(self) -> None:
+        """The host's commands leave them in the home folder."""
+        while True:
+            if orders := issued_orders(self.home, after=self.core.ledger.head.standing.orders):
+                self.dispatch(events.Ordered(tuple(orders)))
+            await asyncio.sleep(ORDER_SECONDS)
+
     async def _share_status(self) -> None:
         while not self._has_said_farewell:
             self._tell_status()
@@ -311,7 +330,9 @@ class Node:
     async def _revive_transport(self) -> None:
         while True:
             await self._transport.failure()
-            await asyncio.sleep(0.5)  # Ctrl-C reaches the daemon too, and this node may be about to stop
+            await asyncio.sleep(
+                0.5
+            )  # a service manager signals the daemon too, and this node may be about to stop
             self._report(reports.Notice("daemon_restarted", "The network daemon died. Starting a new one."))
             await self._transport.close()
             await self._transport.start(self._accept)

@@ -60,7 +60,7 @@ class OwnWork:
             problem = obstacle(own.update, head, rules)
             if problem is Obstacle.EARLY and own.update.slot > head.round + 2:
                 problem = Obstacle.ORPHANED  # its base is above the head
-            if problem not in (None, Obstacle.EARLY):
+            if problem not in (None, Obstacle.EARLY, Obstacle.HALTED):
                 assert problem is not None
                 del self._own[id_]
                 self._lost = [*self._lost[-rules.staleness :], own.payload]
@@ -74,7 +74,7 @@ class OwnWork:
             return
         limit = self._ledger.rules.staleness
         if 2 * own.rounds_spent >= limit:
-            cause = f"one batch takes this machine {own.rounds_spent} rounds. Try a faster --device or more --threads"
+            cause = f"one batch takes this machine {own.rounds_spent} rounds. Try a faster --device"
         else:
             cause = "they reach the others too late. Check this machine's upload speed"
         message = f"Your updates are not counting: the run takes none older than {limit} rounds, and {cause}."

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..protocol.address import Address
+from ..protocol.admission import Pass
 from ..protocol.limits import GIB, MIB
 
 
@@ -11,6 +12,7 @@ class Profile:
     trains: bool  # a bootstrap does not; it archives instead
     name: str = ""
     seeds: tuple[Address, ...] = ()
+    admission: Pass | None = None
     log_bytes: int | None = None  # the log is cut back to a checkpoint beyond this
     shard_bytes: int = 2 * GIB  # a trainer's cache
     mirror_bytes: int = 256 * MIB  # how much of it to fill unasked, so that data outlives the bootstrap

@@ -6,19 +6,33 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..ledger.chain import Block, block_at, check_update, extend
-from ..ledger.credit import credited, credits_at
+from ..ledger.credit import Credits, credited, credits_at
+from ..ledger.standing import last_round
 from ..optim import Contribution
 from ..protocol.codec import digest
 from ..protocol.errors import FormatError, UserError
 from ..protocol.identity import peer_id
 from ..protocol.manifest import Manifest
 from ..protocol.records import Checkpoint
+from ..protocol.standing import Standing
 from ..store.blobs import BlobMissing, BlobStore
 from ..store.home import Home, explaining_disk_errors
+from ..store.office import issued_invitations
 from ..train.device import pick_device
 from ..train.learner import Learner
 from .jobs import shares
 from .model_worker import fit_threads
+
+
+@dataclass(frozen=True)
+class CreditRow:
+    peer_id: str
+    invitation: str  # its name, if this home knows it
+    tokens: int
+    updates: int
+    last_round: int
+    forfeited_tokens: int
+    excluded: str  # the reason
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class Verified:
     updates: int
     checkpoints: int  # of this home's, matched by the replay
     disagreeing: list[str]  # authors of updates whose checksum the replay does not give
+    credits: list[CreditRow]  # the most tokens first
 
 
 class _Namer(BlobStore):
@@ -69,6 +84,7 @@ class _Replay:
         self.learner.load_weights(start.weights)
         yield (block := block_at(start))
         for round_ in range(start.round + 1, self.log.last_round + 1):
+            self.learner.rounds = last_round(block.standing, rules)
             block = extend(block, *self.log.read(round_), rules)
             block.forget_beyond(rules.staleness + 1)
             self.learner.apply(round_, [Contribution(*share) for share in shares(block, self.log, rules)])
@@ -90,7 +106,7 @@ def _replaying(folder: Path, device: str, private_data: Path | None = None) -> I
     except FormatError as error:
         raise UserError(
             f"The run in {home.folder} does not check out: {error}.",
-            "Move log.db* out of that folder and join again: the node keeps its identity and fetches the rest.",
+            "Move log.db* out of that folder and join again: the node keeps its identity.",
         ) from None
     finally:
         home.close()
@@ -118,11 +134,14 @@ def verify(home: Path, device: str, progress: Callable[[str, int, int | None], N
         states: dict[bytes, bytes] = {}
         disagreeing: set[bytes] = set()
         credits = credits_at(start)
+        names = {one.key: one.name for one in issued_invitations(replay.home)}
         for block in replay.blocks(start):
             if block.seal and not block.seal.is_authentic:
                 raise FormatError(f"the seal of round {block.round} has a wrong signature")
             for update in block.updates:
                 check_update(update, manifest)
+                if update.admission:
+                    names[update.admission.author] = update.admission.invitation.name
                 if states.get(update.base, update.state) != update.state:
                     disagreeing.add(update.author)
             states = dict(list(states.items())[-rules.staleness :]) | {block.id: learner.checksum()}
@@ -140,4 +159,21 @@ def verify(home: Path, device: str, progress: Callable[[str, int, int | None], N
             updates=block.totals.updates - start.totals.updates,
             checkpoints=len(later),
             disagreeing=sorted(map(peer_id, disagreeing)),
+            credits=_rows(credits, block.standing, names),
         )
+
+
+def _rows(credits: Credits, standing: Standing, names: dict[bytes, str]) -> list[CreditRow]:
+    invited = {holder: names.get(invitation, "") for invitation, holder in standing.members}
+    return [
+        CreditRow(
+            peer_id(one.author),
+            invited.get(one.author, ""),
+            one.tokens,
+            one.updates,
+            one.last_round,
+            one.forfeited,
+            bar.reason if (bar := standing.bar_on.get(one.author)) else "",
+        )
+        for one in sorted(credits.values(), key=lambda one: (-one.tokens, one.author))
+    ]

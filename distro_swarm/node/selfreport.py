@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..ledger.standing import last_round
 from ..net.meter import Meter
 from ..protocol import reports
 from ..protocol.identity import Identity
@@ -50,7 +51,7 @@ class SelfReport:
             return "downloading"
         if head.round - driver.at.block.round > 2:
             return "catching up"
-        return "finished" if head.round == rules.rounds else "training" if self._is_training() else "waiting"
+        return "finished" if head.is_last(rules) else "training" if self._is_training() else "waiting"
 
     def status(self, activity: Activity | None = None) -> Status:
         core = self._core
@@ -72,6 +73,7 @@ class SelfReport:
                 sent=self._meter.sent,
                 received=self._meter.received,
                 joules=self._hardware.joules(),
+                rounds=last_round(core.ledger.head.standing, core.manifest.rules),
                 held_out=self._held_out,
                 links=b"".join(peer[:LINK_PREFIX_BYTES] for peer in list(core.neighbours.by_key)[:32]),
             )

@@ -6,11 +6,13 @@ from functools import partial
 from random import Random
 
 from ..net.downloads import Downloads
+from ..protocol.limits import MIB
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobStore
 from .profile import Profile
 
 MIRRORED_AT_ONCE = 2
+LARGEST_SHARD_BYTES = 16 * MIB
 
 
 class Supply:
@@ -39,7 +41,9 @@ class Supply:
 
     def fetch_asset(self, asset: bytes, now: float) -> None:
         self.lacking_assets.add(asset)
-        self._downloads.start(asset, lambda _: self.lacking_assets.discard(asset), now)
+        self._downloads.start(
+            asset, lambda _: self.lacking_assets.discard(asset), now, limit=self._manifest.asset_bytes
+        )
 
     def need(self, shards: Iterable[bytes], now: float) -> None:
         self._needed = tuple(shard for shard in shards if shard in self._shards)
@@ -47,7 +51,12 @@ class Supply:
             if self._blobs.has(shard):
                 self._note(shard)
             else:
-                self._downloads.start(shard, partial(self._on_whole, shard), now)
+                self._downloads.start(
+                    shard,
+                    partial(self._on_whole, shard),
+                    now,
+                    limit=min(self._manifest.shard_bytes, LARGEST_SHARD_BYTES),
+                )
 
     def _note(self, shard: bytes) -> None:
         index = self._blobs.index(shard)
@@ -79,4 +88,9 @@ class Supply:
                 return
             if (shard := self._unmirrored.popleft()) not in self._cached:
                 self._mirroring[shard] = None
-                self._downloads.start(shard, partial(self._on_whole, shard), now)
+                self._downloads.start(
+                    shard,
+                    partial(self._on_whole, shard),
+                    now,
+                    limit=min(self._manifest.shard_bytes, LARGEST_SHARD_BYTES),
+                )

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 
+from ..net.allowance import Allowance
 from ..net.dialling import dial
 from ..net.link import CLOSED, Link, frame
 from ..net.meter import Meter
@@ -13,16 +15,18 @@ from ..net.outbox import Outbox
 from ..net.placement import Placement
 from ..net.transport import Stream, Transport, Unreachable
 from ..protocol.address import Address, Endpoint
+from ..protocol.admission import Pass
 from ..protocol.errors import FormatError, VersionError
 from ..protocol.identity import peer_id
 from ..protocol.limits import PIECE_BYTES
-from ..protocol.messages import Data, Message
+from ..protocol.messages import Data, Message, Refused
 from ..protocol.reports import Notice, Report
 from . import events
 from .core import Core
 
 CROSSED_SECONDS = 5.0  # two links this close in time came from both sides dialling at once
 MAX_GREETINGS = 64
+GREETINGS_PER_PEER = 2
 
 
 @dataclass
@@ -30,6 +34,7 @@ class _Line:
     link: Link
     outbound: bool
     outbox: Outbox
+    has_overflowed: bool = False
     since: float = field(default_factory=time.monotonic)
     has_mail: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -49,7 +54,7 @@ class Switchboard:
         self._core, self._me, self._transport, self._placement = core, me, transport, placement
         self._meter, self._dispatch, self._spawn, self._report = meter, dispatch, spawn, report
         self._lines: dict[bytes, _Line] = {}
-        self._greetings = 0
+        self._greetings: Counter[bytes] = Counter()
         self._warned: set[bytes] = set()
 
     def perform(self, action: LinkAction) -> None:
@@ -60,6 +65,8 @@ class Switchboard:
                     line.has_mail.set()
                     if line.outbox.is_overflowing:
                         line.link.close()
+                        line.outbox = Outbox(self._core.answer)
+                        line.has_overflowed = True
             case Dial():
                 self._spawn(self._dial(action))
             case Drop(peer, _):
@@ -83,34 +90,37 @@ class Switchboard:
             await self._talk(line)
 
     async def accept(self, stream: Stream) -> None:
-        if self._greetings >= MAX_GREETINGS:
+        if self._greetings.total() >= MAX_GREETINGS or self._greetings[stream.peer] >= GREETINGS_PER_PEER:
             return
-        self._greetings += 1
+        self._greetings[stream.peer] += 1
         try:
             line = await self._greet(Link(stream, self._meter), outbound=False)
         finally:
-            self._greetings -= 1
+            self._greetings -= Counter([stream.peer])
         if line:
             await self._spawn(self._talk(line))
 
     async def _greet(self, link: Link, *, outbound: bool) -> _Line | None:
         manifest, overlay = self._core.manifest, self._core.overlay
         try:
-            hello = await link.greet(manifest.id)
-            if hello.run is None:
+            hello = await link.greet(manifest.id, self._core.profile.admission)
+            is_visit = hello.run is None
+            if not is_visit and hello.run != manifest.id:
+                self._warn(link.peer, "other_run", "now serves another run")
+            elif reason := self._core.gate.refusal(link.peer, hello.admission, is_visit=is_visit):
+                await link.write(frame(Refused(reason)))
+            elif is_visit:
                 about: tuple[Message, ...] = (
                     Data(manifest.encode()),
                     self._core.head_message(),
                     self._core.presence.nearby(),
                 )
                 await asyncio.wait_for(link.write(b"".join(map(frame, about))), 60)
-            elif hello.run != manifest.id:
-                self._warn(link.peer, "other_run", "now serves another run")
             elif not overlay.admits(link.peer, time.monotonic()):
                 await link.write(frame(overlay.referrals()))
-            elif line := self._take(link, outbound):
+            elif line := self._take(link, outbound, hello.admission if manifest.rules.invite_only else None):
                 return line
-            await link.linger(60 if hello.run is None else 1)
+            await link.linger(60 if is_visit else 1)
         except VersionError as error:
             self._warn(link.peer, "incompatible", f"runs an incompatible release: {error}")
             await link.linger(1)
@@ -127,7 +137,7 @@ class Switchboard:
             self._warned.add(peer)
             self._report(Notice(kind, f"The node {peer_id(peer)} {problem}. Going on without it."))
 
-    def _take(self, link: Link, outbound: bool) -> _Line | None:
+    def _take(self, link: Link, outbound: bool, admission: Pass | None) -> _Line | None:
         line = _Line(link, outbound, Outbox(self._core.answer))
         if old := self._lines.get(link.peer):
             is_crossed = old.outbound != outbound and line.since - old.since < CROSSED_SECONDS
@@ -135,18 +145,22 @@ class Switchboard:
                 return None
             old.link.close()
         self._lines[link.peer] = line
-        self._dispatch(events.LinkUp(link.peer, outbound))
+        self._dispatch(events.LinkUp(link.peer, outbound, admission))
         return line
 
     async def _talk(self, line: _Line) -> None:
-        peer, misbehaved = line.link.peer, False
+        peer, misbehaved, allowance = line.link.peer, False, Allowance()
         writing = self._spawn(self._write(line))
         try:
             while True:
-                message = await line.link.receive(lambda: self._dispatch(events.Receiving(peer)))
-                if self._lines.get(peer) is not line:
+                message = await line.link.receive(
+                    lambda: self._core.frame_limit(peer), lambda: self._dispatch(events.Receiving(peer))
+                )
+                if self._lines.get(peer) is not line or line.has_overflowed:
                     break
                 self._dispatch(events.Received(peer, message))
+                if delay := allowance.delay_after(message, time.monotonic()):
+                    await asyncio.sleep(delay)
         except FormatError:
             misbehaved = True
         except CLOSED:
@@ -156,7 +170,7 @@ class Switchboard:
             line.link.close()
         if self._lines.get(peer) is line:
             del self._lines[peer]
-            self._dispatch(events.LinkDown(peer, misbehaved))
+            self._dispatch(events.LinkDown(peer, misbehaved or line.has_overflowed))
 
     async def _write(self, line: _Line) -> None:
         while True:

@@ -1,20 +1,18 @@
 """Strict msgpack: every value has a declared type, and every value has exactly one encoding."""
 
 import hashlib
-from functools import cached_property
-from typing import Annotated, Any, Self, TypeVar
+from functools import cache, cached_property
+from typing import Annotated, Any, Self
 
 import msgpack
 import msgspec
 
 from .errors import FormatError, VersionError
-from .limits import MAX_LIST_LENGTH, MAX_MAP_LENGTH, MAX_RECORD_BYTES, RECORD_VERSION
+from .limits import MAX_RECORD_BYTES, RECORD_VERSION
 
 Hash = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
-
-T = TypeVar("T")
 
 
 def digest(data: bytes | memoryview) -> bytes:
@@ -26,26 +24,48 @@ def pack(value: object) -> bytes:
     return packed
 
 
-def parse(data: bytes) -> Any:
-    """Plain values from untrusted bytes. Lengths are checked before anything is allocated."""
-    try:
-        return msgpack.unpackb(
-            data, max_array_len=min(MAX_LIST_LENGTH, len(data)), max_map_len=MAX_MAP_LENGTH, max_ext_len=0
-        )
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise FormatError(f"not valid msgpack: {error or type(error).__name__}") from None
+@cache
+def _decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(kind)
 
 
-def conform(plain: Any, kind: type[T], data: bytes) -> T:
-    """`plain`, parsed from `data`, as a `kind`. Spare fields and second spellings are refused."""
+def _unpacker(data: bytes) -> Any:
+    unpacker = msgpack.Unpacker(max_buffer_size=len(data) + 1, max_array_len=0, max_map_len=0, max_ext_len=0)
+    unpacker.feed(data)
+    return unpacker
+
+
+def decode_strictly(data: bytes, kind: Any) -> Any:
+    """Untrusted bytes as a `kind`. Spare fields and second spellings are refused.
+
+    A first pass allocates nothing, and refuses lengths that the bytes do not bear out. The second stops
+    at the first value that is not of its declared type, or is over its declared limit.
+    """
     try:
-        value = msgspec.convert(plain, kind, builtin_types=(bytes,))
+        _unpacker(data).skip()
+        value = _decoder(kind).decode(data)
         canonical = pack(value) == data
-    except (msgspec.ValidationError, RecursionError, TypeError, ValueError) as error:
-        raise FormatError(f"{error!s:.200}") from None
+    except (
+        ValueError,
+        TypeError,
+        OverflowError,
+        RecursionError,
+        msgpack.UnpackException,
+        msgspec.MsgspecError,
+    ) as error:
+        raise FormatError(f"{error!s:.200}" or "not valid msgpack") from None
     if not canonical:
         raise FormatError("not in canonical form")
     return value
+
+
+def leading_values(data: bytes, count: int) -> list[object]:
+    """The first few of a list, if they are plain: enough to tell its version, whatever follows."""
+    unpacker = _unpacker(data[:256])
+    try:
+        return [unpacker.unpack() for _ in range(min(count, unpacker.read_array_header()))]
+    except (ValueError, msgpack.UnpackException):
+        return []
 
 
 class Struct(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
@@ -69,13 +89,16 @@ class Record(Struct, frozen=True, dict=True):
     def decode(cls, data: bytes) -> Self:
         if len(data) > MAX_RECORD_BYTES:
             raise FormatError(f"a record of {len(data)} bytes is over the limit of {MAX_RECORD_BYTES}")
-        plain = parse(data)
-        name = str(cls.__struct_config__.tag).partition("/")[0]
-        if isinstance(plain, list) and plain and isinstance(plain[0], str):
-            found_name, _, version = plain[0].partition("/")
-            if found_name == name and version != str(RECORD_VERSION):
-                raise VersionError(f"the {name}", version, RECORD_VERSION)
-        return conform(plain, cls, data)
+        try:
+            record: Self = decode_strictly(data, cls)
+        except FormatError:
+            name = str(cls.__struct_config__.tag).partition("/")[0]
+            for tag in leading_values(data, 1):
+                found_name, _, version = str(tag).partition("/")
+                if found_name == name and version != str(RECORD_VERSION):
+                    raise VersionError(f"the {name}", version, RECORD_VERSION) from None
+            raise
+        return record
 
 
 def record_tag(name: str) -> str:

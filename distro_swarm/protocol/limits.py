@@ -1,7 +1,7 @@
 """Format versions and size limits. Changing a version needs a migration and a new sample in the tests."""
 
 WIRE_VERSION = 1  # the messages on a link
-RECORD_VERSION = 1  # manifest, update, seal, checkpoint, blob index, contact, listing and status
+RECORD_VERSION = 1  # every `Record`
 HOME_VERSION = 1  # a home folder's layout and its log database
 
 KIB = 1024
@@ -12,22 +12,31 @@ CHUNK_BYTES = 256 * KIB  # a fifth of a second on a 10 Mbit/s uplink, so gossip 
 PIECE_BYTES = 64 * KIB
 MAX_RECORD_BYTES = 8 * MIB
 MAX_FRAME_BYTES = MAX_RECORD_BYTES + KIB
+MAX_UNASKED_BYTES = 512 * KIB  # a frame, unless a checkpoint or a blob index may be in it
 MAX_HELLO_BYTES = 8 * KIB
 MAX_BLOB_BYTES = 60 * GIB  # the most whose chunk hashes fit one record
 MAX_PAYLOAD_BYTES = 256 * MIB
 MAX_LIST_LENGTH = 65_536
-MAX_MAP_LENGTH = 1_024
 
 MAX_ROUNDS = 10**9
-MAX_STALENESS = 32  # with the next two limits, the most that fits a checkpoint record
-MAX_CREDITED = 32_768
+MAX_STALENESS = 32  # with the limits below, the most that fits a checkpoint record
+MAX_CREDITED = 16_384
+MAX_INVITATIONS = 4_096
+MAX_BARRED = 8_192
+MAX_FINDINGS = 4_096
 MAX_UPDATES_PER_SEAL = 4_096
 MAX_IDS_PER_MESSAGE = 1_024
 MAX_SEALS_PER_MESSAGE = 64
 MAX_CONTACTS_PER_MESSAGE = 32
 MAX_STATUSES_PER_MESSAGE = 64
+MAX_ORDERS_PER_MESSAGE = 128
+MAX_ORDERS_PER_UPDATE = 32
+MAX_FINDINGS_PER_UPDATE = 8
+MAX_ASSETS = 16
 MAX_CONTACTS = 2_048
 MAX_PENDING_UPDATES = 16_384
+MAX_PENDING_BYTES = 2 * GIB  # of their payloads, though room for 256 is always kept
+MAX_QUEUED_REPLIES = 16  # the larger ones: seals, offers, contacts and statuses
 MAX_QUEUED_ITEMS = 8_192  # on one link, in each direction
 MAX_ADDRESSES = 12
 MAX_ADDRESS_CHARS = 400

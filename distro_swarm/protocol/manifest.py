@@ -6,7 +6,15 @@ from msgspec import Meta
 
 from .codec import Count, Hash, Struct, record_tag
 from .identity import Signed
-from .limits import MAX_NAME_CHARS, MAX_PAYLOAD_BYTES, MAX_ROUNDS, MAX_STALENESS, MAX_UPDATES_PER_SEAL
+from .limits import (
+    MAX_ASSETS,
+    MAX_LIST_LENGTH,
+    MAX_NAME_CHARS,
+    MAX_PAYLOAD_BYTES,
+    MAX_ROUNDS,
+    MAX_STALENESS,
+    MAX_UPDATES_PER_SEAL,
+)
 
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
@@ -44,7 +52,7 @@ class Manifest(Signed, frozen=True, tag=record_tag("manifest")):
     parameters: Annotated[int, Meta(ge=1, le=2**40)]  # how many are trained
     payload_bytes: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]  # the most an update may carry
     weights: Hash  # blob: the trained parameters at round 0, as safetensors
-    assets: tuple[Hash, ...]  # blobs that every node holds: tokenizer, frozen weights, held-out data
-    shards: tuple[Hash, ...]  # blobs of training data, which peers fetch as they need them
+    assets: Annotated[tuple[Hash, ...], Meta(max_length=MAX_ASSETS)]  # blobs that every node holds
+    shards: Annotated[tuple[Hash, ...], Meta(max_length=MAX_LIST_LENGTH)]  # blobs of training data
     asset_bytes: Count = 0  # in all, so that a joiner knows what it takes on
     shard_bytes: Count = 0

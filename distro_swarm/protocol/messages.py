@@ -4,20 +4,23 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from .codec import Count, Hash, Struct, conform, parse, record_tag
-from .errors import FormatError, VersionError
+from .admission import Pass
+from .codec import Count, Hash, Struct, decode_strictly, leading_values, record_tag
+from .errors import VersionError
 from .identity import Signed
 from .limits import (
     MAX_ADDRESS_CHARS,
     MAX_ADDRESSES,
     MAX_CONTACTS_PER_MESSAGE,
     MAX_IDS_PER_MESSAGE,
+    MAX_ORDERS_PER_MESSAGE,
     MAX_SEALS_PER_MESSAGE,
     MAX_STATUSES_PER_MESSAGE,
     WIRE_VERSION,
 )
 from .manifest import Name
-from .records import Checkpoint, Round, Seal, Update
+from .records import Checkpoint, Seal, Update
+from .standing import Order, Round
 from .status import Status
 
 Ids = Annotated[tuple[Hash, ...], Meta(max_length=MAX_IDS_PER_MESSAGE)]
@@ -47,6 +50,17 @@ class Hello(Struct, frozen=True, tag="hello"):
 
     version: int
     run: Hash | None  # None asks for the manifest, the head and statuses, after which the link closes
+    admission: Pass | None = None
+
+
+class Refused(Struct, frozen=True, tag="refused"):
+    """Follows a hello that is not welcome. The reason completes "This node …"."""
+
+    reason: Annotated[str, Meta(max_length=200)]
+
+
+class Orders(Struct, frozen=True, tag="orders"):
+    orders: Annotated[tuple[Order, ...], Meta(max_length=MAX_ORDERS_PER_MESSAGE)]
 
 
 class Head(Struct, frozen=True, tag="head"):
@@ -120,6 +134,8 @@ class Statuses(Struct, frozen=True, tag="statuses"):
 Message = (
     GetStatuses
     | Statuses
+    | Refused
+    | Orders
     | Head
     | Have
     | Want
@@ -131,26 +147,16 @@ Message = (
     | Offer
     | Contacts
 )
-_KINDS = {kind.__struct_config__.tag: kind for kind in Message.__args__}
-
-
-def _tagged(data: bytes) -> list[object]:
-    plain = parse(data)
-    if not (isinstance(plain, list) and plain and isinstance(plain[0], str)):
-        raise FormatError("not a message")
-    return plain
 
 
 def decode_message(data: bytes) -> Message:
-    plain = _tagged(data)
-    if plain[0] not in _KINDS:
-        raise FormatError(f"unknown message {plain[0]!r:.40}")
-    message: Message = conform(plain, _KINDS[plain[0]], data)
+    message: Message = decode_strictly(data, Message)
     return message
 
 
 def decode_hello(data: bytes) -> Hello:
-    plain = _tagged(data)
-    if plain[0] == "hello" and len(plain) > 1 and plain[1] != WIRE_VERSION:
-        raise VersionError("its protocol", plain[1], WIRE_VERSION)
-    return conform(plain, Hello, data)
+    match leading_values(data, 2):
+        case ["hello", version] if version != WIRE_VERSION:
+            raise VersionError("its protocol", version, WIRE_VERSION)
+    hello: Hello = decode_strictly(data, Hello)
+    return hello

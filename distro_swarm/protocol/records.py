@@ -6,18 +6,19 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from .admission import Pass
 from .codec import Count, Hash, Key, Record, Struct, digest, pack, record_tag
 from .identity import Signed
 from .limits import (
     MAX_CREDITED,
+    MAX_FINDINGS_PER_UPDATE,
+    MAX_ORDERS_PER_UPDATE,
     MAX_PAYLOAD_BYTES,
-    MAX_ROUNDS,
     MAX_STALENESS,
     MAX_UPDATES_PER_SEAL,
     PIECE_BYTES,
 )
-
-Round = Annotated[int, Meta(ge=0, le=MAX_ROUNDS)]
+from .standing import Finding, Order, Round, Standing
 
 
 def split_payload(payload: bytes) -> list[bytes]:
@@ -39,7 +40,11 @@ class Update(Signed, frozen=True, tag=record_tag("update")):
     state: Hash  # checksum of the author's weights at the base
     checkpoint: Hash  # the author's newest checkpoint at or before the base
     size: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]
-    pieces: tuple[Hash, ...]
+    pieces: Annotated[tuple[Hash, ...], Meta(max_length=MAX_PAYLOAD_BYTES // PIECE_BYTES)]
+    anchor: Hash | None = None  # an ancestor of the base, for when a rival seal replaces that
+    admission: Pass | None = None  # in an invite-only run, until the chain lists its author
+    orders: Annotated[tuple[Order, ...], Meta(max_length=MAX_ORDERS_PER_UPDATE)] = ()  # that its base lacks
+    findings: Annotated[tuple[Finding, ...], Meta(max_length=MAX_FINDINGS_PER_UPDATE)] = ()
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.loss):
@@ -90,6 +95,7 @@ class Credit(Struct, frozen=True):
     tokens: Count  # self-reported, up to the run's cap for each update
     updates: Count
     last_round: Round
+    forfeited: Count = 0  # tokens, once audits have found against the author
 
 
 class Checkpoint(Record, frozen=True, tag=record_tag("checkpoint")):
@@ -101,6 +107,7 @@ class Checkpoint(Record, frozen=True, tag=record_tag("checkpoint")):
     weights: Hash  # blob
     recent: Annotated[tuple[PastSeal, ...], Meta(min_length=1, max_length=MAX_STALENESS)]  # oldest first
     credits: Annotated[tuple[Credit, ...], Meta(max_length=MAX_CREDITED)] = ()  # by author
+    standing: Standing = Standing()
 
     @property
     def seal(self) -> bytes:

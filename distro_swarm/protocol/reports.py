@@ -45,6 +45,7 @@ class RoundDone(Report, frozen=True, tag="round"):
     updates: int  # likewise
     sent: int = 0  # bytes since the start, on all links
     received: int = 0
+    rounds: int = 0  # the run's last, which its host may change
 
 
 class Reorg(Report, frozen=True, tag="reorg"):
@@ -78,6 +79,13 @@ class Landed(Report, frozen=True, tag="landed"):
 class Lost(Report, frozen=True, tag="lost"):
     update: str
     reason: str
+
+
+class Excluded(Report, frozen=True, tag="excluded"):
+    peer_id: str
+    round: int
+    reason: str  # stable, for programs
+    message: str
 
 
 class Linked(Report, frozen=True, tag="neighbours"):

@@ -8,7 +8,7 @@ from msgspec import Meta
 from .codec import Count, Hash, record_tag
 from .identity import Signed
 from .manifest import Name
-from .records import Round
+from .standing import Round
 
 LINK_PREFIX_BYTES = 6
 
@@ -34,6 +34,7 @@ class Status(Signed, frozen=True, tag=record_tag("status")):
     joules: Amount | None  # what its GPU has used since then
     held_out: tuple[Round, float] | None  # its latest measurement
     links: Annotated[bytes, Meta(max_length=32 * LINK_PREFIX_BYTES)]  # the start of each neighbour's key
+    rounds: Round = 0  # the run's last, as its chain has it
 
     def __post_init__(self) -> None:
         if self.held_out and not math.isfinite(self.held_out[1]):

@@ -1,24 +1,67 @@
-"""Members that break the protocol, each in one way."""
+"""Members that break the protocol, each in one way. They reach into their own core to do it."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from ..ledger.chain import Block
 from ..net.neighbours import Answer, Send
-from ..node.core import Action
-from ..protocol.messages import Want
+from ..node import events, jobs
+from ..node.core import Action, Core
+from ..protocol.limits import MAX_FINDINGS_PER_UPDATE
+from ..protocol.messages import Have, Head, Want
+from ..protocol.records import Seal, Update, piece_hashes
 from ..protocol.reports import Published
+from ..protocol.standing import Finding
 from .machine import Machine
 
+if TYPE_CHECKING:
+    from ..ledger.ledger import Ledger
 
-class Withholder(Machine):
-    """Announces and seals its own updates, and never hands them over."""
 
+class Faulty(Machine):
     is_honest = False
 
-    def perform(self, action: Action) -> None:
+    @property
+    def _core(self) -> Core:
         assert self.core is not None
-        ledger = self.core.ledger
+        return self.core
+
+    @property
+    def _ledger(self) -> "Ledger":
+        return self._core.ledger
+
+    def _invent(self, base: Block, slot: int) -> Update:
+        payload = self.random.randbytes(self.world.manifest.payload_bytes)
+        blank = bytes(32)
+        update = Update(
+            self.world.manifest.id, base.id, slot, 1, 1.0, blank, blank, len(payload), piece_hashes(payload)
+        )
+        update = self.identity.sign(structs.replace(update, admission=self.profile.admission))
+        self.log.put_update(update, payload)
+        self._ledger.hold(update, self.now)
+        return update
+
+    def _seal(self, parent: Block, updates: Iterable[Update]) -> Block:
+        seal = self.identity.sign(Seal(parent.id, tuple(sorted(update.id for update in updates))))
+        return self._ledger.add_seal(seal, self.now, self.now)
+
+    def _advertise(self, tip: Block) -> None:
+        if tip in self._ledger.tree.branches:
+            self._core._follow(self._ledger._switch(tip, "forged", self.now))
+            self._core.neighbours.broadcast(self._core.head_message())
+
+
+class Withholder(Faulty):
+    """Announces and seals its own updates, and never hands them over."""
+
+    def perform(self, action: Action) -> None:
         if isinstance(action, Published):
-            ledger.note_spread(bytes.fromhex(action.update), self.now)
+            self._ledger.note_spread(bytes.fromhex(action.update), self.now)
         elif isinstance(action, Send) and isinstance(action.item, Answer):
-            want, held = action.item.want, ledger.pool.updates
+            want, held = action.item.want, self._ledger.pool.updates
             ids = [
                 id_
                 for id_ in want.ids
@@ -26,3 +69,83 @@ class Withholder(Machine):
             ]
             action = Send(action.peer, Answer(Want(tuple(ids), want.blob)))
         super().perform(action)
+
+
+class Censor(Faulty):
+    """Seals each round as early as it can, without the first trainer's updates."""
+
+    def handle(self, event: events.Event) -> None:
+        ledger, slot = self._ledger, self._ledger.head.round + 1
+        victim = next(key for key, machine in self.world.machines.items() if machine.profile.trains)
+        others = [update for update in ledger.pool.includable.values() if update.author != victim]
+        if sum(update.slot == slot for update in others) > ledger.rules.faults:
+            self._advertise(self._seal(ledger.head, others))
+        super().handle(event)
+
+
+class Equivocator(Faulty):
+    """Gives each neighbour a different update for the same slot."""
+
+    def perform(self, action: Action) -> None:
+        if isinstance(action, Send) and isinstance(action.item, Have) and len(action.item.ids) == 1:
+            update = self._ledger.pool.updates.get(action.item.ids[0])
+            if (
+                update
+                and update.author == self.identity.key
+                and (base := self._ledger.tree.blocks.get(update.base))
+            ):
+                action = Send(action.peer, Have((self._invent(base, update.slot).id,)))
+        super().perform(action)
+
+
+class Burster(Faulty):
+    """After each of its updates, seals several rounds of its own at once."""
+
+    def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
+        tip = self._ledger.head
+        for _ in range(5):
+            if not tip.is_last(self._ledger.rules):
+                tip = self._seal(tip, [self._invent(tip, tip.round + 1)])
+        self._advertise(tip)
+        return super().compute(job, tokens)
+
+
+class OldForker(Faulty):
+    """Now and then reveals a long fork from an old round, and claims that it is the heaviest."""
+
+    _is_revealing = False
+
+    def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
+        ledger = self._ledger
+        if ledger.head.round % 12 == 11 and not self._is_revealing:
+            *_, tip = (block for block in ledger.head.ancestry(9) if block.id in ledger.tree.blocks)
+            for _ in range(20):
+                if not tip.is_last(ledger.rules):
+                    tip = self._seal(tip, [self._invent(tip, tip.round + 1)])
+            self._is_revealing = True
+            self._advertise(tip)
+            ledger.decide = lambda now, may_seal: []  # type: ignore[method-assign, misc]
+            self.later(4 * ledger.rules.grace_seconds, self._return)
+        return super().compute(job, tokens)
+
+    def _return(self) -> None:
+        self._is_revealing = False
+        self.crash()
+        self.start()
+
+    def perform(self, action: Action) -> None:
+        if self._is_revealing and isinstance(action, Send) and isinstance(action.item, Head):
+            action = Send(action.peer, structs.replace(action.item, weight=10**9))
+        super().perform(action)
+
+
+class Slanderer(Faulty):
+    """Accuses every honest peer."""
+
+    def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
+        honest = [key for key, machine in self.world.machines.items() if machine.is_honest]
+        findings = tuple(Finding(key, "useless") for key in honest[:MAX_FINDINGS_PER_UPDATE])
+        return replace(super().compute(job, tokens), findings=findings)
+
+
+KINDS = (Withholder, Censor, Equivocator, Burster, OldForker, Slanderer)

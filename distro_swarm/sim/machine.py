@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -12,10 +12,11 @@ from ..ledger.chain import genesis
 from ..ledger.tree import Switch
 from ..net.neighbours import Dial, Drop, Send
 from ..node import events, jobs
-from ..node.core import Action, Core
+from ..node.core import Action, Core, Leave
 from ..node.profile import Profile
 from ..protocol import reports
 from ..protocol.address import Address, Endpoint
+from ..protocol.admission import Token
 from ..protocol.identity import Identity
 from ..store.log import Log
 from .model import MemoryBlobs, Model
@@ -45,6 +46,10 @@ class Machine:
         self.random = Random(world.random.getrandbits(64))
         self.identity = Identity(self.random.randbytes(32))
         self.address = Address(Endpoint("192.0.2.1", 1), self.identity.key)
+        if world.manifest.rules.invite_only:
+            token = Token.issue(world.manifest, world.founder, name, self.random.randbytes(32))
+            self.profile = replace(profile, admission=profile.admission or token.pass_for(self.identity.key))
+        self.left_because: str | None = None
         self.log, self.blobs = Log(":memory:"), MemoryBlobs()
         self.log.start(genesis(world.manifest))
         self.core: Core | None = None
@@ -103,7 +108,7 @@ class Machine:
         assert core is not None
         for action in core.handle(event, self.now):
             self.perform(action)
-        if self.has_finished:
+        if self.has_finished or self.left_because:
             self.crash()
             return
         self.world.network.pump(self)
@@ -123,25 +128,27 @@ class Machine:
             self.reports.append((self.world.clock.now, action))
             self.world.trace(self, action)
             self.has_finished |= isinstance(action, reports.Finished) and self.profile.trains
+        elif isinstance(action, Leave):
+            self.left_because = action.reason
         elif isinstance(action, jobs.WrapUp):
             self._wrap_up = True
         elif isinstance(action, jobs.Train):
             self._wrap_up = False
-            self._train(0, self.now + self.world.manifest.rules.round_seconds)
+            self._train(action, 0, self.now + self.world.manifest.rules.round_seconds)
         elif not isinstance(action, Switch):
             self.later(self.hardware.apply_seconds, lambda: self.handle(self.model.perform(action)))
 
-    def _train(self, done: int, deadline: float) -> None:
-        manifest = self.world.manifest
+    def _train(self, job: jobs.Train, done: int, deadline: float) -> None:
         if done == 0 or not (done == MICRO_BATCHES or self._wrap_up or self.now >= deadline):
             seconds = self.hardware.batch_seconds / MICRO_BATCHES * self.random.uniform(0.9, 1.1)
             self.busy_seconds += seconds
-            self.later(seconds, self._train, done + 1, deadline)
-            return
-        name = self.random.randbytes(32)
-        self.published.append((self.world.clock.now, name))
-        payload = (name + self.random.randbytes(5)) * (
-            manifest.payload_bytes // 37 + 1
-        )  # its pieces all differ
-        tokens = max(1, manifest.rules.token_cap * done // MICRO_BATCHES)
-        self.handle(jobs.Trained(payload[: manifest.payload_bytes], tokens, 1.0))
+            self.later(seconds, self._train, job, done + 1, deadline)
+        else:
+            trained = self.compute(job, max(1, self.world.manifest.rules.token_cap * done // MICRO_BATCHES))
+            self.published.append((self.world.clock.now, trained.payload[:32]))
+            self.handle(trained)
+
+    def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
+        size = self.world.manifest.payload_bytes
+        payload = self.random.randbytes(37) * (size // 37 + 1)  # its pieces all differ
+        return jobs.Trained(payload[:size], tokens, 1.0)

@@ -52,11 +52,11 @@ class Model:
                     self.state, self._undo = self._blobs.read(weights)[:32], []
                 except BlobMissing:
                     return jobs.Unreadable(weights)
-            case jobs.Apply(round_, shares, depth):
+            case jobs.Apply(round_, shares, depth, rounds):
                 before = self.state
                 self._undo = [*self._undo, before][-depth:] if depth else []
                 named = sorted((share.payload[:32], share.tokens, share.staleness) for share in shares)
-                self.state = digest(pack([before, round_, named]))
+                self.state = digest(pack([before, round_, rounds, named]))
                 self._history[self.state] = before, [payload for payload, _, _ in named]
             case jobs.Rewind(rounds):
                 self.state = [self._undo.pop() for _ in range(rounds)][-1]

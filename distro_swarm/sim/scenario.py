@@ -36,6 +36,7 @@ class Scenario:
             checkpoint_every=random.choice([2, 4, 10]),
             faults=random.choice([0, 0, 1]),
             overlap=random.random() < 0.8,
+            invite_only=seed % 4 == 3,
         )
         self.world = World(
             seed,

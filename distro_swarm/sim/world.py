@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
+from ..node.events import Ordered
 from ..node.profile import Profile
 from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest, Rules
+from ..protocol.standing import Order, OrderKind
 from .clock import Clock
 from .machine import Hardware, Machine
 from .model import History, MemoryBlobs, put_weights
@@ -49,6 +51,7 @@ class World:
                 shards=(),
             )
         )
+        self._orders = 0
         self._moved: dict[Machine, tuple[bytes, float]] = {}
 
     def add(
@@ -70,6 +73,12 @@ class World:
         self.machines[machine.identity.key] = machine
         machine.start()
         return machine
+
+    def order(self, kind: OrderKind, rounds: int = 0, target: bytes | None = None) -> None:
+        """Hands the host's next order to the first machine that is running."""
+        self._orders += 1
+        order = self.founder.sign(Order(self.manifest.id, self._orders, kind, rounds, target))
+        self.running[0].handle(Ordered((order,)))
 
     def trace(self, machine: Machine | None, what: object) -> None:
         if self._print_trace:
@@ -109,7 +118,9 @@ class World:
                 self._moved.pop(machine, None)
                 continue
             head = core.ledger.head
-            is_excused = head.round == rules.rounds or (head.round == 0 and rules.min_peers > 1)
+            is_excused = (
+                head.is_last(rules) or head.standing.paused or (head.round == 0 and rules.min_peers > 1)
+            )
             tip, since = self._moved.get(machine, (b"", now))
             if tip != head.id or is_excused or core.keeper.is_jumping(machine.now):
                 self._moved[machine] = head.id, now
@@ -133,7 +144,7 @@ class World:
         if len(states) != 1:
             raise BrokenPromise(f"the weights of {list(states.values())} differ")
         state, applied = next(iter(states)), []
-        for round_ in range(self.manifest.rules.rounds, 0, -1):
+        for round_ in range(finished[0].log.last_round, 0, -1):
             if state not in self.history:
                 raise BrokenPromise(f"the weights at round {round_} do not follow from the log")
             state, payloads = self.history[state]

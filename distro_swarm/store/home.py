@@ -36,7 +36,8 @@ def explaining_disk_errors(folder: Path) -> Iterator[None]:
             raise _damaged_log(folder, error) from None
         if code in ("EACCES", "EPERM", "EROFS", "ENOTDIR", "EEXIST", "SQLITE_CANTOPEN", "SQLITE_READONLY"):
             raise UserError(
-                f"Cannot use {folder} as a home folder ({error}).", "Pass --home with a folder you can write to."
+                f"Cannot use {folder} as a home folder ({error}).",
+                "Pass --home with a folder you can write to.",
             ) from None
         raise
 
@@ -61,7 +62,8 @@ class Home:
         self.blobs = BlobStore(self.folder / "blobs")
         if not writing and not self._manifest_path.is_file():
             raise UserError(
-                f"{self.folder} holds no run.", "Join one first, or pass --home with the folder that a node used."
+                f"{self.folder} holds no run.",
+                "Join one first, or pass --home with the folder that a node used.",
             )
         with explaining_disk_errors(self.folder):
             if writing:
@@ -136,11 +138,15 @@ class Home:
     def _key(path: Path) -> Identity:
         if not path.exists():
             write_atomically(path, Identity().encode(), mode=0o600)
+        if path.stat().st_mode & 0o077:  # as a copy from a backup often is
+            with suppress(OSError):
+                path.chmod(0o600)
         try:
             return Identity.decode(path.read_bytes())
         except FormatError:
             raise UserError(
-                f"The key file {path} is damaged.", "Restore it from a backup, or move it away to get a new key."
+                f"The key file {path} is damaged.",
+                "Restore it from a backup, or move it away to get a new key.",
             ) from None
 
     def close(self) -> None:

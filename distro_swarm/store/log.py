@@ -14,6 +14,7 @@ from ..protocol.errors import FormatError, VersionError
 from ..protocol.limits import HOME_VERSION, MAX_SEALS_PER_MESSAGE, MAX_UPDATES_PER_SEAL
 from ..protocol.manifest import Rules
 from ..protocol.records import Checkpoint, Seal, Totals, Update, split_payload
+from ..protocol.standing import Standing
 
 R = TypeVar("R", bound=Record)
 
@@ -30,6 +31,7 @@ CREATE TABLE pieces (
     owner BLOB NOT NULL REFERENCES updates ON DELETE CASCADE, position INTEGER NOT NULL,
     hash BLOB NOT NULL, body BLOB NOT NULL, PRIMARY KEY (owner, position));
 CREATE INDEX pieces_by_hash ON pieces (hash);
+CREATE TABLE standings (round INTEGER PRIMARY KEY, body BLOB NOT NULL); -- only where it changed
 CREATE TABLE checkpoints (
     id BLOB PRIMARY KEY, round INTEGER NOT NULL, body BLOB NOT NULL, whole INTEGER NOT NULL);
 PRAGMA user_version = {HOME_VERSION};
@@ -201,12 +203,18 @@ class Log:
         """The blocks that a ledger starts from, oldest first."""
         after = max(self.root.round, self.last_round - window(rules) - rules.staleness)
         chain = [block_at(self.root)] if after == self.root.round else []
+        changes = dict(self._db.execute("SELECT round, body FROM standings WHERE round > ?", (after,)))
+        earlier = self._bytes("SELECT body FROM standings WHERE round <= ? ORDER BY round DESC", after)
+        standing = _decode(Standing, earlier) if earlier else self.root.standing
         query = "SELECT round, weight, updates, tokens FROM seals WHERE round > ? ORDER BY round"
         for round_, *totals in self._db.execute(query, (after,)).fetchall():
             seal, updates = self.read(round_)
             claims = frozenset(update.claim for update in updates)
             parent = chain[-1] if chain else None
-            chain.append(Block(seal.id, round_, parent, Totals(*totals), claims, seal, tuple(updates)))
+            standing = _decode(Standing, changes[round_]) if round_ in changes else standing
+            chain.append(
+                Block(seal.id, round_, parent, Totals(*totals), claims, seal, tuple(updates), None, standing)
+            )
         return chain[-window(rules) :]
 
     def follow(self, switch: Switch, held: Iterable[bytes]) -> None:
@@ -219,9 +227,14 @@ class Log:
                 self._set_root(start.origin)
             elif start.round < self.last_round:
                 self._db.execute("DELETE FROM seals WHERE round > ?", (start.round,))
+                self._db.execute("DELETE FROM standings WHERE round > ?", (start.round,))
                 self._db.execute("UPDATE updates SET round = NULL WHERE round > ?", (start.round,))
             for block in switch.added:
                 assert block.seal is not None
+                if block.parent is None or block.standing is not block.parent.standing:
+                    self._db.execute(
+                        "INSERT INTO standings VALUES (?, ?)", (block.round, block.standing.encode())
+                    )
                 totals = block.totals
                 self._db.execute(
                     "INSERT INTO seals VALUES (?, ?, ?, ?, ?, ?)",
@@ -245,6 +258,7 @@ class Log:
             "UPDATE updates SET round = NULL WHERE id = ? AND round < ?", [(id_, round_) for id_ in held]
         )
         self._db.execute("DELETE FROM seals WHERE round <= ?", (round_,))
+        self._db.execute("DELETE FROM standings WHERE round <= ?", (round_,))
         self._db.execute("DELETE FROM updates WHERE round < ?", (round_,))
 
     def trim(self, root: Checkpoint, held: Iterable[bytes]) -> None:

@@ -23,7 +23,7 @@ STORY = [
     reports.Notice("test", NASTY),
     reports.Landed("cd", 8),
     reports.Energy(7.2e6),
-    reports.RoundDone(9, "ef", "01", 2.5, ["someone"], 10, 1, 1500, 0),
+    reports.RoundDone(9, "ef", "01", 2.5, ["someone"], 10, 1, 1500, 0, 9),
 ]
 
 

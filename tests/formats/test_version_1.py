@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distro_swarm.ledger.chain import check_update
+from distro_swarm.protocol.admission import Pass, Token
 from distro_swarm.protocol.blob import BlobIndex
 from distro_swarm.protocol.codec import pack
 from distro_swarm.protocol.errors import FormatError, VersionError
@@ -18,6 +19,7 @@ from distro_swarm.protocol.identity import Signed
 from distro_swarm.protocol.manifest import Manifest
 from distro_swarm.protocol.messages import Contact, Listing, Message, decode_hello, decode_message
 from distro_swarm.protocol.records import Checkpoint, Seal, Update
+from distro_swarm.protocol.standing import Order, Standing
 from distro_swarm.protocol.status import Status
 from distro_swarm.store.home import Home
 
@@ -26,7 +28,21 @@ SAMPLES = {
     name: bytes.fromhex(text) for name, text in json.loads((FOLDER / "samples.json").read_text()).items()
 }
 RECORDS = {
-    kind.__name__: kind for kind in (Manifest, Update, Seal, Checkpoint, BlobIndex, Contact, Listing, Status)
+    kind.__name__: kind
+    for kind in (
+        Manifest,
+        Update,
+        Seal,
+        Checkpoint,
+        BlobIndex,
+        Contact,
+        Listing,
+        Status,
+        Token,
+        Pass,
+        Order,
+        Standing,
+    )
 }
 DECODERS = (
     {name: kind.decode for name, kind in RECORDS.items()}

@@ -8,7 +8,7 @@ from tests.ledger.builders import A, B, C, Run
 
 
 def test_what_keeps_an_update_out():
-    run = Run()
+    run = Run(staleness=5)
     chain = run.grow(run.genesis, 6, A)
     [other_fifth] = run.grow(chain[3], 1, B)
 
@@ -17,12 +17,22 @@ def test_what_keeps_an_update_out():
 
     assert verdict(run.update(B, chain[5])) is None
     assert verdict(run.update(B, chain[4], ahead=2)) is None
-    assert verdict(run.update(B, chain[2])) is None, "its base is the last of four ancestors"
-    assert verdict(run.update(B, chain[1])) is Obstacle.STALE
+    assert verdict(run.update(B, chain[1])) is None, "its base is the last of five ancestors"
+    assert verdict(run.update(B, chain[0])) is Obstacle.STALE
     assert verdict(run.update(B, chain[5], ahead=2)) is Obstacle.EARLY
     assert verdict(run.update(B, chain[3], ahead=0)) is Obstacle.MISPLACED
     assert verdict(run.update(A, chain[4], payload=b"again")) is Obstacle.REPEAT
     assert verdict(run.update(C, other_fifth)) is Obstacle.ORPHANED
+
+
+def test_an_anchored_update_survives_a_shallow_reorganisation_only():
+    run = Run(staleness=8)
+    chain = run.grow(run.genesis, 6, A)
+    update = B.sign(replace(run.update(B, chain[5]), anchor=chain[5].anchor_for(7)))
+
+    verdicts = [obstacle(update, run.grow(chain[5 - depth], depth, C)[-1], run.rules) for depth in (1, 3, 4)]
+
+    assert verdicts == [None, None, Obstacle.ORPHANED]
 
 
 def test_invalid_seals_are_refused():

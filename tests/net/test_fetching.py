@@ -67,7 +67,7 @@ def test_a_blob_comes_once_from_all_who_have_it():
     blob = put_weights(source, bytes(32), 20 * CHUNK_BYTES)
     target.put_chunk(source.chunk(source.index(blob).chunks[0]))
     downloads, done, served = Downloads(target, bench.fetcher, 10.0), [], []
-    downloads.start(blob, done.append, 0.0)
+    downloads.start(blob, done.append, 0.0, limit=20 * CHUNK_BYTES)
 
     for step in range(40):
         for peer, id_ in bench.asked(now := step / 10):

@@ -96,7 +96,7 @@ def test_no_process_outlives_ctrl_c_or_a_kill(swarm):
     everything = [process for node in (host, *peers) for process in node.family()]
     assert len(everything) == 6
 
-    peers[0].signal(signal.SIGINT)
+    os.killpg(peers[0].pid, signal.SIGINT)
     os.kill(peers[1].pid, signal.SIGKILL)
     os.kill(host.pid, signal.SIGTERM)
 

@@ -1,0 +1,214 @@
+"""Two bad peers among eight: are they excluded, is nobody else, and what do they cost?
+
+Real nodes, models and audits run in the simulator, so that time is virtual and slow peers are easy to make.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import torch
+
+from distro_swarm.audit.auditor import Auditor
+from distro_swarm.node import jobs
+from distro_swarm.node.model_worker import WeightJobs
+from distro_swarm.node.profile import Profile
+from distro_swarm.sim.machine import Hardware, Machine
+from distro_swarm.sim.model import MemoryBlobs
+from distro_swarm.sim.world import World
+from distro_swarm.train.learner import Learner
+from distro_swarm.train.prepare import build_manifest
+from distro_swarm.train.runfile import load_run_file
+from distro_swarm.train.stdlib_text import stdlib_files
+
+RUN = """
+[run]
+rounds = {rounds}
+[model]
+preset = "tiny"
+[data]
+{data}
+[swarm]
+invite_only = true
+faults = 2
+grace_seconds = 1
+patience_seconds = 10
+"""
+
+
+class Honest(Machine):
+    """Its data comes from the world's one store, since the simulator has no thread to wait in."""
+
+    def start(self):
+        world = self.world
+        if self.profile.trains:
+            self.learner = Learner(
+                world.manifest, world.store, torch.device("cpu"), private_data=self.own_data()
+            )
+            self.learner._blobs, self.learner.micro_batch = self.blobs, 8
+            self.model, self.auditor = RealModel(self), Auditor(self.learner, self.identity.key)
+        super().start()
+
+    def own_data(self):
+        return self.world.private.pop() if self.world.private else None
+
+    def train(self, job, tokens):
+        learner, cap = self.learner, self.world.manifest.rules.token_cap
+        learner.micro_batch = max(1, tokens // learner.objective.sample_tokens)
+        for payload in job.put_back:
+            learner.put_back(payload)
+        return learner.compute(
+            job.sample_seed, job.slot, look_ahead=job.look_ahead, should_stop=lambda: tokens < cap
+        )
+
+    def compute(self, job, tokens):
+        started = time.process_time()
+        update = self.train(job, tokens)
+        self.world.latest = update
+        findings = self.auditor.review(job.landed, job.barred, time.process_time() - started)
+        return jobs.Trained(*update, tuple(findings))
+
+
+class RealModel:
+    def __init__(self, machine):
+        self._machine, self._jobs = machine, WeightJobs(machine.learner, machine.blobs)
+
+    def perform(self, job):
+        if isinstance(job, jobs.Measure):
+            return jobs.Measured(None)
+        outcome = self._jobs.perform(job)
+        return self._machine.after(job, outcome) if hasattr(self._machine, "after") else outcome
+
+
+class Bad(Honest):
+    is_honest = False
+
+    def compute(self, job, tokens):
+        return replace(jobs.Trained(*self.train(job, tokens)), tokens=tokens)
+
+
+class RandomUpdates(Bad):
+    def train(self, job, tokens):
+        noise = {name: torch.randn_like(weight) for name, weight in self.learner.weights.items()}
+        self.learner.compressor.state_dict()["momentum"].zero_()
+        return self.learner.compressor.compress(noise), tokens, 1.0
+
+
+class FlippedSigns(Bad):
+    def train(self, job, tokens):
+        compressor = self.learner.compressor
+        honest = type(compressor).compress
+        compressor.compress = lambda grads: honest(compressor, {name: -grad for name, grad in grads.items()})
+        return super().train(job, tokens)
+
+
+class CopiedUpdates(Bad):
+    """It has each honest update the moment that it is made, so arrival times cannot give it away."""
+
+    def train(self, job, tokens):
+        return self.world.latest or super().train(job, tokens)
+
+
+class InflatedTokens(Bad):
+    def train(self, job, tokens):
+        return super().train(job, self.learner.objective.sample_tokens)
+
+
+class CorruptReplica(Bad):
+    """Its memory damages the weights at every step, so that no repair lasts."""
+
+    def after(self, job, outcome):
+        if not isinstance(job, jobs.Apply):
+            return outcome
+        for weight in self.learner.weights.values():
+            weight.add_(torch.randn_like(weight), alpha=0.002)
+        return jobs.Moved(self.learner.checksum())
+
+
+ATTACKS = {
+    "none": None,
+    "random": RandomUpdates,
+    "flipped": FlippedSigns,
+    "copied": CopiedUpdates,
+    "inflated": InflatedTokens,
+    "corrupt": CorruptReplica,
+}
+
+
+def private_corpora(folder, count):
+    """Runs of neighbouring files, so that the peers' data really differs."""
+    files, paths = [path for path in stdlib_files() if path.stat().st_size], []
+    for number in range(count):
+        part = files[number * len(files) // count :][:12]
+        paths.append(path := folder / f"private{number}.txt")
+        path.write_bytes(b"".join(one.read_bytes() for one in part))
+    return paths
+
+
+def play(attack, seed, rounds, *, slow=False, private=False):
+    torch.manual_seed(seed)
+    with tempfile.TemporaryDirectory() as name:
+        folder, store = Path(name), MemoryBlobs()
+        (folder / "run.toml").write_text(RUN.format(rounds=rounds, data="private = true" * private))
+        manifest = build_manifest(load_run_file(folder / "run.toml"), store)
+        world = World(seed, manifest.rules)
+        world.manifest = world.founder.sign(
+            msgspec.structs.replace(manifest, nonce=random.Random(seed).randbytes(32))
+        )
+        world.store, world.latest, world.private = store, None, private_corpora(folder, 6) if private else []
+        host = Machine(world, "host", Profile(trains=False), Hardware())
+        host.blobs = store
+        world.machines[host.identity.key] = host
+        host.start()
+        speeds = [1, 1, 1, 1, 4, 16] if slow else [1] * 6
+        honest = [world.add(Hardware(batch_seconds=seconds), kind=Honest) for seconds in speeds]
+        bad = [world.add(kind=ATTACKS[attack]) for _ in range(2 if ATTACKS[attack] else 0)]
+        world.run(lambda: all(peer.has_finished or peer.left_because for peer in honest), 10 * rounds)
+        bars = host.core.ledger.head.standing.bar_on
+        judge = next(peer for peer in honest if peer.has_finished)
+        measured = judge.learner.evaluate(1024)
+    spent, trained = (
+        sum(getattr(peer.auditor, one) for peer in honest) for one in ("spent_seconds", "trained_seconds")
+    )
+    return {
+        "attack": attack,
+        "seed": seed,
+        "slow": slow,
+        "private": private,
+        "loss": measured and round(measured.loss, 4),
+        "bad_excluded": [(bar.round, bar.reason) for peer in bad if (bar := bars.get(peer.identity.key))],
+        "honest_excluded": sum(peer.identity.key in bars for peer in honest),
+        "findings_against_honest": sum(
+            key in peer.auditor.findings for peer in honest for key in (one.identity.key for one in honest)
+        ),
+        "audit_time_share": round(spent / trained, 4),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--attacks", nargs="*", choices=ATTACKS, default=list(ATTACKS))
+    parser.add_argument(
+        "--honest-seeds", type=int, nargs="*", default=range(1, 11), help="runs with no bad peer"
+    )
+    parser.add_argument("--rounds", type=int, default=100)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    time.perf_counter = (
+        time.process_time
+    )  # so that audits are charged for their own work, not for other programs'
+    for attack in args.attacks:
+        print(json.dumps(play(attack, 0, args.rounds)), flush=True)
+    for seed in args.honest_seeds:
+        print(
+            json.dumps(play("none", seed, args.rounds, slow=seed % 3 != 1, private=seed % 3 == 0)), flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""What an auditor knows about each author, and when that amounts to a finding.
+
+Every test is relative to the other authors, and abstains where honest work could not be told apart.
+"""
+
+import math
+import statistics
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..protocol.standing import Evidence
+
+WINDOW = 4  # updates on each side of an audited batch
+AGREEMENTS = 16
+RANDOM_MEAN = 0.75  # three standard errors above what random payloads average
+CLEAR_SIGNAL = 5.0  # what honest work of that size must score, before less counts against anyone
+FLIPS = 5
+COPIES = 3
+FITS = 64
+SURE, SURE_IN_A_DISPUTE = 4.5, 3.0  # in standard errors; in a dispute one of the two is guilty
+LEAST_SPREAD = 0.6
+
+
+@dataclass
+class Dossier:
+    recent: deque[Evidence] = field(default_factory=lambda: deque(maxlen=2 * WINDOW))
+    seen: int = 0
+    probed: int = 0  # `seen`, at the last agreement
+    fitted: int = 0  # and at the last fit
+    agreements: deque[float] = field(default_factory=lambda: deque(maxlen=AGREEMENTS))
+    fits: deque[float] = field(default_factory=lambda: deque(maxlen=FITS))  # to its assigned samples
+    late_copies: int = 0
+    twins: Counter[bytes] = field(
+        default_factory=Counter
+    )  # authors of equal updates that came at the same time
+
+    @property
+    def tokens(self) -> float:
+        return statistics.median(evidence.tokens for evidence in self.recent)
+
+    @property
+    def agreement(self) -> float:
+        return statistics.fmean(self.agreements) if self.agreements else math.inf
+
+    @property
+    def disputes(self) -> list[bytes]:
+        return [author for author, count in self.twins.items() if count >= COPIES]
+
+
+def is_useless(dossier: Dossier, others: Sequence[Dossier]) -> bool:
+    """Its updates point against everyone's gradients, or nowhere."""
+    measured = sorted((other for other in others if other.agreements), key=lambda other: other.agreement)
+    if not measured or len(dossier.agreements) < FLIPS:
+        return False
+    usual = measured[len(measured) // 2]
+    if usual.agreement < CLEAR_SIGNAL:
+        return False
+    if max(list(dossier.agreements)[-FLIPS:]) < -usual.agreement / 4:
+        return True
+    expected = usual.agreement * math.sqrt(min(1.0, dossier.tokens / usual.tokens))
+    return (
+        len(dossier.agreements) == AGREEMENTS and expected >= CLEAR_SIGNAL and dossier.agreement < RANDOM_MEAN
+    )
+
+
+def reference_fits(dossier: Dossier, others: Sequence[Dossier]) -> list[float]:
+    """One sample shows less in a larger batch, so only batches at least as large are a fair comparison."""
+    return [fit for other in others if other.tokens >= 0.9 * dossier.tokens for fit in other.fits]
+
+
+def falls_short(fits: Sequence[float], reference: Sequence[float], sure: float) -> bool:
+    """Whether assigned samples show clearly in `reference`, and far less in `fits`."""
+    if min(len(fits), len(reference)) < 4:
+        return False
+    usual, spread = statistics.fmean(reference), max(statistics.stdev(reference), LEAST_SPREAD)
+    # A sample that a lazy peer did train on shows very strongly, and must not make up for the rest.
+    mean = statistics.fmean(min(fit, usual + spread) for fit in fits)
+    error = spread * math.sqrt(1 / len(fits) + 1 / len(reference))
+    return (
+        mean < usual / 3 and usual - mean > sure * error and usual > sure * spread / math.sqrt(len(reference))
+    )
+
+
+def is_cleared(dossier: Dossier, others: Sequence[Dossier]) -> bool:
+    reference = reference_fits(dossier, others)
+    if len(dossier.fits) == FITS:
+        return True
+    return min(len(dossier.fits), len(reference)) >= 4 and (
+        statistics.fmean(dossier.fits) > 0.6 * statistics.fmean(reference)
+    )

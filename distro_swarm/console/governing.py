@@ -1,0 +1,78 @@
+"""The host's commands over a run: who may take part, and how long it goes on."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from ..ledger.standing import after_orders, last_round
+from ..protocol.admission import Invitation, Token
+from ..protocol.errors import FormatError, UserError
+from ..protocol.identity import key_of
+from ..protocol.limits import MAX_ROUNDS
+from ..protocol.standing import Order, OrderKind
+from ..store.home import Home, explaining_disk_errors
+from ..store.office import Office
+
+
+@contextmanager
+def _office(folder: Path) -> Iterator[Office]:
+    with closing(Home(folder, writing=False)) as home, explaining_disk_errors(home.folder):
+        office = Office(home)
+        with office.locked():
+            yield office
+
+
+def _live(office: Office, name: str) -> list[Invitation]:
+    revoked = {order.target for order in office.orders()} | office.head().standing.bar_on.keys()
+    same_name = (one for one in office.invitations() if one.name.casefold() == name.strip().casefold())
+    return [invitation for invitation in same_name if invitation.key not in revoked]
+
+
+def invite(folder: Path, name: str) -> Token:
+    with _office(folder) as office:
+        if not office.manifest.rules.invite_only:
+            raise UserError(
+                "This run is open: its address is all that anyone needs.",
+                "For invitations, start a run from `distro-bootstrap init --invite-only`.",
+            )
+        if not name.strip():
+            raise UserError("An invitation needs a name.", "Give one that you can revoke it by.")
+        if _live(office, name):
+            raise UserError(
+                f"{name!r} has an invitation already.", "Use another name, or revoke that one first."
+            )
+        return office.invite(name.strip())
+
+
+def revoke(folder: Path, name: str) -> Order:
+    with _office(folder) as office:
+        targets = [invitation.key for invitation in _live(office, name)]
+        with suppress(FormatError):
+            targets.append(key_of(name.strip()))
+        if not targets:
+            raise UserError(
+                f"{name!r} has no invitation that is still valid, and is not a peer id.",
+                "Give the name that you invited, or a peer id from the dashboard.",
+            )
+        return office.order("revoke", target=targets[0])
+
+
+def steer(folder: Path, kind: OrderKind, more_rounds: int = 0) -> Order:
+    """Judged as if the orders that are still on their way had landed."""
+    with _office(folder) as office:
+        head, rules = office.head(), office.manifest.rules
+        standing = after_orders(head.standing, office.orders(), head.round, rules)
+        last = last_round(standing, rules)
+        if kind == "extend":
+            if last + more_rounds > MAX_ROUNDS:
+                raise UserError(f"A run has at most {MAX_ROUNDS:,} rounds.", "Add fewer.")
+            return office.order(kind, rounds=last + more_rounds)
+        if head.round >= last:
+            raise UserError(
+                "The run is over, or has been told to end.", "`distro-bootstrap extend N` reopens it."
+            )
+        if kind != "end" and standing.paused == (kind == "pause"):
+            raise UserError(
+                f"The run is {'already' if standing.paused else 'not'} paused.", "Nothing was changed."
+            )
+        return office.order(kind)

@@ -1,0 +1,99 @@
+"""How orders, invitations and findings change a chain's standing."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from ..protocol.admission import Pass
+from ..protocol.limits import MAX_BARRED, MAX_FINDINGS, MAX_INVITATIONS
+from ..protocol.manifest import Rules
+from ..protocol.records import Update
+from ..protocol.standing import Accusation, Bar, Order, Reason, Standing
+
+FINDING_ROUNDS = 256  # then it lapses, so that rare mistakes never add up to an exclusion
+FINDINGS_PER_ACCUSER = 16
+
+
+def last_round(standing: Standing, rules: Rules) -> int:
+    return rules.rounds if standing.rounds is None else standing.rounds
+
+
+def bar_against(standing: Standing, key: bytes, admission: Pass | None) -> Bar | None:
+    return standing.bar_on.get(key) or (standing.bar_on.get(admission.author) if admission else None)
+
+
+def is_welcome(standing: Standing, update: Update, rules: Rules) -> bool:
+    """An update's pass must have been checked already."""
+    if bar_against(standing, update.author, update.admission):
+        return False
+    if not rules.invite_only or update.author in standing.holders:
+        return True
+    is_free = update.admission is not None and update.admission.author not in standing.holder_of
+    return is_free and len(standing.members) < MAX_INVITATIONS
+
+
+def _barring(standing: Standing, key: bytes, reason: Reason, round_: int) -> Standing:
+    if key in standing.bar_on or len(standing.bars) == MAX_BARRED:
+        return standing
+    return replace(standing, bars=(*standing.bars, Bar(key, reason, round_)))
+
+
+def after_orders(standing: Standing, orders: Iterable[Order], round_: int, rules: Rules) -> Standing:
+    for order in sorted(orders, key=lambda order: (order.sequence, order.id)):
+        if order.sequence != standing.orders + 1:
+            continue
+        standing = replace(standing, orders=order.sequence)
+        if order.kind in ("pause", "resume"):
+            standing = replace(standing, paused=order.kind == "pause")
+        elif order.kind == "extend":
+            standing = replace(standing, rounds=max(order.rounds, last_round(standing, rules)))
+        elif order.kind == "end":
+            standing = replace(standing, rounds=min(round_, last_round(standing, rules)), paused=False)
+        elif order.target:
+            for key in (order.target, standing.holder_of.get(order.target, order.target)):
+                standing = _barring(standing, key, "revoked", round_)
+    return standing
+
+
+def goes_on(standing: Standing, orders: Sequence[Order], round_: int, rules: Rules) -> bool:
+    """Whether a chain takes that round. A paused one needs an order, and a finished one an extension."""
+    if not standing.paused and round_ <= last_round(standing, rules):
+        return True
+    after = after_orders(standing, orders, round_, rules)
+    return after.orders > standing.orders and round_ <= last_round(after, rules)
+
+
+def _after_findings(standing: Standing, updates: Sequence[Update], round_: int, rules: Rules) -> Standing:
+    new = [Accusation(update.author, finding, round_) for update in updates for finding in update.findings]
+    if not (new and rules.audits):
+        return standing
+    live: dict[tuple[bytes, bytes], Accusation] = {}
+    made: Counter[bytes] = Counter()
+    for one in reversed((*standing.accusations, *new)):
+        pair = one.accuser, one.finding.accused
+        if pair in live or pair[0] == pair[1] or round_ - one.round >= FINDING_ROUNDS:
+            continue
+        if made[one.accuser] < FINDINGS_PER_ACCUSER and standing.bar_on.keys().isdisjoint(pair):
+            made[one.accuser] += 1
+            live[pair] = one
+    for accused, count in sorted(Counter(accused for _, accused in live).items()):
+        if count > rules.faults:
+            offences = sorted(one.finding.offence for (_, key), one in live.items() if key == accused)
+            standing = _barring(standing, accused, max(offences, key=offences.count), round_)
+    kept = [one for pair, one in live.items() if standing.bar_on.keys().isdisjoint(pair)][:MAX_FINDINGS]
+    return replace(standing, accusations=tuple(reversed(kept)))
+
+
+def after_round(standing: Standing, updates: Sequence[Update], round_: int, rules: Rules) -> Standing:
+    if rules.invite_only:
+        newcomers = {
+            update.admission.author: update.author
+            for update in updates
+            if update.admission and update.author not in standing.holders
+        }
+        if newcomers:
+            standing = replace(standing, members=(*standing.members, *sorted(newcomers.items())))
+    if orders := [order for update in updates for order in update.orders]:
+        standing = after_orders(standing, orders, round_, rules)
+    return _after_findings(standing, updates, round_, rules)

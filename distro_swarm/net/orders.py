@@ -1,0 +1,51 @@
+"""The host's recent orders. Every node passes them on and keeps them, so the host need not stay up."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count, takewhile
+
+from ..ledger.chain import check_order
+from ..protocol.codec import pack
+from ..protocol.errors import FormatError
+from ..protocol.limits import MAX_ORDERS_PER_MESSAGE, MAX_ORDERS_PER_UPDATE
+from ..protocol.manifest import Manifest
+from ..protocol.messages import Orders, decode_message
+from ..protocol.standing import Order, Standing
+from ..store.log import Log
+from .neighbours import Neighbours
+
+
+class OrderBook:
+    def __init__(self, manifest: Manifest, log: Log, neighbours: Neighbours) -> None:
+        self._manifest, self._log, self._neighbours = manifest, log, neighbours
+        self._known: dict[int, Order] = {}
+        with suppress(FormatError):  # neighbours have them too
+            if isinstance(stored := decode_message(log.fact("orders") or b""), Orders):
+                self._known = {order.sequence: order for order in stored.orders}
+
+    @property
+    def message(self) -> Orders:
+        return Orders(tuple(self._known.values()))
+
+    def learn(self, orders: Iterable[Order], standing: Standing) -> None:
+        """Keeps those around the chain's own count: a reorganisation may need the last few again."""
+        lowest = max(0, standing.orders - MAX_ORDERS_PER_MESSAGE // 2)
+        wanted = range(lowest + 1, lowest + 1 + MAX_ORDERS_PER_MESSAGE)
+        new = {
+            one.sequence: one for one in orders if one.sequence in wanted and one.sequence not in self._known
+        }
+        for order in new.values():
+            check_order(order, self._manifest)
+        if new:
+            self._known = {at: order for at, order in sorted((self._known | new).items()) if at in wanted}
+            self._log.set_fact("orders", pack(self.message))
+            self._neighbours.broadcast(Orders(tuple(new.values())))
+
+    def unapplied(self, standing: Standing) -> tuple[Order, ...]:
+        if standing.orders + 1 not in self._known:
+            return ()
+        sequences = takewhile(self._known.__contains__, count(standing.orders + 1))
+        return tuple(self._known[sequence] for sequence in sequences)[:MAX_ORDERS_PER_UPDATE]
+
+    def revokes(self, *keys: bytes) -> bool:
+        return any(order.kind == "revoke" and order.target in keys for order in self._known.values())

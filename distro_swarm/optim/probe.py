@@ -1,0 +1,72 @@
+"""How far a payload points the same way as a gradient or a momentum, at about the cost of reading it.
+
+Only signs are compared, so no tensor's scale decides, and a random payload scores a standard normal value.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .basis import RUN, patterns
+from .layout import Layout
+
+SAMPLED_ENTRIES = 16_384  # more would add cost, and no certainty that matters
+
+
+class Probe(NamedTuple):
+    """Some of a payload's coefficients."""
+
+    runs: Tensor
+    rows: Tensor  # of the pattern table
+    signs: Tensor
+
+
+def probe_of(layout: Layout, payload: bytes) -> Probe:
+    """A payload that does not decode has no coefficients, and scores 0."""
+    entries = layout.code.decode(payload, torch.device("cpu"))
+    if entries is None or not len(entries):
+        return Probe(*torch.zeros(3, 0, dtype=torch.int64))
+    entries = entries[:: -(-len(entries) // SAMPLED_ENTRIES)]
+    return Probe(entries // (2 * RUN), payload[0] * RUN + (entries >> 1) % RUN, 1 - 2 * (entries & 1))
+
+
+def overlap(layout: Layout, one: bytes, other: bytes) -> float:
+    """The share of coefficients that two payloads have in common."""
+    if one[0] != other[0]:
+        return 0.0
+    first, second = (layout.code.decode(payload, torch.device("cpu")) for payload in (one, other))
+    if first is None or second is None:
+        return 0.0
+    return int(torch.isin(first, second).sum()) / max(1, len(first), len(second))
+
+
+def _score(probe: Probe, values: Tensor) -> float:
+    """`values` is (entries, RUN): each coefficient's run."""
+    votes = (values * patterns(values.device).view(-1, RUN)[probe.rows]).sum(
+        1
+    ).nan_to_num_().sign_() * probe.signs
+    return float(votes.sum()) / math.sqrt(max(1, int(votes.count_nonzero())))
+
+
+def agreement_with_momentum(probe: Probe, momentum: Tensor) -> float:
+    """Positive if the payload's step lowers the loss on the samples of the last hundred rounds or so."""
+    return _score(probe, momentum.view(-1, RUN)[probe.runs.to(momentum.device)].float().cpu())
+
+
+def agreements_with_gradient(
+    layout: Layout, probes: Sequence[Probe], grads: Mapping[str, Tensor]
+) -> list[float]:
+    runs, places = torch.cat([probe.runs for probe in probes]).unique(return_inverse=True)
+    values = torch.zeros(len(runs), RUN)
+    bounds = torch.searchsorted(runs, torch.tensor([slot.end // RUN for slot in layout.slots])).tolist()
+    for slot, first, last in zip(layout.slots, [0, *bounds], bounds, strict=False):
+        if first < last and slot.name in grads:
+            flat = slot.tall(grads[slot.name].to_dense()).reshape(-1)
+            table = (F.pad(flat, (0, -slot.size % RUN)) if slot.size % RUN else flat).view(-1, RUN)
+            values[first:last] = table[(runs[first:last] - slot.start // RUN).to(flat.device)].float().cpu()
+    parts = places.split([len(probe.runs) for probe in probes])
+    return [_score(probe, values[part]) for probe, part in zip(probes, parts, strict=True)]
