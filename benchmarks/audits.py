@@ -44,6 +44,8 @@ patience_seconds = 10
 class Honest(Machine):
     """Its data comes from the world's one store, since the simulator has no thread to wait in."""
 
+    latest = None
+
     def start(self):
         world = self.world
         if self.profile.trains:
@@ -69,7 +71,7 @@ class Honest(Machine):
     def compute(self, job, tokens):
         started = time.process_time()
         update = self.train(job, tokens)
-        self.world.latest = update
+        self.world.latest = self.latest = update
         findings = self.auditor.review(job.landed, job.barred, time.process_time() - started)
         return jobs.Trained(*update, tuple(findings))
 
@@ -108,10 +110,15 @@ class FlippedSigns(Bad):
 
 
 class CopiedUpdates(Bad):
-    """It has each honest update the moment that it is made, so arrival times cannot give it away."""
+    """It has each honest update the moment that it is made, so arrival times cannot give it away.
+
+    One of the two copies whoever finished last. The other shadows one peer, which is harder to tell.
+    """
 
     def train(self, job, tokens):
-        return self.world.latest or super().train(job, tokens)
+        machines = list(self.world.machines.values())
+        source = machines[1] if self is machines[-1] else self.world
+        return source.latest or super().train(job, tokens)
 
 
 class InflatedTokens(Bad):

@@ -19,7 +19,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         description="Starts a bootstrap and some peers on loopback, and trains on Python's standard library.",
     )
     parser.add_argument("--peers", type=whole_number(1, 64), default=3, metavar="N", help="default: 3")
-    parser.add_argument("--rounds", type=whole_number(1, 10**6), default=400, metavar="N", help="default: 400")
+    parser.add_argument(
+        "--rounds", type=whole_number(1, 10**6), default=400, metavar="N", help="default: 400"
+    )
     parser.add_argument("--home", type=Path, metavar="DIR", help="keep the nodes' homes in this new folder")
     add_json(parser)
     parser.set_defaults(run=run, interrupted_status=0)
@@ -45,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
         states = sorted({state[:16] for state in result.states})
         print(f"\nHeld-out loss   {result.held_out_loss:.3f}, from {result.first_loss:.3f} in round 1")
         print(
-            f"Updates         {size(result.payload_bytes)} instead of {size(result.gradient_bytes)} of gradients: "
+            f"Updates         {size(result.payload_bytes)} "
+            f"instead of {size(result.gradient_bytes)} of gradients: "
             f"{result.gradient_bytes / result.payload_bytes:,.0f}× smaller, "
             f"{size(result.gradient_bytes - result.payload_bytes)} saved"
         )

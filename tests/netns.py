@@ -83,8 +83,9 @@ class Internet:
         )
         self.inside(router, "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")
         forward = f"iifname eth0 tcp dport {forwarded_port} dnat to 192.168.1.2;" if forwarded_port else ""
+        masquerade = "masquerade fully-random" if symmetric else "masquerade"
         rules = f"""table ip home {{
-            chain leaving {{ type nat hook postrouting priority 100; oifname eth0 masquerade {"fully-random" * symmetric}; }}
+            chain leaving {{ type nat hook postrouting priority 100; oifname eth0 {masquerade}; }}
             chain arriving {{ type nat hook prerouting priority -100; {forward} }}
             chain router {{ type filter hook input priority 0; iifname eth0 drop; }}
         }}"""

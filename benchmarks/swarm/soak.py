@@ -56,9 +56,8 @@ def soak(swarm, rounds, dice):
     print(f"{rounds:,} rounds with {dict(done)}")
     print(f"final states: {len(finals)}")
     print(f"seals with two states: {sum(len(one) > 1 for one in states.values())}")
-    print(
-        f"landed: {len(published & landed_updates(host.home)) / len(published):.1%} of {len(published):,} updates"
-    )
+    landed = published & landed_updates(host.home)
+    print(f"landed: {len(landed) / len(published):.1%} of {len(published):,} updates")
     quarter = len(samples) // 4
     for column, name in enumerate(("bootstrap MB", "bootstrap descriptors", "peer MB", "peer descriptors")):
         early, late = (

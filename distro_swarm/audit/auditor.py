@@ -19,8 +19,8 @@ from ..train.tasks.language import LanguageObjective
 from . import dossier as rules
 from .dossier import WINDOW, Dossier
 
-TIME_SHARE = 0.035
-ADVANCE_ROUNDS = 60  # of budget that a suspicion may borrow
+TIME_SHARE = 0.03
+ADVANCE_ROUNDS = 50  # of budget that a suspicion may borrow
 KEPT_BYTES = 256 * MIB
 MOST_WATCHED = 32
 WATCHED_UPDATES = 500  # then an author makes room for another, in a swarm too large to watch whole
@@ -32,6 +32,7 @@ class Auditor:
     def __init__(self, learner: Learner, me: bytes) -> None:
         manifest = learner.manifest
         self._learner, self._me, self._grace = learner, me, manifest.rules.grace_seconds
+        self._faults = manifest.rules.faults
         self._capacity = max(4, min(MOST_WATCHED, KEPT_BYTES // (2 * WINDOW * manifest.payload_bytes)))
         # On private data an honest peer may well disagree with everyone, and nobody else has its samples.
         self._shares_data = not TaskSpec.of(manifest).private
@@ -52,6 +53,7 @@ class Auditor:
         for author in barred & (self._dossiers.keys() | self.findings.keys()):
             self._dossiers.pop(author, None)
             self.findings.pop(author, None)
+            self._forget_twin(author)
         for evidence in self._random.sample(landed, len(landed)) if len(self._dossiers) < 2 else landed:
             if evidence.author not in barred and evidence.author not in self.findings:
                 self._file(evidence)
@@ -75,6 +77,11 @@ class Auditor:
         if author != self._me:
             self.findings[author] = offence
             del self._dossiers[author]
+            self._forget_twin(author)
+
+    def _forget_twin(self, author: bytes) -> None:
+        for dossier in self._dossiers.values():
+            dossier.twins.pop(author, None)
 
     def _has_room(self, newest: Evidence) -> bool:
         if len(self._dossiers) >= self._capacity:
@@ -103,8 +110,10 @@ class Auditor:
                     else:
                         dossier.twins[author] += 1
                         other.twins[evidence.author] += 1
-        for author in [author for author, one in self._dossiers.items() if one.late_copies >= rules.COPIES]:
-            self._find(author, "copied")
+        for author, one in list(self._dossiers.items()):
+            # The faulty can copy an honest author, but cannot make it the twin of more than f.
+            if one.late_copies >= rules.COPIES or len(one.twins) > max(1, self._faults):
+                self._find(author, "copied")
 
     def _is_twin(self, one: Evidence, other: Evidence) -> bool:
         if one.payload == other.payload:

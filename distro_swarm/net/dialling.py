@@ -39,7 +39,9 @@ async def _probe(address: Address, is_allowed: Callable[[Address, Endpoint], boo
     raise Unreachable(problem)
 
 
-async def answering(addresses: Sequence[Address], is_allowed: Callable[[Address, Endpoint], bool]) -> list[Address]:
+async def answering(
+    addresses: Sequence[Address], is_allowed: Callable[[Address, Endpoint], bool]
+) -> list[Address]:
     """The addresses that take a connection soon after the first does, resolved. Raises `Unreachable`."""
     probes = [asyncio.create_task(_probe(address, is_allowed)) for address in addresses]
     try:

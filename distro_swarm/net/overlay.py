@@ -137,7 +137,7 @@ class Overlay:
         self._neighbours.send(peer, Contacts((self.contact,)))
 
     def on_contacts(self, peer: bytes, contacts: Iterable[Contact], now: float) -> None:
-        """Referrals wait for a newcomer's contact, so that of two who come at once, one hears of the other."""
+        """Referrals wait for a newcomer's contact, so that two who come at once still meet."""
         self.learn(contacts, now, peer)
         if peer in self._unreferred:
             self._unreferred.remove(peer)

@@ -11,15 +11,11 @@ from .pacing import paced
 
 def found_run(home: Home, run_file: RunFile, report: Callable[[Report], None]) -> None:
     if home.manifest is not None or home.log.fact("root"):
-        if (
-            home.manifest is None
-            or home.log.fact("run_file") not in (None, run_file.fingerprint)
-            or not home.is_founder
-        ):
+        if home.manifest is None or home.log.fact("run_file") != run_file.fingerprint or not home.is_founder:
             name = f"the run {home.manifest.name!r}" if home.manifest else "a run"
             raise UserError(
                 f"{home.folder} already holds {name}, which was not built from {run_file.path} as it is now.",
-                "To start a new run, pass --home with a new folder. To go on with that one, leave out the run file.",
+                "For a new run, pass a new --home. To go on with that one, leave out the run file.",
             )
         return
     from ..train.prepare import build_manifest

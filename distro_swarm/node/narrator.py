@@ -13,7 +13,9 @@ class Narrator:
         self._bars: dict[str, Progress] = {}
         self._said: set[str] = set()
 
-    def tick(self, weights: bytes | None, assets: Collection[bytes], position: int | None, now: float) -> None:
+    def tick(
+        self, weights: bytes | None, assets: Collection[bytes], position: int | None, now: float
+    ) -> None:
         head, rules = self._ledger.head, self._ledger.rules
         self._download("Downloading the weights", [weights] if weights else [])
         self._download("Downloading the model's files", assets)

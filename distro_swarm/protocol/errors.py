@@ -21,4 +21,6 @@ class VersionError(FormatError):
     """Well-formed bytes in a format version that this release does not read."""
 
     def __init__(self, what: str, found: object, supported: int) -> None:
-        super().__init__(f"{what} has format version {found!r:.20}, and this release reads version {supported}")
+        super().__init__(
+            f"{what} has format version {found!r:.20}, and this release reads version {supported}"
+        )
