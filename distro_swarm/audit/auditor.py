@@ -110,9 +110,11 @@ class Auditor:
                     else:
                         dossier.twins[author] += 1
                         other.twins[evidence.author] += 1
+        own = self._dossiers.get(self._me)
+        if own and rules.has_many_twins(own, self._faults):
+            return  # so honest work repeats in this run, as it does on next to no data
         for author, one in list(self._dossiers.items()):
-            # The faulty can copy an honest author, but cannot make it the twin of more than f.
-            if one.late_copies >= rules.COPIES or len(one.twins) > max(1, self._faults):
+            if one.late_copies >= rules.COPIES or rules.has_many_twins(one, self._faults):
                 self._find(author, "copied")
 
     def _is_twin(self, one: Evidence, other: Evidence) -> bool:

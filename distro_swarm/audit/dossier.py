@@ -64,6 +64,12 @@ def is_useless(dossier: Dossier, others: Sequence[Dossier]) -> bool:
     )
 
 
+def has_many_twins(dossier: Dossier, faults: int) -> bool:
+    """The faulty can copy an honest author, but cannot make it the twin of more than f."""
+    # Once may be chance: on the first weights, large batches give much the same gradient.
+    return sum(count > 1 for count in dossier.twins.values()) > max(1, faults)
+
+
 def reference_fits(dossier: Dossier, others: Sequence[Dossier]) -> list[float]:
     """One sample shows less in a larger batch, so only batches at least as large are a fair comparison."""
     return [fit for other in others if other.tokens >= 0.9 * dossier.tokens for fit in other.fits]
