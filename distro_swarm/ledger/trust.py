@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from ..protocol.manifest import Rules
 from ..protocol.records import Checkpoint, Update
+from ..protocol.standing import Standing
 from .chain import Block
+from .standing import bar_against
 
 REPAIR_ROUNDS = 8
 
@@ -47,9 +49,18 @@ def trusted_checkpoints(
     return clear + tied
 
 
-def is_witnessed(checkpoint: Checkpoint, witnesses: Iterable[Update], rules: Rules) -> bool:
-    """The updates must already have been checked."""
-    return len({update.author for update in witnesses if update.checkpoint == checkpoint.id}) > rules.faults
+def is_witnessed(
+    checkpoint: Checkpoint, witnesses: Iterable[Update], rules: Rules, standing: Standing
+) -> bool:
+    """The updates must already have been checked. In an invite-only run, each invitation counts once."""
+    naming = [
+        update
+        for update in witnesses
+        if update.checkpoint == checkpoint.id and not bar_against(standing, update.author, update.admission)
+    ]
+    if rules.invite_only:
+        return len({update.admission.author for update in naming if update.admission}) > rules.faults
+    return len({update.author for update in naming}) > rules.faults
 
 
 class Comparison:

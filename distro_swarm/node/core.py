@@ -6,7 +6,7 @@ from random import Random
 
 from ..ledger.ledger import Ledger, Refusal
 from ..ledger.standing import goes_on
-from ..ledger.tree import Switch, window
+from ..ledger.tree import Switch
 from ..net.downloads import Downloads
 from ..net.fetcher import BULK_STALL_SECONDS, Fetcher
 from ..net.gate import Gate
@@ -28,12 +28,14 @@ from ..store.blobs import BlobStore
 from ..store.log import Log
 from . import events, jobs
 from .announcer import announce
+from .author import Author
 from .doorman import Doorman
 from .driver import Driver
 from .journal import Journal
 from .keeper import Keeper
 from .narrator import Narrator
 from .profile import Profile
+from .seeker import Seeker
 from .supply import Supply
 
 
@@ -110,9 +112,11 @@ class Core:
         self.driver = None
         if profile.trains:
             act = self._actions.append
+            author = Author(manifest, identity, profile.admission, ledger, gossip, self.orders, act)
             self.driver = Driver(
-                manifest, identity, ledger, log, keeper, supply, gossip, act, self.orders, profile
+                manifest, identity.key, ledger, log, keeper, supply, author, act, profile.undo_bytes
             )
+        self._seeker = Seeker(ledger, keeper, is_archive=not profile.trains, now=now)
         self._journal = Journal(rules, self._actions.append)
         self._narrator = Narrator(ledger, self.downloads, self._actions.append)
         self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
@@ -121,7 +125,6 @@ class Core:
         self.wake_at = self._tick_at = self._chores_at = self._heartbeat_at = now
         self._is_synced, self._alone_since = False, now
         self._served_at = -math.inf
-        self._close_at = now  # when the replica was last near the head
         self._finished_at: bytes | None = None
 
     def answer(self, id_: bytes) -> messages.Message:
@@ -282,7 +285,7 @@ class Core:
             recent = decision.undone[: self._rules.staleness]
             left_out = [update.id for block in recent for update in block.updates if update.id in pending]
             if self.driver:
-                self.driver.own.follow(decision)
+                self.driver.author.own.follow(decision)
             else:
                 self._journal.went_to(decision.start.round)
                 for block in decision.added:
@@ -297,7 +300,9 @@ class Core:
         if now >= self._heartbeat_at:
             self._heartbeat_at = now + self._heartbeat_seconds
             self.neighbours.broadcast(self.head_message())
-        self._seek_weights(now)
+        self._seeker.tick(
+            self._position(), has_sources=self._is_synced and bool(self.neighbours.by_key), now=now
+        )
         self._narrator.tick(self.keeper.downloading, self._supply.lacking_assets, self._position(), now)
         self._finish(now)
         if now >= self._chores_at:
@@ -307,23 +312,6 @@ class Core:
 
     def _position(self) -> int | None:
         return self.driver.at.block.round if self.driver and self.driver.at else None
-
-    def _seek_weights(self, now: float) -> None:
-        """A replica replays if it can, and fetches a checkpoint only if it has none or stays far behind."""
-        head, position = self.ledger.head, self._position()
-        if position is None or head.round - position <= window(self._rules):
-            self._close_at = now
-        if not (self._is_synced and self.neighbours.by_key) or self.keeper.is_jumping(now):
-            return
-        if position is not None:
-            if now - self._close_at > self._rules.patience_seconds:
-                self.keeper.seek(position, now)
-            elif head.round - position <= self._rules.checkpoint_every:
-                self.keeper.abandon()
-        elif not self.keeper.is_fetching(now):
-            held = max((checkpoint.round for checkpoint in self.keeper.usable()), default=-1)
-            if held < 0 or (not self.driver and head.round - held > self._rules.checkpoint_every):
-                self.keeper.seek(held, now)
 
     def _tend_links(self, now: float) -> None:
         for peer, neighbour in list(self.neighbours.by_key.items()):

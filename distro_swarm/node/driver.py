@@ -3,80 +3,53 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from ..ledger.chain import Block, block_at, extend
-from ..ledger.credit import Credits, credited, credits_at
+from ..ledger.credit import credited, credits_at
 from ..ledger.ledger import Ledger
-from ..ledger.standing import FINDING_ROUNDS, last_round
+from ..ledger.standing import last_round
 from ..ledger.trust import Comparison
-from ..net.gossip import Gossip
-from ..net.orders import OrderBook
-from ..protocol.codec import digest
 from ..protocol.errors import FormatError
-from ..protocol.identity import Identity
-from ..protocol.limits import MAX_FINDINGS_PER_UPDATE, MIB
 from ..protocol.manifest import Manifest
-from ..protocol.records import Checkpoint, Update, piece_hashes
+from ..protocol.records import Checkpoint
 from ..protocol.reports import HeldOut, Notice, Report
-from ..protocol.standing import Evidence, Finding, Standing
 from ..store.log import Log
 from . import jobs
+from .author import Author
+from .jobs import Position
 from .journal import Journal
 from .keeper import Keeper
-from .ownwork import OwnWork
-from .profile import Profile
 from .supply import Supply
 
-MOST_EVIDENCE = 256
-EVIDENCE_BYTES = 128 * MIB
 MAX_UNDO = 4
 MAX_DEAF_ROUNDS = 4_096
-
-
-@dataclass
-class Position:
-    """Where the weights are. The block is the driver's own: the ledger may have let go of that round."""
-
-    block: Block
-    state: bytes
-    checkpoint: bytes | None  # the newest at or before it; None while one is due
-    credits: Credits
 
 
 class Driver:
     def __init__(
         self,
         manifest: Manifest,
-        identity: Identity,
+        me: bytes,
         ledger: Ledger,
         log: Log,
         keeper: Keeper,
         supply: Supply,
-        gossip: Gossip,
+        author: Author,
         act: Callable[[jobs.Job | jobs.WrapUp | Report], None],
-        orders: OrderBook,
-        profile: Profile,
+        undo_bytes: int,
     ) -> None:
-        self._orders, self._admission, undo_bytes = orders, profile.admission, profile.undo_bytes
-        self._evidence: deque[Evidence] = deque(
-            maxlen=max(8, min(MOST_EVIDENCE, EVIDENCE_BYTES // manifest.payload_bytes))
-        )
-        self._manifest, self._identity, self._rules = manifest, identity, manifest.rules
+        self._manifest, self._rules, self._act = manifest, manifest.rules, act
         self._ledger, self._log, self._keeper, self._supply = ledger, log, keeper, supply
-        self._gossip, self._act = gossip, act
+        self.author = author
         self._journal = Journal(manifest.rules, act)
-        self._comparison = Comparison(manifest.rules, identity.key)
-        self.own = OwnWork(ledger, act)
+        self._comparison = Comparison(manifest.rules, me)
         self.at: Position | None = None
         self.job: jobs.Job | None = None
         self._then: Callable[[jobs.Outcome, float], None] | None = None
-        self._undo: deque[Position] = deque(
-            maxlen=max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters)))
-        )
+        undo_depth = max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters)))
+        self._undo: deque[Position] = deque(maxlen=undo_depth)
         self._wants_measuring = False
         self._is_wrapping_up = False
-        self._skips, self._rest_until = 0, -math.inf
         self._doubted: Position | None = None
         self._deaf_rounds = manifest.rules.staleness
 
@@ -113,13 +86,9 @@ class Driver:
                 self._apply(at)
         elif self._wants_measuring:
             self._measure(at)
-        elif (
-            may_train
-            and now >= self._rest_until
-            and (slot := self._ledger.open_slot(now, self._orders.unapplied(head.standing)))
-        ):
-            self._train(at, slot)
-            return self._watch_training(slot, now)
+        elif may_train and (job := self.author.next_job(now)):
+            self._train(at, job)
+            return self._watch_training(job.slot, now)
         return math.inf
 
     def _is_on_chain(self, position: Position) -> bool:
@@ -176,9 +145,7 @@ class Driver:
         if self._ledger.head.round - block.round >= depth:
             self._undo.clear()
         shares = jobs.shares(block, self._log, self._rules)
-        for update, share in zip(block.updates, shares, strict=True) if self._rules.audits else ():
-            arrived = self._ledger.pool.since.get(update.id, 0.0)
-            self._evidence.append(Evidence(update.author, update.slot, share.tokens, share.payload, arrived))
+        self.author.witness(block, shares)
         job = jobs.Apply(block.round, shares, len(self._undo), last_round(at.block.standing, self._rules))
         self._start(job, lambda outcome, now: self._on_applied(at, block, outcome, now))
 
@@ -232,23 +199,16 @@ class Driver:
         self._wants_measuring = False
         self._start(jobs.Measure(), on_measured)
 
-    def _train(self, at: Position, slot: int) -> None:
-        key = self._identity.key
-        seed = (
-            digest(key + self._skips.to_bytes(8)) if self._skips else key
-        )  # the same samples would fail again
+    def _train(self, at: Position, job: jobs.Train) -> None:
+        def on_trained(outcome: jobs.Outcome, now: float) -> None:
+            if isinstance(outcome, jobs.Skipped):
+                self.author.skip(outcome, now)
+            else:
+                assert isinstance(outcome, jobs.Trained)
+                self.author.publish(outcome, job.slot, at, self._comparison.dissenters(), now)
+
         self._is_wrapping_up = False
-        job = jobs.Train(
-            seed,
-            slot,
-            slot > at.block.round + 1,
-            self.own.take_lost(),
-            tuple(self._evidence),
-            frozenset(at.block.standing.bar_on) if self._rules.audits else frozenset(),
-            key,
-        )
-        self._evidence.clear()
-        self._start(job, lambda outcome, now: self._on_trained(at, slot, outcome, now))
+        self._start(job, on_trained)
 
     def _watch_training(self, slot: int, now: float) -> float:
         assert self.at is not None
@@ -261,43 +221,3 @@ class Driver:
         self._is_wrapping_up = True
         self._act(jobs.WrapUp())
         return math.inf
-
-    def _unlogged(self, findings: tuple[Finding, ...], standing: Standing, slot: int) -> tuple[Finding, ...]:
-        if not self._rules.audits:
-            return ()
-        findings += tuple(Finding(author, "corrupt") for author in self._comparison.dissenters())
-        logged = {
-            one.finding.accused
-            for one in standing.accusations
-            if one.accuser == self._identity.key and slot - one.round < FINDING_ROUNDS // 2
-        }
-        new = (one for one in findings if one.accused not in logged and one.accused not in standing.bar_on)
-        return tuple(new)[:MAX_FINDINGS_PER_UPDATE]
-
-    def _on_trained(self, at: Position, slot: int, outcome: jobs.Outcome, now: float) -> None:
-        if isinstance(outcome, jobs.Skipped):
-            self._skips += 1
-            self._rest_until = now + min(2 ** min(self._skips, 20) / 64, self._rules.patience_seconds)
-            if self._skips.bit_count() == 1:
-                self._act(Notice(outcome.kind, outcome.reason))
-            return
-        assert isinstance(outcome, jobs.Trained) and at.checkpoint is not None
-        self._skips, payload, standing = 0, outcome.payload, at.block.standing
-        update = Update(
-            run=self._manifest.id,
-            base=at.block.id,
-            slot=slot,
-            tokens=outcome.tokens,
-            loss=outcome.loss,
-            state=at.state,
-            checkpoint=at.checkpoint,
-            size=len(payload),
-            pieces=piece_hashes(payload),
-            anchor=at.block.anchor_for(slot),
-            admission=None if self._identity.key in standing.holders else self._admission,
-            orders=self._orders.unapplied(standing),
-            findings=self._unlogged(outcome.findings, standing, slot),
-        )
-        update = self._identity.sign(update)
-        self._gossip.publish(update, payload, now)
-        self.own.add(update, payload, at.block.round)

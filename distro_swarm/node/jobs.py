@@ -4,10 +4,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..ledger.chain import Block, counted_tokens
+from ..ledger.credit import Credits
 from ..protocol.manifest import Rules
 from ..protocol.records import Update
 from ..protocol.standing import Evidence, Finding
 from ..store.log import Log
+
+
+@dataclass
+class Position:
+    """Where the weights are. The block is the replica's own: the ledger may have let go of that round."""
+
+    block: Block
+    state: bytes
+    checkpoint: bytes | None  # the newest at or before it; None while one is due
+    credits: Credits
 
 
 class Share(NamedTuple):

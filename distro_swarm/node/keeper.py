@@ -189,7 +189,7 @@ class Keeper:
         named = next((named for named in self._trusted() if named.id in usable), None)
         checkpoint = usable[named.id] if named else next(reversed(usable.values()), self._log.root)
         self.lease(checkpoint.weights, now)
-        witnesses = list(named.witnesses.values()) if named else []
+        witnesses = sorted(named.witnesses.values(), key=lambda one: one.admission is None) if named else []
         return Offer(checkpoint, tuple(witnesses[: self._ledger.rules.faults + 1]))
 
     def lease(self, blob: bytes, now: float) -> None:

@@ -16,14 +16,12 @@ from ..ledger.tree import Switch
 from ..net.introduction import Introduction, turned_away
 from ..net.meter import Meter
 from ..net.neighbours import Dial, Drop, Send
-from ..net.overlay import DEGREE
 from ..net.placement import Placement
 from ..net.presence import STATUS_SECONDS
 from ..net.transport import Stream, Transport
 from ..protocol import reports
 from ..protocol.address import Address
 from ..protocol.errors import FormatError, UserError, VersionError
-from ..protocol.limits import MAX_CONTACTS_PER_MESSAGE
 from ..protocol.manifest import Manifest
 from ..protocol.messages import GetStatuses, Statuses
 from ..protocol.status import Activity
@@ -33,12 +31,12 @@ from . import events, jobs
 from .budget import Room, fit
 from .core import Core, Leave
 from .profile import Profile
+from .reach import Reach
 from .selfreport import Hardware, SelfReport
 from .switchboard import Switchboard
 from .worker import SwarmBlobs, Worker
 
 DEFAULT_WAIT_SECONDS = 90
-DISCOVERY_SECONDS = 120.0
 FAREWELL_SECONDS = 0.1
 ORDER_SECONDS = 0.5
 ASKED_FOR_STATUSES = 4
@@ -82,7 +80,7 @@ class Node:
         self._introduction = Introduction(profile.seeds, wait_seconds, report, profile.admission)
         self._identity = home.identity()
         self.meter = Meter()
-        self.addresses: list[Address] = []
+        self._reach = Reach(self._identity.key, placement, transport, self.dispatch, report)
         self._switchboard: Switchboard | None = None
         self._blobs: SwarmBlobs | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -91,6 +89,11 @@ class Node:
         self._ended = asyncio.Event()
         self._has_said_farewell = False
         self._error: BaseException | None = None
+
+    @property
+    def addresses(self) -> list[Address]:
+        """The one that most others can reach comes first."""
+        return self._reach.addresses
 
     def stop(self, farewell: Activity = "left") -> None:
         """Call it on the node's loop."""
@@ -185,7 +188,7 @@ class Node:
         )
         self._self_report = SelfReport(core, self._identity, self.meter, self.hardware)
         core.presence.note(self._self_report.status(), time.monotonic())
-        self.addresses = await self._find_addresses()
+        self._reach.addresses = await self._reach.find_addresses()
         dashboard = next(filter(None, [await watcher.start(self) for watcher in self.watchers]), None)
         self._switchboard = Switchboard(
             core,
@@ -216,8 +219,10 @@ class Node:
         if needs:
             self._report(needs)
         self.dispatch(events.Reachable(tuple(self.addresses)))
-        for duty in (self._follow_addresses, self._discover, self._share_status, self._revive_transport):
-            self._spawn(duty())
+        self._spawn(self._reach.follow_addresses())
+        self._spawn(self._reach.discover(core))
+        self._spawn(self._reach.revive_transport(self._accept))
+        self._spawn(self._share_status())
         if home.is_founder:
             self._spawn(self._pass_on_orders())
 
@@ -295,44 +300,3 @@ class Node:
         while not self._has_said_farewell:
             self._tell_status()
             await asyncio.sleep(max(STATUS_SECONDS, self.core.manifest.rules.round_seconds / 4))
-
-    async def _find_addresses(self) -> list[Address]:
-        own = [Address(endpoint, self._identity.key) for endpoint in self._placement.endpoints()]
-        return self._placement.ranked([*own, *await self._transport.addresses()])
-
-    async def _follow_addresses(self) -> None:
-        """A relay or a mapped port comes soon after the start; a laptop changes networks at any time."""
-        seconds = 1.0
-        while True:
-            await asyncio.sleep(seconds := min(seconds * 1.3, 15.0))
-            if (addresses := await self._find_addresses()) and set(addresses) != set(self.addresses):
-                if addresses[0] != self.addresses[0]:
-                    self._report(reports.Notice("address", f"Others can now join through {addresses[0]}"))
-                self.addresses = addresses
-                self.dispatch(events.Reachable(tuple(addresses)))
-
-    async def _discover(self) -> None:
-        seconds = 0.0
-        while True:
-            await asyncio.sleep(seconds)
-            seconds = min(3 * seconds + 5, DISCOVERY_SECONDS)
-            peers = list(self.core.neighbours.by_key)
-            random.shuffle(peers)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(DISCOVERY_SECONDS):
-                    found = await self._transport.discover(
-                        self.core.overlay.contact, peers, search=len(peers) < DEGREE
-                    )
-                self.dispatch(
-                    events.Discovered(tuple(random.sample(found, min(len(found), MAX_CONTACTS_PER_MESSAGE))))
-                )
-
-    async def _revive_transport(self) -> None:
-        while True:
-            await self._transport.failure()
-            await asyncio.sleep(
-                0.5
-            )  # a service manager signals the daemon too, and this node may be about to stop
-            self._report(reports.Notice("daemon_restarted", "The network daemon died. Starting a new one."))
-            await self._transport.close()
-            await self._transport.start(self._accept)

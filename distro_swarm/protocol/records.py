@@ -42,7 +42,7 @@ class Update(Signed, frozen=True, tag=record_tag("update")):
     size: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]
     pieces: Annotated[tuple[Hash, ...], Meta(max_length=MAX_PAYLOAD_BYTES // PIECE_BYTES)]
     anchor: Hash | None = None  # an ancestor of the base, for when a rival seal replaces that
-    admission: Pass | None = None  # in an invite-only run, until the chain lists its author
+    admission: Pass | None = None  # until the chain lists its author, and once for each checkpoint
     orders: Annotated[tuple[Order, ...], Meta(max_length=MAX_ORDERS_PER_UPDATE)] = ()  # that its base lacks
     findings: Annotated[tuple[Finding, ...], Meta(max_length=MAX_FINDINGS_PER_UPDATE)] = ()
 

@@ -2,8 +2,11 @@ import pytest
 from msgspec.structs import replace
 
 from distro_swarm.ledger.chain import Obstacle, block_at, check_checkpoint, check_update, genesis, obstacle
+from distro_swarm.ledger.standing import FINDING_ROUNDS
 from distro_swarm.ledger.trust import Comparison, is_witnessed, trusted_checkpoints
+from distro_swarm.protocol.admission import Token
 from distro_swarm.protocol.errors import FormatError
+from distro_swarm.protocol.standing import Finding, Order, Standing
 from tests.ledger.builders import A, B, C, Run
 
 
@@ -99,8 +102,11 @@ def test_a_checkpoint_needs_more_than_f_witnesses_and_the_majority():
     block = run.block(run.genesis, *witnesses, run.update(C, run.genesis, checkpoint=bad))
 
     assert [named.id for named in trusted_checkpoints([block], run.rules)] == [good.id]
-    assert is_witnessed(good, witnesses, run.rules)
-    assert not is_witnessed(good, witnesses[:1] * 2, run.rules)
+    assert is_witnessed(good, witnesses, run.rules, Standing())
+    assert not is_witnessed(good, witnesses[:1] * 2, run.rules, Standing())
+    assert not is_witnessed(good, witnesses, replace(run.rules, invite_only=True), Standing()), (
+        "they show no pass"
+    )
 
 
 @pytest.mark.parametrize(("states", "outvoted"), [("mm", False), ("mx", False), ("xx", True), ("x", True)])
@@ -116,3 +122,41 @@ def test_a_replica_doubts_itself_unless_most_agree(states, outvoted):
     comparison.record(run.block(run.genesis, *updates), bytes(32))
 
     assert comparison.is_outvoted == outvoted
+
+
+def test_only_the_runs_key_gives_orders_and_invitations():
+    run = Run(invite_only=True)
+    update, order = run.update(B, run.genesis), Order(run.manifest.id, 1, "end")
+    good, forged = (Token.issue(run.manifest, key, "b", bytes(range(32))) for key in (A, C))
+    check_update(
+        B.sign(replace(update, admission=good.pass_for(B.key), orders=(A.sign(order),))), run.manifest
+    )
+
+    assert obstacle(update, run.genesis, run.rules) is Obstacle.UNWELCOME
+    for fields in (
+        {"orders": (B.sign(order),)},
+        {"orders": (A.sign(replace(order, run=bytes(32))),)},
+        {"admission": forged.pass_for(B.key)},
+        {"admission": good.pass_for(C.key)},
+    ):
+        with pytest.raises(FormatError):
+            check_update(B.sign(replace(update, **fields)), run.manifest)
+
+
+def test_a_finding_counts_once_and_lapses():
+    run = Run(rounds=300, faults=1, audits=True)
+
+    def accuse(parent, author):
+        return run.block(
+            parent, author.sign(replace(run.update(author, parent), findings=(Finding(C.key, "useless"),)))
+        )
+
+    twice = accuse(accuse(run.genesis, A), A)
+
+    assert not twice.standing.bars and C.key in accuse(twice, B).standing.bar_on
+    assert not accuse(run.grow(twice, FINDING_ROUNDS, A)[-1], B).standing.bars
+
+
+def test_a_pasted_token_reads_back():
+    token = Token.issue(Run().manifest, A, "b", bytes(range(32)))
+    assert Token.from_text(f' "{token.to_text()[:70]}\r\n{token.to_text()[70:]}"\n') == token

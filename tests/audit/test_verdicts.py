@@ -1,0 +1,66 @@
+"""The auditor's judgement, on made-up scores; and its probe, on real payloads."""
+
+import random
+
+import pytest
+import torch
+
+from distro_swarm.audit.dossier import AGREEMENTS, SURE, Dossier, falls_short, has_many_twins, is_useless
+from distro_swarm.optim import Compressor, Layout, Recipe
+from distro_swarm.optim.probe import agreement_with_momentum, agreements_with_gradient, overlap, probe_of
+from distro_swarm.protocol.standing import Evidence
+
+dice = random.Random(0)
+
+
+def scores(mean, count, spread=1.0):
+    return [dice.gauss(mean, spread) for _ in range(count)]
+
+
+def dossier(mean, tokens=512):
+    made = Dossier()
+    made.recent.append(Evidence(b"", 1, tokens, b"", 0.0))
+    made.agreements.extend(scores(mean, AGREEMENTS))
+    return made
+
+
+@pytest.mark.parametrize(
+    ("mean", "tokens", "usual", "useless"),
+    [(0, 512, 15, True), (-15, 512, 15, True), (4, 512, 15, False), (0, 8, 15, False), (0, 512, 2, False)],
+    ids=["random", "reversed", "weak", "too small to tell", "no signal anywhere"],
+)
+def test_what_is_useless(mean, tokens, usual, useless):
+    assert is_useless(dossier(mean, tokens), [dossier(usual) for _ in range(3)]) == useless
+
+
+def test_only_a_clear_shortfall_in_assigned_samples_counts():
+    def share_found(mean, usual):
+        return sum(falls_short(scores(mean, 40), scores(usual, 40), SURE) for _ in range(100)) / 100
+
+    assert share_found(0, 1.5) > 0.9
+    assert share_found(1.5, 1.5) == share_found(0, 0) == share_found(3, 6) == 0
+
+
+def test_f_copiers_cannot_frame_their_victim():
+    victim = Dossier()
+    victim.twins.update({b"one": 50, b"two": 50, b"by chance": 1})
+    assert (has_many_twins(victim, 2), has_many_twins(victim, 1)) == (False, True)
+
+
+def test_a_probe_tells_a_payloads_gradient_from_its_opposite_and_from_noise():
+    torch.manual_seed(0)
+    shapes = {"wide": (33, 700), "tall": (500, 65), "bias": (77,)}
+    layout = Layout(shapes, Recipe.pretraining(compression=100))
+    gradient, noise = ({name: torch.randn(shape) for name, shape in shapes.items()} for _ in range(2))
+    inputs = (gradient, {name: -one for name, one in gradient.items()}, noise)
+    compressors = [Compressor(layout, "cpu") for _ in inputs]
+    payloads = [compressor.compress(one) for compressor, one in zip(compressors, inputs, strict=True)]
+    probes = [probe_of(layout, payload) for payload in (*payloads, b"junk")]
+    momentum = compressors[0].state_dict()["momentum"]
+
+    for same, opposite, unrelated, junk in (
+        agreements_with_gradient(layout, probes, gradient),
+        [agreement_with_momentum(probe, momentum) for probe in probes],
+    ):
+        assert same > 20 > 4 > abs(unrelated) and opposite < -20 and junk == 0
+    assert overlap(layout, payloads[0], payloads[0]) == 1 > 0.1 > overlap(layout, payloads[0], payloads[2])
