@@ -1,6 +1,7 @@
 """How a command starts and ends: its parser, its errors and Ctrl-C."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -37,6 +38,8 @@ def run_program(
     name: str, description: str, examples: str, modules: Sequence[ModuleType], argv: Sequence[str] | None
 ) -> int:
     """Each module has `register(commands)`, which sets its `run(args)` as a default."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name must not crash an ASCII terminal
     parser: argparse.ArgumentParser = _Parser(
         prog=name, description=description, epilog=f"examples:\n{examples}"
     )

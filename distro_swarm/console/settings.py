@@ -52,7 +52,7 @@ def _read(path: Path, section: str) -> dict[str, object]:
         raise UserError(
             f"{path} is not a valid config file: {error}.", 'Write UTF-8 lines like max_upload = "5Mbit".'
         ) from None
-    if document.pop("version", CONFIG_VERSION) != CONFIG_VERSION:
+    if str(document.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise UserError(f"{path} is not of version {CONFIG_VERSION}.", "Upgrade distro-swarm.")
     for name, table in document.items():
         if name not in SECTIONS or not isinstance(table, dict):
