@@ -19,12 +19,13 @@ TOKEN_CAPS = {"text": 256, "chat": 32}  # in a conversation only the reply's tok
 
 
 def written_by(folder: Path, prompt: str, chat: bool) -> str:
-    """Greedy text from an exported folder, through transformers alone."""
+    """Through transformers alone. Plain text is sampled, because greedy distilgpt2 repeats itself."""
     import transformers
 
+    transformers.set_seed(0)
     writer = transformers.pipeline("text-generation", str(folder), device="cpu")
     given: Any = [{"role": "user", "content": prompt}] if chat else prompt
-    written = writer(given, max_new_tokens=30, do_sample=False, return_full_text=False)
+    written = writer(given, max_new_tokens=30, do_sample=not chat, return_full_text=False)
     return str(written[0]["generated_text"])
 
 
