@@ -6,6 +6,7 @@ import hashlib
 import ipaddress
 import logging
 import socket
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from ..protocol.stats import PeerDetail, Stats
 from .metrics import METRICS_TYPE, render_metrics
 
 STATIC = Path(__file__).with_name("static")
+REST_PER_WORK = 20  # however many people watch, each kind of answer gets a twentieth of the node's loop
 JSON_TYPE = "application/json; charset=utf-8"
 _FILE_TYPES = {  # not `mimetypes`, which the system can get wrong, and a wrong type stops a module
     ".html": "text/html; charset=utf-8",
@@ -120,6 +122,8 @@ class Server:
         self._is_private = True
         self._paths = {path.relative_to(STATIC).as_posix(): path for path in STATIC.rglob("*.*")}
         self._files: dict[str, Body] = {}
+        self._detailing = asyncio.Lock()
+        self._next_detail_at = 0.0
 
     async def start(self, endpoints: Sequence[Endpoint], preferred_port: int = 0) -> Endpoint:
         listener = _bind(endpoints, preferred_port)
@@ -133,7 +137,12 @@ class Server:
         app.router.add_get("/api/peers/{id}", self._peer)
         app.router.add_get("/metrics", _Rendering(self._source, render_metrics, METRICS_TYPE).handle)
         self._runner = web.AppRunner(
-            app, access_log=None, logger=_log, shutdown_timeout=1, keepalive_timeout=75
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_log,
+            shutdown_timeout=1,
+            keepalive_timeout=75,
         )
         await self._runner.setup()
         await web.SockSite(self._runner, listener).start()
@@ -169,9 +178,14 @@ class Server:
 
     async def _peer(self, request: web.Request) -> web.Response:
         try:
-            detail = self._source.detail(key_of(request.match_info["id"]))
+            key = key_of(request.match_info["id"])
         except FormatError:
             return web.json_response({"error": "That is not a peer id."}, status=400)
+        async with self._detailing:
+            await asyncio.sleep(self._next_detail_at - time.monotonic())
+            began = time.thread_time()
+            detail = self._source.detail(key)
+            self._next_detail_at = time.monotonic() + REST_PER_WORK * (time.thread_time() - began)
         if detail is None:
             return web.json_response({"error": "This node has not heard of that peer."}, status=404)
         return Body.of(msgspec.json.encode(detail)).answer(request, JSON_TYPE)

@@ -67,7 +67,7 @@ class Observer:
             return "waiting"
         if now - self._grew_at > 2 * rules.patience_seconds + 1:
             return "stalled"
-        return "training" if self._is_timing else "waiting"
+        return "training" if self._is_timing or self._head.round == 1 else "waiting"
 
     def on_switch(self, switch: Switch, now: float) -> None:
         before, self._head = self._head, switch.added[-1] if switch.added else switch.start
@@ -88,7 +88,9 @@ class Observer:
             if is_live and self._is_timing:
                 for round_ in range(before.round + 1, self._head.round + 1):
                     self._recorder.note_time(round_, (now - self._grew_at) / gained)
-            self._grew_at, self._is_timing, self.last_round_at = now, is_live, self.wall()
+            self._grew_at, self.last_round_at = now, self.wall()
+            # Round 2 may be computed while round 1 still waits for its peers, and then takes no time.
+            self._is_timing = is_live and self._head.round > 1
             if self._head.round == self.core.manifest.rules.rounds:
                 self._tell("finished")
 

@@ -79,6 +79,7 @@ def _progress(observer: Observer, recent: stats.Rounds, now: float) -> stats.Pro
         phase=phase,
         round=head.round,
         seal=head.id.hex(),
+        credit_round=observer.credit.latest.round,
         updates=head.totals.updates,
         tokens=head.totals.tokens,
         loss=recent.loss[-1] if recent.loss else None,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..dashboard.server import Server
+from ..dashboard.server import REST_PER_WORK, Server
 from ..dashboard.tensorboard import TensorBoardLog
 from ..ledger.tree import Switch
 from ..protocol import reports
@@ -23,7 +23,6 @@ from .observer_stats import Snapshot
 
 HISTORY_FILE = "history.db"
 POLL_SECONDS = 0.5
-REST_PER_WORK = 20  # however many people watch, snapshots take a twentieth of the node's loop at most
 FINAL_SLICES = 50
 
 _log = logging.getLogger(__name__)

@@ -40,6 +40,7 @@ class Progress(Struct, frozen=True):
     phase: Phase
     round: int
     seal: str
+    credit_round: int  # how far credit is added up; behind `round` only while the node catches up
     updates: int
     tokens: int
     loss: float | None
@@ -114,7 +115,7 @@ class Rounds(Struct, frozen=True):
     loss: list[float]
     trainers: list[float]
     round_seconds: list[float | None]
-    tokens_per_second: list[float | None]
+    tokens_per_second: list[float | None]  # over this point and the three before
 
 
 class Curve(Struct, frozen=True):

@@ -135,14 +135,17 @@ class History:
             self._db.execute(f"DELETE FROM {table} WHERE round > ?", (round_,))
 
     def rounds(self, points: int, after: int = 0) -> Rounds:
-        """At most `points` + 1 of them."""
+        """At most `points` + 1 of them. The speed covers four, since rounds can arrive together."""
         first, last = self._db.execute(
             "SELECT (SELECT min(round) FROM spans WHERE round > ?), (SELECT max(round) FROM spans)", (after,)
         ).fetchone()
         rows = self._db.execute(
             "SELECT max(round), round(sum(loss) / sum(rounds), 5), round(sum(trainers) / sum(rounds), 2),"
-            " round(sum(seconds) / sum(timed), 3), round(sum(tokens) / sum(seconds), 1)"
-            " FROM spans WHERE round > ? GROUP BY (round - 1) / ? ORDER BY 1",
+            " round(sum(seconds) / sum(timed), 3), "
+            " CASE WHEN sum(timed)"
+            " THEN round(sum(sum(tokens)) OVER late / sum(sum(seconds)) OVER late, 1) END"
+            " FROM spans WHERE round > ? GROUP BY (round - 1) / ?"
+            " WINDOW late AS (ORDER BY max(round) ROWS 3 PRECEDING) ORDER BY 1",
             (after, stride(last - first + 1, points) if first else 1),
         ).fetchall()
         return Rounds(*([row[column] for row in rows] for column in range(5)))

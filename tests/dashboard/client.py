@@ -2,13 +2,21 @@
 
 import http.client
 import json
+import time
 from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests import harness
+
 # HTML, both quotes, a backslash, a new line, a terminal escape and a right-to-left override.
 HOSTILE = "<img src=x onerror=alert(1)>\"'\\\n\x1b[31m\u202e&amp;"
 TAMED = "<img src=x onerror=alert(1)>\"'\\\ufffd\ufffd[31m\ufffd&amp;"
+
+
+def until(condition, what):
+    """At a slow pace, since asking a browser or a dashboard is costly."""
+    return harness.until(lambda: condition() or time.sleep(0.3), what)
 
 
 def get(url, path, method="GET", **headers):

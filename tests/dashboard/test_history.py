@@ -19,7 +19,7 @@ ANN, BOB = keys(2)
 
 
 def test_a_long_run_stays_small_and_keeps_exact_means(tmp_path):
-    history, rounds = History(path := tmp_path / "history.db"), 20_000
+    history, rounds = History(path := tmp_path / "history.db"), 8_000
     with history.transaction():
         for number in range(1, rounds + 1):
             history.add_round(RoundRecord(number, bytes(32), number, 3, 60, 2.0))

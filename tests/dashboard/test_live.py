@@ -9,15 +9,16 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests import faults
-from tests.dashboard.client import HOSTILE, TAMED, get, metrics, stats
-from tests.harness import small_run, until
+from tests.dashboard.client import HOSTILE, TAMED, get, metrics, stats, until
+from tests.harness import small_run
 
 SLOW = functools.partial(faults.paced, 0.4)
 
 
 def credit_at(url):
     now = stats(url)
-    return now["progress"]["seal"], {peer["id"]: peer["credit"] for peer in now["peers"] if peer["credit"]}
+    place = now["progress"]["seal"], now["progress"]["credit_round"]
+    return place, {peer["id"]: peer["credit"] for peer in now["peers"] if peer["credit"]}
 
 
 def test_a_swarm_in_the_browser(swarm, browser, tmp_path):
@@ -69,11 +70,12 @@ def test_a_swarm_in_the_browser(swarm, browser, tmp_path):
     os.kill(steady.pid, signal.SIGTERM)
     assert steady.wait() == 0
     written = EventAccumulator(str(logs)).Reload()
-    last = written.Scalars("loss/training")[-3]  # the replica may not have applied the newest
-    assert last.value == pytest.approx(steady.chain()[last.step]["loss"])
+    logged = {one.step: one.value for one in written.Scalars("loss/training")}
+    first = min(logged.keys() & steady.chain().keys())
+    assert logged[first] == pytest.approx(steady.chain()[first]["loss"])
     assert written.Scalars("loss/held_out")
 
-    seen = until(lambda: (now := stats(url))["swarm"]["trainers"] == 0 and now, "the farewell")
+    seen = until(lambda: (now := stats(url))["progress"]["phase"] == "stalled" and now, "the last round")
     host.kill()
     until(lambda: browser.text("#phase") == "Offline", "the stale page")
     again = swarm.host(None, "--dashboard", "127.0.0.1:0")

@@ -36,6 +36,12 @@ def test_progress_pace_and_time_left(scene):
     assert stats.recent.round_seconds[-2:] == [3602, 2]
 
 
+def test_rounds_that_arrive_together_make_no_spike(scene):
+    scene.grow(8, [ANN])
+    scene.grow(1, [ANN], seconds=1e-5)
+    assert scene.stats().recent.tokens_per_second[-2:] == [5, 6.7]
+
+
 def test_catching_up_is_not_timed_and_brings_nobody_online(scene):
     scene.link(CAT)
     scene.core.neighbours.by_key[CAT].head = Head(bytes(32), 500, 500, 500)
@@ -73,7 +79,7 @@ def test_a_round_that_only_gains_a_late_update_is_no_reorganisation(scene):
     scene.switch(scene.block(scene.head.parent, [ANN, BOB]))
     stats = scene.stats()
     assert (stats.progress.reorgs, stats.history.trainers) == (0, [1, 1, 2])
-    assert stats.history.round_seconds == [None, 2, 2]
+    assert stats.history.round_seconds == [None, None, 2]
 
 
 def test_a_node_that_starts_from_a_checkpoint_shows_the_same_credit(scene, tmp_path_factory):
@@ -100,7 +106,7 @@ def test_a_restart_keeps_history_and_follows_what_changed_unwatched(scene):
 
     stats = scene.stats()
     assert stats.history.loss == [2.0] * 4 + [7.0] * 4
-    assert stats.history.round_seconds == [None, 2, 2, 2] + [None] * 4
+    assert stats.history.round_seconds == [None, None, 2, 2] + [None] * 4
     assert credit(stats) == dict.fromkeys(map(peer_id, (ANN, BOB, CAT)), (40, 4))
     assert (scene.peer(BOB).reported.name, scene.peer(BOB).state) == ("bob", "unknown")
     scene.say(ANN, "ann")

@@ -3,9 +3,8 @@
 import pytest
 
 from distro_swarm.protocol.identity import peer_id
-from tests.dashboard.client import HOSTILE
+from tests.dashboard.client import HOSTILE, until
 from tests.dashboard.scene import Scene, Still, keys, serving
-from tests.harness import until
 
 ANN, BOB, CAT = keys(3)
 

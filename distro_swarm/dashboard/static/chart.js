@@ -5,7 +5,7 @@ import { compact, whole } from "./format.js";
 import { empty } from "./parts.js";
 
 const WHOLE_STEPS = Array.from({ length: 10 }, (_, power) => [1, 2, 5].map((step) => step * 10 ** power)).flat();
-const FONT = "11px system-ui, sans-serif";
+const FONT = "11px Inter, system-ui, sans-serif";
 const MOST_DOTS = 40;
 const charts = [];
 

@@ -3,7 +3,7 @@
 import { byId, fill, html } from "./dom.js";
 import { ago, capitalised } from "./format.js";
 import { showOverview } from "./overview.js";
-import { nameOf, shortId } from "./parts.js";
+import { nameOf, pageOf, shortId } from "./parts.js";
 import { showPeer } from "./peer.js";
 import "./theme.js";
 
@@ -49,7 +49,7 @@ function showPage(id, detail) {
   else showOverview(stats);
   document.title = [detail && nameOf(detail.peer), stats.run.name, "distro-swarm"].filter(Boolean).join(" · ");
   const { name, role, id: node } = stats.node;
-  fill("served-by", `As seen by the ${role} `, html("bdi", {}, name || shortId(node)), " · ");
+  fill("served-by", "As seen by ", html("a", { href: pageOf(node) }, html("bdi", {}, name || `${role} ${shortId(node)}`)), " · ");
 }
 
 async function refresh() {

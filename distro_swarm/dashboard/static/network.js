@@ -20,7 +20,10 @@ function places(bootstraps, trainers) {
   const place = (index) => {
     if (all.length > MOST_ON_A_RING) return at(index * GOLDEN_ANGLE, Math.sqrt(index / all.length));
     if (index < bootstraps.length) return onRing(index, bootstraps.length, bootstraps.length > 1 ? 0.3 : 0);
-    return onRing(index - bootstraps.length, trainers.length, 0.78);
+    // Trainers that faced each other would hide their link behind the middle.
+    const isEven = trainers.length % 2 === 0;
+    const shift = isEven && 2 * (index - bootstraps.length) >= trainers.length ? 0.25 : 0;
+    return onRing(index - bootstraps.length + shift, trainers.length, 0.78);
   };
   return new Map(all.map((peer, index) => [peer, place(index)]));
 }

@@ -53,9 +53,8 @@ function showIncluded({ round, value }) {
     return svg("rect", box, svg("title", {}, `Round ${whole(number)}: ${plural(value[index], "token")}`));
   });
   const frame = { class: "columns", viewBox: `0 0 ${Math.max(round.length, 24)} 100`, preserveAspectRatio: "none" };
-  const rounds = `${plural(round.length, "round")}, up to ${whole(round.at(-1))}`;
   fill("included", round.length ? svg("svg", frame, columns) : empty("No rounds yet."));
-  fill("included-note", round.length > 0 && `Included in ${value.filter(Boolean).length} of ${rounds}`);
+  fill("included-note", round.length > 0 && `Included in ${value.filter(Boolean).length} of ${round.length}`);
 }
 
 // `detail` is null if the node has not heard of the peer.

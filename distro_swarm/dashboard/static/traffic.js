@@ -16,7 +16,7 @@ export function showTraffic(traffic) {
     traffic.all_reduce
       ? ["Ring all-reduce in bf16", traffic.all_reduce, "idle"]
       : ["A gradient in bf16", traffic.gradient, "idle"],
-    [["This swarm, with relaying", selfReported()], traffic.sent, "accent"],
+    [["This swarm, all traffic", selfReported()], traffic.sent, "accent"],
     ["One update alone", traffic.update, "good"],
   ];
   const most = Math.max(...rows.map(([, value]) => value ?? 0));
