@@ -18,7 +18,7 @@ def main() -> None:
         command = json.load(connection.getresponse())["run"]["join"]
     except (OSError, ValueError, http.client.HTTPException) as error:
         sys.exit(f"No dashboard answers at {place}: {error}. The node is starting, paused or stuck.")
-    print(command.rpartition(" ")[2] if command else "")
+    print(command.split()[2] if command else "")
 
 
 if __name__ == "__main__":

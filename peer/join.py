@@ -60,6 +60,7 @@ def run(args: argparse.Namespace) -> None:
         if not (network.seeds or home.manifest):
             raise UserError("No address was given.", "Ask the run's host for its `distro-peer join` line.")
         place(home, network, is_bootstrap=False)  # a busy port should not wait for torch to load
+        watchers_from(args)
         from distro_swarm.node.hardware import describe_hardware, memory_room
         from distro_swarm.node.model_worker import ModelWorker
         from distro_swarm.train.device import pick_device

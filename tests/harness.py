@@ -29,6 +29,7 @@ _forks.set_forkserver_preload(
     [
         "distro_swarm.net.hivemind_transport",
         "distro_swarm.node.model_worker",
+        "distro_swarm.node.observer_watcher",
         "distro_swarm.train.prepare",
         __name__,
     ]

@@ -231,8 +231,10 @@ class Sync:
             check_update(witness, self._manifest)
         if known := self._ledger.tree.blocks.get(checkpoint.seal):
             pull.cursor = known
-        elif peer in self._trusted or is_witnessed(
-            checkpoint, offer.witnesses, self._rules, self._ledger.head.standing
+        elif (
+            peer in self._trusted
+            or is_witnessed(checkpoint, offer.witnesses, self._rules, self._ledger.head.standing)
+            or self._ledger.is_stranded(now)  # a lone survivor's chain has only one witness
         ):
             self._fail(peer, now)  # so that an offer that leads nowhere is not asked for again at once
             self._jumper.jump_to(checkpoint, now)

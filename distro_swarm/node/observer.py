@@ -59,8 +59,10 @@ class Observer:
 
     def phase(self, now: float) -> Phase:
         rules = self.core.manifest.rules
-        if self._head.round == rules.rounds:
+        if self._head.is_last(rules):
             return "finished"
+        if self._head.standing.paused:
+            return "paused"
         if self._is_behind():
             return "syncing"
         if self._head.round == 0:
@@ -78,6 +80,10 @@ class Observer:
             self._events.append(Event(self.wall(), "jump", switch.start.round))
         elif switch.undone:
             self._note_reorg(switch)
+        if self._head.standing.bars is not before.standing.bars:
+            for key in sorted(self._head.standing.bar_on.keys() - before.standing.bar_on.keys()):
+                if key in self.roster.members:
+                    self._tell("excluded", key)
         self.held_out.undo_after(switch.start.round)
         gained = self._head.round - before.round
         is_live = not is_jump and gained <= LIVE_ROUNDS and not self._is_behind()
@@ -90,8 +96,8 @@ class Observer:
                     self._recorder.note_time(round_, (now - self._grew_at) / gained)
             self._grew_at, self.last_round_at = now, self.wall()
             # Round 2 may be computed while round 1 still waits for its peers, and then takes no time.
-            self._is_timing = is_live and self._head.round > 1
-            if self._head.round == self.core.manifest.rules.rounds:
+            self._is_timing = is_live and self._head.round > 1 and not self._head.standing.paused
+            if self._head.is_last(self.core.manifest.rules):
                 self._tell("finished")
 
     def _note_reorg(self, switch: Switch) -> None:

@@ -27,7 +27,16 @@ def block_of(core: Core, round_: int) -> Block:
     if round_ > chain[0].round:
         return chain[round_ - chain[0].round]
     seal, updates = core.log.read(round_)
-    return Block(seal.id, round_, None, Totals(), frozenset(), seal, tuple(updates))
+    return Block(
+        seal.id,
+        round_,
+        None,
+        Totals(),
+        frozenset(),
+        seal,
+        tuple(updates),
+        standing=core.log.standing_at(round_),
+    )
 
 
 class RoundRecorder:

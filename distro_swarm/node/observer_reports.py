@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median
 
 from ..ledger.chain import Block
+from ..ledger.standing import last_round
 from ..protocol.stats import Verdict
 from ..protocol.status import LINK_PREFIX_BYTES, Status
 from ..store.history import History
@@ -62,7 +63,9 @@ class HeldOutPoll:
 
     def note(self, author: bytes, round_: int, loss: float) -> None:
         rules = self._core.manifest.rules
-        is_measured_there = round_ % rules.checkpoint_every == 0 or round_ == rules.rounds
+        is_measured_there = round_ % rules.checkpoint_every == 0 or round_ == last_round(
+            self._core.ledger.head.standing, rules
+        )
         is_open = len(self._losses) < OPEN_HELD_OUT_ROUNDS or round_ >= min(self._losses)
         if is_measured_there and is_open and round_ <= self._core.ledger.head.round:
             self._losses.setdefault(round_, {})[author] = bounded(loss)

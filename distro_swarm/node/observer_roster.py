@@ -135,7 +135,7 @@ class Roster:
         if now - member.heard_at > limit or (state in OFFLINE and member.heard_at < now - news_seconds):
             if state in (*FAREWELLS, "gone") or now - member.heard_at <= limit:
                 return state
-            return "finished" if self._core.ledger.head.round == rules.rounds else "gone"
+            return "finished" if self._core.ledger.head.is_last(rules) else "gone"
         if member.is_awaited:
             return "unknown"
         return status.activity if status else "connected" if member.linked_at == now else "training"

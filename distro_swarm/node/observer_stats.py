@@ -5,11 +5,14 @@ from contextlib import suppress
 from statistics import median
 
 from ..ledger.chain import counted_tokens
+from ..ledger.standing import last_round
 from ..net.meter import Meter
 from ..protocol import stats
 from ..protocol.address import Address, decode_address
 from ..protocol.errors import FormatError
 from ..protocol.identity import peer_id
+from ..protocol.records import Credit
+from ..protocol.standing import REASONS, Bar
 from .core import Core
 from .observer import Observer
 from .observer_reports import links_among, verdicts
@@ -35,7 +38,8 @@ def join_command(core: Core, own: Sequence[Address]) -> str | None:
             for text in contact.addresses:
                 with suppress(FormatError):
                     options += [address for address in [decode_address(text)] if address.key == key]
-    return next((f"distro-peer join {address}" for address in options if not address.relay), None)
+    invite = " --invite TOKEN" * core.manifest.rules.invite_only
+    return next((f"distro-peer join {address}{invite}" for address in options if not address.relay), None)
 
 
 def _reported(member: Member | None) -> stats.Reported:
@@ -46,6 +50,14 @@ def _reported(member: Member | None) -> stats.Reported:
         return stats.Reported(name, device)
     speed = round(status.tokens_per_second, 1) if member.is_online and status.role == "trainer" else None
     return stats.Reported(name, device, status.round, speed, status.sent, status.received, status.joules)
+
+
+def _exclusion(bar: Bar | None, credit: Credit | None) -> stats.Exclusion | None:
+    return (
+        stats.Exclusion(bar.round, bar.reason, REASONS[bar.reason], credit.forfeited if credit else 0)
+        if bar
+        else None
+    )
 
 
 def _peers(observer: Observer) -> dict[bytes, stats.Peer]:
@@ -67,6 +79,7 @@ def _peers(observer: Observer) -> dict[bytes, stats.Peer]:
             replica=replicas.get(key),
             credit=stats.Credited(rank, credit.tokens, credit.updates, credit.last_round) if credit else None,
             reported=_reported(member),
+            excluded=_exclusion(core.ledger.head.standing.bar_on.get(key), credit),
         )
     return peers
 
@@ -86,7 +99,7 @@ def _progress(observer: Observer, recent: stats.Rounds, now: float) -> stats.Pro
         last_round_at=observer.last_round_at,
         round_seconds=seconds,
         tokens_per_second=speed if is_moving or phase == "finished" else None,
-        seconds_left=(seconds or 0) * (rules.rounds - head.round) if is_moving else None,
+        seconds_left=(seconds or 0) * (last_round(head.standing, rules) - head.round) if is_moving else None,
         reorgs=observer.reorgs,
     )
 
@@ -125,7 +138,7 @@ class Snapshot:
             run=stats.RunInfo(
                 manifest.id.hex(),
                 legible(manifest.name),
-                manifest.rules.rounds,
+                last_round(core.ledger.head.standing, manifest.rules),
                 manifest.parameters,
                 manifest.rules.min_peers,
                 join_command(core, addresses),

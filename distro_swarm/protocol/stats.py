@@ -13,10 +13,12 @@ from .status import Activity
 STATS_VERSION = 1
 
 Role = Literal["trainer", "bootstrap"]
-Phase = Literal["waiting", "syncing", "training", "stalled", "finished"]
+Phase = Literal["waiting", "syncing", "training", "paused", "stalled", "finished"]
 PeerState = Activity | Literal["connected", "gone", "unknown"]
 Verdict = Literal["agrees", "differs"]
-EventKind = Literal["started", "joined", "returned", "paused", "left", "gone", "reorg", "jump", "finished"]
+EventKind = Literal[
+    "started", "joined", "returned", "paused", "left", "gone", "excluded", "reorg", "jump", "finished"
+]
 
 
 class NodeInfo(Struct, frozen=True):
@@ -88,6 +90,13 @@ class Reported(Struct, frozen=True):
     joules: float | None = None
 
 
+class Exclusion(Struct, frozen=True):
+    round: int
+    reason: str
+    message: str
+    forfeited: int  # tokens
+
+
 class Peer(Struct, frozen=True):
     id: str
     role: Role
@@ -98,6 +107,7 @@ class Peer(Struct, frozen=True):
     replica: Verdict | None
     credit: Credited | None
     reported: Reported
+    excluded: Exclusion | None = None
 
 
 class Event(Struct, frozen=True):

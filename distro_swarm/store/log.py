@@ -199,13 +199,16 @@ class Log:
                 break
         return seals
 
+    def standing_at(self, round_: int) -> Standing:
+        body = self._bytes("SELECT body FROM standings WHERE round <= ? ORDER BY round DESC", round_)
+        return _decode(Standing, body) if body else self.root.standing
+
     def recent_chain(self, rules: Rules) -> list[Block]:
         """The blocks that a ledger starts from, oldest first."""
         after = max(self.root.round, self.last_round - window(rules) - rules.staleness)
         chain = [block_at(self.root)] if after == self.root.round else []
         changes = dict(self._db.execute("SELECT round, body FROM standings WHERE round > ?", (after,)))
-        earlier = self._bytes("SELECT body FROM standings WHERE round <= ? ORDER BY round DESC", after)
-        standing = _decode(Standing, earlier) if earlier else self.root.standing
+        standing = self.standing_at(after)
         query = "SELECT round, weight, updates, tokens FROM seals WHERE round > ? ORDER BY round"
         for round_, *totals in self._db.execute(query, (after,)).fetchall():
             seal, updates = self.read(round_)

@@ -3,6 +3,7 @@
 import pytest
 
 from distro_swarm.protocol.identity import peer_id
+from distro_swarm.protocol.standing import Bar, Standing
 from tests.dashboard.client import HOSTILE, until
 from tests.dashboard.scene import Scene, Still, keys, serving
 
@@ -76,3 +77,18 @@ def test_stalled_differing_finished_and_unknown(browser, tmp_path):
         assert "has not heard" in browser.text("#peer-head")
     until(lambda: "last figures" in browser.text("#stale"), "the note that the node has stopped")
     assert browser.text("#phase") == "Finished"
+
+
+def test_an_exclusion_and_a_pause_show_with_their_reasons(browser, scene):
+    scene.grow(3, [ANN, BOB])
+    scene.poll()
+    tip = scene.block(scene.head, [ANN])
+    tip.standing = Standing(rounds=1500, paused=True, bars=(Bar(BOB, "copied", 4),))
+    scene.switch(tip)
+    with serving(Still(scene.snapshot(), BOB)) as url:
+        open_page(browser, url)
+        for phrase in ("Excluded: copied", "Paused by the host", "was put out of the run", "1,500"):
+            assert phrase in browser.text("body")
+        open_page(browser, f"{url}/#/peer/{peer_id(BOB)}", "#peer-facts dd")
+        assert browser.texts("#peer-facts dd")[:2] == ["Its updates are copies of another peer's", "30"]
+        assert browser.complaints() == []

@@ -10,6 +10,7 @@ const KINDS = {
   paused: ["idle", () => "paused"],
   left: ["idle", () => "left"],
   gone: ["bad", () => "dropped out"],
+  excluded: ["bad", () => "was put out of the run"],
   started: ["idle", () => "This node started"],
   finished: ["accent", () => "The run finished"],
   jump: ["warn", () => "This node moved to a checkpoint"],

@@ -14,7 +14,7 @@ const TONES = {
   gone: "bad",
 };
 
-export const toneOf = (peer) => (peer.replica === "differs" ? "bad" : (TONES[peer.state] ?? "idle"));
+export const toneOf = (peer) => (peer.excluded || peer.replica === "differs" ? "bad" : (TONES[peer.state] ?? "idle"));
 export const shortId = (id) => id.slice(-6); // all ids begin alike
 export const nameOf = (peer) => peer.reported.name.trim() || `${peer.role} ${shortId(peer.id)}`;
 export const pageOf = (id) => `#/peer/${id}`;
@@ -22,6 +22,11 @@ export const selfReported = () => html("span", { class: "own", title: "Self-repo
 export const empty = (text) => html("p", { class: "empty" }, text);
 
 export function statePill(peer) {
+  if (peer.excluded) {
+    const { reason, message } = peer.excluded;
+    const label = reason === "revoked" ? "Revoked" : `Excluded: ${reason}`;
+    return html("span", { class: "pill bad", title: capitalised(message) }, label);
+  }
   const text = peer.online && peer.replica === "differs" ? "Weights differ" : capitalised(peer.state);
   return html("span", { class: `pill ${toneOf(peer)}` }, text);
 }

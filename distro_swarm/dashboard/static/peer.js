@@ -3,7 +3,7 @@
 import { Chart } from "./chart.js";
 import { byId, fill, html, svg } from "./dom.js";
 import { showEvents } from "./events.js";
-import { ago, bytes, compact, date, percent, plural, whole } from "./format.js";
+import { ago, bytes, capitalised, compact, date, percent, plural, whole } from "./format.js";
 import { empty, nameOf, selfReported, statePill, tile } from "./parts.js";
 
 const JOULES_PER_KWH = 3.6e6;
@@ -31,9 +31,14 @@ function tiles({ credit, reported, replica }, { progress }) {
   ].map(tile);
 }
 
-function facts({ role, first_seen, last_seen, reported }, now) {
+function exclusion({ round, message, forfeited }) {
+  return [[`Excluded in round ${whole(round)}`, capitalised(message)], ["Forfeited tokens", whole(forfeited)]];
+}
+
+function facts({ role, first_seen, last_seen, reported, excluded }, now) {
   const energy = reported.joules == null ? "–" : `${compact(reported.joules / JOULES_PER_KWH)} kWh`;
   return [
+    ...(excluded ? exclusion(excluded) : []),
     ["First seen", date(first_seen)],
     ["Last seen", ago(last_seen, now)],
     [["Role", selfReported()], role],

@@ -11,6 +11,8 @@ function outlook({ at, progress, run, swarm }) {
   switch (progress.phase) {
     case "finished":
       return ["Finished", progress.last_round_at ? date(progress.last_round_at) : ""];
+    case "paused":
+      return ["Paused by the host", lastRound];
     case "syncing":
       return ["Catching up", "This node is behind its neighbours"];
     case "stalled":
