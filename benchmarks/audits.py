@@ -157,7 +157,7 @@ def private_corpora(folder, count):
     return paths
 
 
-def play(attack, seed, rounds, *, slow=False, private=False):
+def play(attack, seed, rounds, *, peers=6, slow=False, private=False):
     torch.manual_seed(seed)
     with tempfile.TemporaryDirectory() as name:
         folder, store = Path(name), MemoryBlobs()
@@ -172,7 +172,7 @@ def play(attack, seed, rounds, *, slow=False, private=False):
         host.blobs = store
         world.machines[host.identity.key] = host
         host.start()
-        speeds = [1, 1, 1, 1, 4, 16] if slow else [1] * 6
+        speeds = [1, 1, 1, 1, 4, 16] if slow else [1] * peers
         honest = [world.add(Hardware(batch_seconds=seconds), kind=Honest) for seconds in speeds]
         bad = [world.add(kind=ATTACKS[attack]) for _ in range(2 if ATTACKS[attack] else 0)]
         world.run(lambda: all(peer.has_finished or peer.left_because for peer in honest), 10 * rounds)
@@ -204,13 +204,15 @@ def main():
         "--honest-seeds", type=int, nargs="*", default=range(1, 11), help="runs with no bad peer"
     )
     parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0, help="of the attacks")
+    parser.add_argument("--peers", type=int, default=6, help="honest ones, in the attacks")
     args = parser.parse_args()
     torch.set_num_threads(1)
     time.perf_counter = (
         time.process_time
     )  # so that audits are charged for their own work, not for other programs'
     for attack in args.attacks:
-        print(json.dumps(play(attack, 0, args.rounds)), flush=True)
+        print(json.dumps(play(attack, args.seed, args.rounds, peers=args.peers)), flush=True)
     for seed in args.honest_seeds:
         print(
             json.dumps(play("none", seed, args.rounds, slow=seed % 3 != 1, private=seed % 3 == 0)), flush=True
