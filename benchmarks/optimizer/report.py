@@ -55,9 +55,8 @@ def print_table(summary: dict[tuple[str, str], Best]) -> None:
             f"**{1e3 * lr:g}**" if lr == best.lr else f"{1e3 * lr:g}" for lr in best.rates_tried
         )
         verdict = against(best, summary.get((setting, "adamw")))
-        print(
-            f"| {setting} | {method} | {best.ratio:,.0f}× | {rates} | {best.seeds} | {best.loss:.3f} | {verdict} |"
-        )
+        cells = [setting, method, f"{best.ratio:,.0f}×", rates, str(best.seeds), f"{best.loss:.3f}", verdict]
+        print(f"| {' | '.join(cells)} |")
 
 
 def plot(summary: dict[tuple[str, str], Best], path: Path) -> None:

@@ -4,11 +4,9 @@ from collections import defaultdict
 
 import torch
 
-from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_round, backend
+from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_round
 
 from .problems import Problem
-
-backend.COMPILE_FROM_PARAMETERS = 0  # over thousands of updates the kernels pay for a small model too
 
 
 def distro(problem: Problem, lr: float, overlap: bool = True, slow_by: int = 0, **settings) -> float:

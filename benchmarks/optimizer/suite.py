@@ -1,0 +1,54 @@
+"""Every run of the table that has no result yet: three rates for each method, then more seeds at the best.
+
+python -m benchmarks.optimizer.suite --text FILE [--only SETTING ...]
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from .problems import SETTINGS
+from .train import RESULTS, measure
+
+DISTRO_RATES = (3e-3, 2.5e-3, 4e-3)
+PLAN = (  # setting, method, rates, seeds
+    ("tiny", "adamw", (1.5e-3, 1e-3, 2.5e-3), 3),
+    ("tiny", "distro-857", DISTRO_RATES, 3),
+    ("tiny", "distro-3000", DISTRO_RATES, 3),
+    ("wide", "adamw", (1.5e-3, 8e-4, 3e-3), 1),
+    ("wide", "distro-857", DISTRO_RATES[:1], 1),  # the default, untuned
+    ("crowd", "adamw", (4e-3, 2e-3, 8e-3), 1),
+    ("crowd", "distro-857", (3e-3, 6e-3, 1.2e-2), 1),
+    ("finetune", "adamw", (5e-4, 2.5e-4, 1e-3), 1),
+    ("finetune", "distro-10000", (3e-4, 2e-4, 5e-4), 1),
+    ("tiny", "distro-857-stateless", (3e-3, 1.5e-3, 6e-3), 1),
+    ("tiny", "muon", (4e-3, 2e-3, 8e-3), 1),
+    ("tiny", "demo", (1.5e-3, 8e-4, 3e-3), 1),
+    ("tiny", "local-steps", (1.5e-3, 3e-3, 6e-3), 1),
+    ("tiny", "distro-857-unwhitened", (1.5e-3, 8e-4, 3e-3), 1),
+    ("tiny", "distro-857-no-overlap", DISTRO_RATES[:1], 1),
+    ("tiny", "distro-857-slow-half", DISTRO_RATES[:1], 1),
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--text", type=Path, help="the text of the wide and finetune settings")
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    args = parser.parse_args()
+
+    def loss(setting: str, method: str, lr: float, seed: int) -> float:
+        row = measure(setting, method, lr, seed, args.text, args.results)
+        print(json.dumps(row), flush=True)
+        return row["loss"]
+
+    for setting, method, rates, seeds in PLAN:
+        if setting in args.only:
+            _, best = min((loss(setting, method, lr, 0), lr) for lr in rates)
+            for seed in range(1, seeds):
+                loss(setting, method, best, seed)
+
+
+if __name__ == "__main__":
+    main()
