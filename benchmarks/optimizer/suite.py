@@ -18,7 +18,7 @@ PLAN = (  # setting, method, rates, seeds
     ("wide", "adamw", (1.5e-3, 8e-4, 3e-3), 1),
     ("wide", "distro-857", DISTRO_RATES[:1], 1),  # the default, untuned
     ("crowd", "adamw", (4e-3, 2e-3, 8e-3), 1),
-    ("crowd", "distro-857", (3e-3, 6e-3, 1.2e-2), 1),
+    ("crowd", "distro-857", DISTRO_RATES[:1], 1),
     ("finetune", "adamw", (5e-4, 2.5e-4, 1e-3), 1),
     ("finetune", "distro-10000", (3e-4, 2e-4, 5e-4), 1),
     ("tiny", "distro-857-stateless", (3e-3, 1.5e-3, 6e-3), 1),

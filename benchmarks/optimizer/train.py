@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from distro_swarm.optim import backend
+
 from . import baselines
 from .problems import SETTINGS, Problem
 from .swarm import distro
@@ -44,6 +46,7 @@ def measure(
     for row in read_results(results):
         if key.items() <= row.items():
             return row
+    backend.COMPILE_FROM_PARAMETERS = 0  # over thousands of updates the kernels pay for a small model too
     started = time.process_time()
     problem = Problem(SETTINGS[setting], seed, text)
     row = key | {"initial_loss": round(problem.held_out_loss(), 4)} if problem.setting.finetune else dict(key)
