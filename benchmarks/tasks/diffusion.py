@@ -44,6 +44,7 @@ def main() -> None:
             run={"rounds": args.rounds},
             model={"preset": "unet-tiny"},
             data={"path": "shapes"},
+            optimizer={"lr": 0.004},
             swarm={"min_peers": 2, "token_cap": 16},
         )
         outcome = train(swarm, "diffusion", run_file, [[], []])
