@@ -4,6 +4,8 @@ import pytest
 
 from tests.harness import Swarm
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+
 
 @pytest.fixture
 def swarm(tmp_path):

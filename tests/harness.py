@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 os.environ["DISTRO_CONFIG"] = os.devnull  # the developer's own settings must not reach test nodes
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve the other processes
 
 TIMEOUT = 150
 PEER, BOOTSTRAP = "distro_peer.main", "distro_bootstrap.main"
@@ -236,6 +237,7 @@ def agreed_round(peers, after=0):
     everyone = {peer.peer_id for peer in peers}
 
     def found():
+        assert all(peer.status is None for peer in peers), "\n".join(peer.story() for peer in peers)
         first, *others = [peer.chain() for peer in peers]
         for number, done in first.items():
             recent = [first.get(number - back, done)["contributors"] for back in range(4)]

@@ -38,7 +38,7 @@ class SameRun(Problem):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=500)
-    parser.add_argument("--lr", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3], help="AdamW's search")
+    parser.add_argument("--lr", type=float, nargs="+", default=[1e-3, 1.5e-3, 2.5e-3], help="AdamW's search")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Swarm(folder) as swarm:
         host = swarm.host(

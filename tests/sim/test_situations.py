@@ -1,5 +1,6 @@
 """What the random seeds do not measure: who waits, whose work counts, and what it costs."""
 
+from distro_swarm.net.overlay import DEGREE
 from distro_swarm.node.profile import Profile
 from distro_swarm.protocol import reports
 from distro_swarm.protocol.limits import MIB
@@ -112,6 +113,8 @@ def test_the_halves_of_a_large_swarm_find_each_other_again():
     for peer in peers:
         peer.hardware.batch_seconds = 20
     world.run(lambda: world.round >= 2)
+    opened = [sum(link.outbound for link in peer.core.neighbours.by_key.values()) for peer in peers]
+    assert max(opened) <= DEGREE + 3, "its join address and a probe or two come on top"
     next(iter(world.machines.values())).crash()
     world.network.split({peer: number % 2 for number, peer in enumerate(peers)})
     world.run_for(70)
@@ -120,4 +123,3 @@ def test_the_halves_of_a_large_swarm_find_each_other_again():
     world.finish()
 
     assert all(peer.has_finished for peer in peers)
-    assert max(len(linked.peers) for peer in peers for linked in said(peer, reports.Linked)) < 23

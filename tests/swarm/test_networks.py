@@ -1,5 +1,7 @@
 """Partitions and home routers, in network namespaces."""
 
+import re
+
 import pytest
 
 from tests import faults, netns
@@ -57,7 +59,6 @@ def test_peers_behind_routers_train_and_reach_each_other(internet, swarm):
     assert agreed_round(peers)
     peers[0].wait_for("neighbours", lambda linked: peers[1].peer_id in linked["peers"])
 
-    relayed = peers[1].wait_for("notice", kind="address")["message"].split()[-1]
-    assert "/p2p-circuit/" in relayed
+    relayed = until(lambda: re.search(r"/ip4/[\w./]+/p2p-circuit/p2p/\w+", peers[1].stdout), "a relay")[0]
     newcomer = swarm.peer("newcomer", relayed, namespace=internet.home_host(), prepare=faults.paced)
     assert agreed_round([*peers, newcomer])

@@ -66,9 +66,7 @@ def note_momentum(path):
 
     def load(replica, source):
         original(replica, source)
-        path.write_text(
-            str(max(value.abs().max().item() for value in replica._compressor.state_dict().values()))
-        )
+        path.write_text(str(replica.compressor.state_dict()["momentum"].abs().max().item()))
 
     Replica.load_momentum = load
 
