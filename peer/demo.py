@@ -20,7 +20,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     parser.add_argument("--peers", type=whole_number(1, 64), default=3, metavar="N", help="default: 3")
     parser.add_argument(
-        "--rounds", type=whole_number(1, 10**6), default=400, metavar="N", help="default: 400"
+        "--rounds", type=whole_number(1, 10**6), default=250, metavar="N", help="default: 250"
     )
     parser.add_argument("--home", type=Path, metavar="DIR", help="keep the nodes' homes in this new folder")
     add_json(parser)

@@ -10,7 +10,7 @@ from tests.harness import PEER, Swarm, small_run
 
 def demo(swarm):
     started = time.monotonic()
-    process = swarm.start(PEER, "demo", "--json", env={})
+    process = swarm.start(PEER, "demo", "--rounds", 400, "--json", env={})
     rounds = process.wait_for("joined")["rounds"]
     process.wait_for_round(1)
     first, peers = time.monotonic(), [child for child in process.family() if "join" in child.cmdline()]
