@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from distro_swarm.console.flags import add_invite, add_json
+from distro_swarm.console.flags import add_invite, add_json, add_transport
 from distro_swarm.console.text import printable, size
 
 LISTED = 20
@@ -16,6 +16,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     parser.add_argument("addresses", nargs="+", metavar="ADDR")
     add_invite(parser)
+    add_transport(parser)
     add_json(parser)
     parser.set_defaults(run=run)
 
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     from distro_swarm.protocol.identity import peer_id
 
     token = Token.from_text(args.invite) if args.invite else None
-    manifest, head, statuses = asyncio.run(enquire(parse_addresses(args.addresses), token))
+    manifest, head, statuses = asyncio.run(enquire(parse_addresses(args.addresses), token, args.transport))
     rounds = statuses[0].rounds if statuses else manifest.rules.rounds
     measured = max((status.held_out for status in statuses if status.held_out), default=None)
     nodes: list[dict[str, Any]] = [

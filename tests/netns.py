@@ -26,7 +26,9 @@ def why_unavailable():
 
 
 class Internet:
-    def __init__(self):
+    def __init__(self, *, is_large=False):
+        """A large one has room for 180 hosts, on addresses that do not pass for public."""
+        self._wan_prefix, self._wan_bits = ("10.77.0.", 24) if is_large else (WAN_PREFIX, 27)
         self._prefix = f"distro{secrets.token_hex(3)}"
         self._namespaces = []
         self.addresses = {}  # by namespace: its address on the WAN, or its router's
@@ -57,14 +59,27 @@ class Internet:
 
     def public_host(self):
         namespace, number = self._namespace(), FIRST_HOST + len(self.addresses)
-        self.addresses[namespace] = f"{WAN_PREFIX}{number}"
+        self.addresses[namespace] = f"{self._wan_prefix}{number}"
         self._ip(
             self._wan,
             f"link add p{number} type veth peer eth0 netns {namespace}",
             f"link set p{number} master wan up",
         )
-        self._ip(namespace, f"addr add {WAN_PREFIX}{number}/27 dev eth0", "link set eth0 up")
+        self._ip(
+            namespace, f"addr add {self.addresses[namespace]}/{self._wan_bits} dev eth0", "link set eth0 up"
+        )
         return namespace
+
+    def shape(self, namespace, up, down):
+        """Holds a public host to these rates, in bytes a second, with 100 ms of queue each way."""
+        port = f"p{self.addresses[namespace].rpartition('.')[2]}"
+        for where, device, rate in ((namespace, "eth0", up), (self._wan, port, down)):
+            burst = max(3_200, int(rate / 100))
+            limits = f"rate {int(8 * rate)}bit burst {burst} latency 100ms"
+            self.inside(where, "tc", "qdisc", "replace", "dev", device, "root", "tbf", *limits.split())
+
+    def bytes_sent(self, namespace):
+        return int(self.inside(namespace, "cat", "/sys/class/net/eth0/statistics/tx_bytes"))
 
     def home_host(self, *, symmetric=False, forwarded_port=None):
         """Every home uses the same private addresses, as real ones do."""

@@ -13,8 +13,8 @@ from typing import Literal
 
 import torch
 
-from ..net.hivemind_transport import HivemindTransport
 from ..net.placement import Placement, claim_port
+from ..net.transports import open_transport
 from ..node.budget import Room, disk_room, fit
 from ..node.enquiry import enquire, ignore_stream
 from ..node.hardware import device_name, memory_room
@@ -98,7 +98,7 @@ class _Checkup:
     def network(self) -> tuple[str, str]:
         async def start_a_daemon(home: Home) -> None:
             placement = Placement(claim_port(Endpoint("127.0.0.1", 0), "--listen"))
-            transport = HivemindTransport(home.identity(), home.identity_path, placement)
+            transport = open_transport(None, home.identity(), home.identity_path, placement)
             await transport.start(ignore_stream)
             await transport.close()
 

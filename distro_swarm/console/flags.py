@@ -20,6 +20,15 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
+def one_of(*names: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if (name := text.strip().lower()) not in names:
+            raise argparse.ArgumentTypeError(f"{text[:40]!r} is not one of {', '.join(names)}")
+        return name
+
+    return parse
+
+
 def short_name(text: str) -> str:
     if len(text) > MAX_NAME_CHARS:
         raise argparse.ArgumentTypeError(f"use at most {MAX_NAME_CHARS} characters")
@@ -51,8 +60,24 @@ def add_invite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--invite", metavar="TOKEN", help="from the host of an invite-only run")
 
 
+def add_transport(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--transport",
+        type=one_of("hivemind", "libp2p"),
+        metavar="NAME",
+        help="hivemind or libp2p (default: hivemind, where it is installed)",
+    )
+
+
 def add_network(parser: argparse.ArgumentParser, listen_help: str) -> None:
     add_invite(parser)
+    add_transport(parser)
+    parser.add_argument(
+        "--hub",
+        type=one_of("on", "off", "auto"),
+        metavar="WHEN",
+        help="on, off or auto: stream every update to home peers (auto: a bootstrap with no --max-upload)",
+    )
     parser.add_argument("--name", type=short_name, default="", help="how others see this node")
     parser.add_argument("--listen", metavar="HOST:PORT", help=f"port 0 picks one (default: {listen_help})")
     parser.add_argument(

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import uvloop
-
+from ..net import loop as event_loop
+from ..net.transports import chosen_transport
 from ..node.launch import Network
 from ..node.node import Node
 from ..protocol.address import parse_addresses, parse_endpoint
@@ -32,6 +32,8 @@ def network_from(args: argparse.Namespace, addresses: list[str]) -> Network:
         max_upload=args.max_upload,
         max_download=args.max_download,
         token=Token.from_text(args.invite) if args.invite else None,
+        transport=chosen_transport(args.transport),
+        hub={"on": True, "off": False}.get(args.hub),
     )
 
 
@@ -97,15 +99,19 @@ def serve(build: Builder, report: Callable[[Report], None], shifts: Shifts | Non
         loop, stops = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
         working = asyncio.create_task(_work(build, _InOrder(report), shifts))
 
-        def on_signal() -> None:
+        def on_signal(*_: object) -> None:
             for number in stops:
-                loop.remove_signal_handler(number)
+                with suppress(NotImplementedError):
+                    loop.remove_signal_handler(number)
                 signal.signal(number, signal.SIG_DFL)
-            working.cancel()
+            loop.call_soon_threadsafe(working.cancel)
 
         for number in stops:
-            loop.add_signal_handler(number, on_signal)
+            try:
+                loop.add_signal_handler(number, on_signal)
+            except NotImplementedError:  # Windows
+                signal.signal(number, on_signal)
         with suppress(asyncio.CancelledError):
             await working
 
-    uvloop.run(main())
+    event_loop.run(main())

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from datetime import datetime
@@ -46,7 +47,10 @@ class Shifts:
         finally:
             if process.returncode is None:
                 with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                    if sys.platform == "win32":
+                        process.kill()
+                    else:
+                        os.killpg(process.pid, signal.SIGKILL)
         if status in _SHELL_CANNOT_RUN and self._asked_at is None:
             raise UserError(
                 f"The shell cannot run the --train-if command {command!r}.", "Check its path and mode."

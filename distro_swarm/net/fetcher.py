@@ -13,7 +13,9 @@ from .neighbours import Neighbours
 BULK_STALL_SECONDS = 5.0
 ABSENT_SECONDS = 2.0  # how long a neighbour that lacks part of a blob is left alone
 TARGET_DELAY_SECONDS = 0.5  # a longer queue at the sender would hold up gossip
+HUB_DELAY_SECONDS = 2.0  # requests wait behind this node's own upload, and the downlink must not run dry
 MAX_WINDOW_BYTES = 8 * MIB
+SPEED_MEMORY = 0.98  # for each answer
 
 Receiver = Callable[[Data, float], None]
 
@@ -28,6 +30,9 @@ class _Lane:
     flight: dict[bytes, tuple[int, float]] = field(default_factory=dict)  # size, and when it was asked for
     flying_bytes: int = 0
     window: int = CHUNK_BYTES
+    target_delay: float = TARGET_DELAY_SECONDS
+    delivered_bytes: float = 0.0  # lately
+    busy_seconds: float = 0.0
     waiting_since: float = 0.0  # for the oldest in flight
     stalled: bool = False
     absent_until: dict[bytes | None, float] = field(default_factory=dict)  # by blob
@@ -38,9 +43,11 @@ class _Lane:
 
     def settle(self, id_: bytes, now: float) -> None:
         if id_ == next(iter(self.flight)):
+            self.delivered_bytes = SPEED_MEMORY * self.delivered_bytes + self.flight[id_][0]
+            self.busy_seconds = SPEED_MEMORY * self.busy_seconds + now - self.waiting_since
             self.waiting_since, self.stalled = now, False
         size, asked_at = self.flight.pop(id_)
-        if now - asked_at > TARGET_DELAY_SECONDS:
+        if now - asked_at > self.target_delay:
             self.window = max(CHUNK_BYTES // 4, self.window - size // 2)
         elif self.flying_bytes >= self.window:
             self.window = min(MAX_WINDOW_BYTES, self.window + size)
@@ -59,7 +66,7 @@ class _Request:
 class Fetcher:
     def __init__(self, neighbours: Neighbours, stall_seconds: float) -> None:
         self._neighbours = neighbours
-        self._stall_seconds = stall_seconds
+        self.stall_seconds = stall_seconds
         self._requests: dict[bytes, _Request] = {}
         self._urgent: dict[bytes, _Lane] = {}
         self._bulk: dict[bytes, _Lane] = {}
@@ -67,9 +74,19 @@ class Fetcher:
         self._bulk_sources = 2  # at once; on a slow downlink, more would make each of them look stalled
 
     def link_up(self, peer: bytes) -> None:
-        self._urgent[peer] = _Lane(peer, self._stall_seconds)
+        self._urgent[peer] = _Lane(peer, self.stall_seconds)
         self._bulk[peer] = _Lane(peer, BULK_STALL_SECONDS)
         self._offer_blobs(self._bulk[peer])
+
+    def widen(self, hub: bytes) -> None:
+        lane = self._urgent[hub]
+        if lane.target_delay < HUB_DELAY_SECONDS:
+            lane.target_delay, lane.window = HUB_DELAY_SECONDS, MAX_WINDOW_BYTES // 4
+
+    def speed_of(self, peer: bytes) -> float | None:
+        """Bytes a second, while a round's traffic was asked of it."""
+        lane = self._urgent[peer]
+        return lane.delivered_bytes / lane.busy_seconds if lane.busy_seconds else None
 
     def link_down(self, peer: bytes) -> None:
         for lane in (self._urgent.pop(peer), self._bulk.pop(peer)):

@@ -1,8 +1,10 @@
-"""Spreads updates: announce the id, pull the payload once, and announce it on when it is whole."""
+"""Spreads updates: announce the id, pull the payload once, and announce it on when it is whole.
+
+A hub announces each piece as it comes. Its neighbours leave each other's uplinks alone while it delivers.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from functools import partial
 
 from ..ledger.chain import check_update
@@ -10,43 +12,48 @@ from ..ledger.ledger import Ledger
 from ..ledger.standing import is_welcome
 from ..protocol.codec import digest
 from ..protocol.errors import FormatError
-from ..protocol.limits import MAX_IDS_PER_MESSAGE, MAX_PENDING_BYTES, MAX_PENDING_UPDATES, PIECE_BYTES
+from ..protocol.limits import (
+    MAX_IDS_PER_MESSAGE,
+    MAX_PENDING_BYTES,
+    MAX_PENDING_UPDATES,
+    MAX_PIECES,
+    PIECE_BYTES,
+)
 from ..protocol.manifest import Manifest
-from ..protocol.messages import Data, Have
+from ..protocol.messages import Data, Fresh, Have
 from ..protocol.records import Update
 from ..store.log import Log
 from .fetcher import Fetcher
+from .hubs import Hubs
+from .incoming import Incoming
 from .neighbours import Neighbours
 
 MOST_RIVALS = 4  # for one author and slot; an honest peer redoes a slot only after a reorganisation
-_RECORD_BYTES = 320
-
-
-@dataclass
-class _Incoming:
-    sources: dict[bytes, None] = field(default_factory=dict)
-    awaited: bool = False  # a seal names it, so it is wanted whatever its slot
-    update: Update | None = None
-    pieces: dict[bytes, bytes] = field(default_factory=dict)
-
-    def lacking(self, id_: bytes) -> list[bytes]:
-        if self.update is None:
-            return [id_]
-        return [piece for piece in dict.fromkeys(self.update.pieces) if piece not in self.pieces]
+RECORD_BYTES = 320
 
 
 class Gossip:
     def __init__(
-        self, manifest: Manifest, ledger: Ledger, log: Log, neighbours: Neighbours, fetcher: Fetcher
+        self,
+        manifest: Manifest,
+        me: bytes,
+        ledger: Ledger,
+        log: Log,
+        neighbours: Neighbours,
+        fetcher: Fetcher,
+        *,
+        offers_hub: bool,
     ) -> None:
-        self._manifest, self._ledger, self._log = manifest, ledger, log
+        self._manifest, self._me, self._ledger, self._log = manifest, me, ledger, log
         self._neighbours, self._fetcher = neighbours, fetcher
-        self._incoming: dict[bytes, _Incoming] = {}
-        self._size = min(manifest.payload_bytes, PIECE_BYTES) + _RECORD_BYTES
+        self.uses_hubs = manifest.payload_bytes > PIECE_BYTES  # a smaller one costs an uplink next to nothing
+        self.is_hub = offers_hub and self.uses_hubs
+        self.hubs = Hubs(me, fetcher.speed_of, manifest.rules.patience_seconds)
+        self._incoming: dict[bytes, Incoming] = {}
+        self._streamed: dict[bytes, bytes] = {}  # by hash: the parts that a hub serves before they are whole
+        self._size = min(manifest.payload_bytes, PIECE_BYTES) + RECORD_BYTES
         self._most_pending = min(MAX_PENDING_UPDATES, max(256, MAX_PENDING_BYTES // manifest.payload_bytes))
-        self._opened: Counter[bytes] = (
-            Counter()
-        )  # by neighbour: unfinished fetches that it was first to announce
+        self._opened: Counter[bytes] = Counter()  # unfinished fetches, by their opener
         self.awaited_progress_at = -float("inf")
 
     @property
@@ -54,12 +61,19 @@ class Gossip:
         """Later updates are of no use yet; they will come with their seals."""
         return self._ledger.head.round + self._ledger.rules.staleness + 2
 
+    def streamed(self, id_: bytes) -> bytes | None:
+        return self._streamed.get(id_)
+
     def publish(self, update: Update, payload: bytes, now: float, holders: Iterable[bytes] = ()) -> None:
         self._log.put_update(update, payload)
         self._ledger.hold(update, now)
-        skipped = set(holders) - {update.author}  # the author learns from this that its update has spread
+        holders = set(holders)
+        hub = self.hubs.for_upload(now) if holders.isdisjoint(self.hubs.linked) else None
+        is_stream = self.is_hub or (self.uses_hubs and update.author == self._me and hub is None)
         for peer in self._neighbours.by_key:
-            if peer not in skipped:
+            if peer not in holders and (is_stream or peer == hub):
+                self._neighbours.send(peer, Fresh(update.id, len(update.pieces)))
+            elif peer not in holders or peer == update.author:  # who learns that its update has spread
                 self._neighbours.send(peer, Have((update.id,)))
 
     def announce(self, ids: Iterable[bytes], peers: Iterable[bytes]) -> None:
@@ -68,48 +82,107 @@ class Gossip:
             for start in range(0, len(listed), MAX_IDS_PER_MESSAGE):
                 self._neighbours.send(peer, Have(listed[start : start + MAX_IDS_PER_MESSAGE]))
 
-    def on_have(self, peer: bytes, ids: Iterable[bytes], now: float) -> None:
-        pool, head = self._ledger.pool, self._neighbours.by_key[peer].head
-        is_far_ahead = head is not None and head.round > self.last_slot
-        for id_ in ids:
-            if id_ in pool.updates:
-                self._ledger.note_spread(id_, now)
-            elif id_ in self._incoming or not (
-                is_far_ahead
-                or len(pool.pending) >= self._most_pending
-                or self._opened[peer] >= self._most_pending // 8
-            ):
-                self._fetch(id_, peer)
+    def on_hub(self, peer: bytes) -> None:
+        if self.uses_hubs:
+            self.hubs.offer(peer)
+            self._fetcher.widen(peer)
 
-    def require(self, ids: Iterable[bytes], peer: bytes) -> None:
+    def on_have(self, peer: bytes, ids: Iterable[bytes], now: float) -> None:
+        for id_ in ids:
+            if id_ in self._ledger.pool.updates:
+                self._ledger.note_spread(id_, now)
+            elif self._has_room(peer, id_):
+                self._fetch_whole(id_, peer, now)
+
+    def on_fresh(self, peer: bytes, fresh: Fresh, now: float) -> None:
+        if update := self._ledger.pool.updates.get(fresh.id):
+            if fresh.pieces >= len(update.pieces):
+                self._ledger.note_spread(fresh.id, now)
+        elif self._has_room(peer, fresh.id):
+            self._add_source(fresh.id, self._open(fresh.id, peer, now), peer, fresh.pieces, now)
+
+    def require(self, ids: Iterable[bytes], peer: bytes, now: float) -> None:
         for id_ in ids:
             if id_ not in self._ledger.pool.updates:
-                self._fetch(id_, peer).awaited = True
+                self._fetch_whole(id_, peer, now).awaited = True
 
     def is_coming(self, id_: bytes) -> bool:
         incoming = self._incoming.get(id_)
-        return incoming is not None and all(map(self._fetcher.is_fetching, incoming.lacking(id_)))
+        return incoming is not None and (self._rests_on_a_hub(incoming) or self._is_asked(id_, incoming))
+
+    def tick(self, now: float) -> None:
+        """Falls back to plain gossip for whatever the hubs have not delivered in time."""
+        rules, has_hubs = self._ledger.rules, bool(self.hubs.working(now))
+        for id_, incoming in self._incoming.items() if self.uses_hubs else ():
+            if not self._rests_on_a_hub(incoming):
+                continue
+            is_quiet = now - incoming.progress_at > self._fetcher.stall_seconds and not any(
+                map(self._fetcher.is_fetching, incoming.lacking(id_))
+            )
+            # While only its author holds it, the author's uplink is what is slow, and asking it would not help.
+            has_spread = incoming.update is None or set(incoming.holders) - {incoming.update.author}
+            limit = max(rules.round_seconds, rules.grace_seconds) if has_spread else rules.patience_seconds
+            if is_quiet or now - incoming.since > limit or (incoming.reserves and not has_hubs):
+                if incoming.reserves:
+                    self.hubs.missed(now)
+                incoming.is_overdue = True
+                for peer in incoming.reserves:
+                    self._add_source(id_, incoming, peer, MAX_PIECES, now)
+                incoming.reserves.clear()
 
     def forget_hopeless(self) -> None:
         for id_ in [id_ for id_ in self._incoming if not self.is_coming(id_)]:
             self._forget(id_)
-        self._opened = Counter(next(iter(incoming.sources)) for incoming in self._incoming.values())
+        self._opened = Counter(incoming.opener for incoming in self._incoming.values())
+
+    def _rests_on_a_hub(self, incoming: Incoming) -> bool:
+        return not incoming.is_overdue and bool(incoming.reserves or not incoming.holders)
+
+    def _is_asked(self, id_: bytes, incoming: Incoming) -> bool:
+        return all(map(self._fetcher.is_fetching, incoming.lacking(id_)))
+
+    def _has_room(self, peer: bytes, id_: bytes) -> bool:
+        head = self._neighbours.by_key[peer].head
+        share = self._most_pending // (1 if peer in self.hubs.linked else 8)
+        return id_ in self._incoming or not (
+            (head is not None and head.round > self.last_slot)
+            or len(self._ledger.pool.pending) >= self._most_pending
+            or len(self._incoming) >= 4 * self._most_pending
+            or self._opened[peer] >= share
+        )
 
     def _forget(self, id_: bytes) -> None:
-        for part in self._incoming.pop(id_).lacking(id_):
+        incoming = self._incoming.pop(id_)
+        for part in incoming.lacking(id_):
             self._fetcher.cancel(part, id_)
+        for part in (id_, *incoming.pieces):
+            self._streamed.pop(part, None)
 
-    def _fetch(self, id_: bytes, peer: bytes) -> _Incoming:
-        self._opened[peer] += id_ not in self._incoming
-        incoming = self._incoming.setdefault(id_, _Incoming())
-        incoming.sources[peer] = None
-        self._ask(id_, incoming, [peer])
+    def _open(self, id_: bytes, peer: bytes, now: float) -> Incoming:
+        if id_ not in self._incoming:
+            self._opened[peer] += 1
+            self._incoming[id_] = Incoming(peer, now, now)
+        return self._incoming[id_]
+
+    def _fetch_whole(self, id_: bytes, peer: bytes, now: float) -> Incoming:
+        incoming, hubs = self._open(id_, peer, now), self.hubs.working(now)
+        if hubs and peer not in hubs and not incoming.is_overdue:
+            incoming.reserves[peer] = None
+        else:
+            self._add_source(id_, incoming, peer, MAX_PIECES, now)
         return incoming
 
-    def _ask(self, id_: bytes, incoming: _Incoming, sources: Iterable[bytes]) -> None:
+    def _add_source(self, id_: bytes, incoming: Incoming, peer: bytes, pieces: int, now: float) -> None:
+        known = incoming.sources.get(peer, -1)
+        if pieces > known:
+            incoming.sources[peer], incoming.progress_at = pieces, now
+        self._ask(id_, incoming, peer, max(known, 0) if pieces > known else 0)
+
+    def _ask(self, id_: bytes, incoming: Incoming, peer: bytes, first: int = 0) -> None:
         receiver = partial(self._on_piece if incoming.update else self._on_record, id_)
-        for part in incoming.lacking(id_):
-            self._fetcher.fetch(part, self._size, sources, id_, receiver)
+        size = self._size if incoming.update or not self.uses_hubs else RECORD_BYTES
+        for part in incoming.lacking(id_, first, incoming.sources[peer]):
+            self._fetcher.fetch(part, size, [peer], id_, receiver)
 
     def _on_record(self, id_: bytes, data: Data, now: float) -> None:
         incoming = self._incoming.pop(id_)
@@ -122,9 +195,11 @@ class Gossip:
         if update.carries(data.payload):
             self.publish(update, data.payload, now, self._not_to_tell(update, incoming))
         else:
-            incoming.update = update
+            incoming.update, incoming.progress_at = update, now
             self._incoming[id_] = incoming
-            self._ask(id_, incoming, incoming.sources)
+            for peer in incoming.sources:
+                self._ask(id_, incoming, peer)
+            self._stream_on(id_, incoming, data.body)
 
     def _is_worth_holding(self, update: Update) -> bool:
         head, rules = self._ledger.head, self._ledger.rules
@@ -141,20 +216,34 @@ class Gossip:
         if len(data.body) > PIECE_BYTES:
             self._forget(id_)
             raise FormatError("it sent an oversized piece of a payload")
-        incoming.pieces[digest(data.body)] = data.body
+        incoming.add(digest(data.body), data.body)
+        incoming.progress_at = now
         if incoming.awaited:
             self.awaited_progress_at = now
-        if not incoming.lacking(id_):
-            del self._incoming[id_]
-            payload = b"".join(incoming.pieces[piece] for piece in update.pieces)
-            if not update.carries(payload):
-                raise FormatError("it sent a payload that does not match its update")
-            self.publish(update, payload, now, self._not_to_tell(update, incoming))
+        if incoming.leading < len(update.pieces):
+            self._stream_on(id_, incoming, data.body)
+            return
+        self._forget(id_)
+        payload = b"".join(incoming.pieces[piece] for piece in update.pieces)
+        if not update.carries(payload):
+            if not self.hubs.linked.keys().isdisjoint(incoming.sources):
+                return  # its author signed pieces that do not add up, and a hub passes them on unseen
+            raise FormatError("it sent a payload that does not match its update")
+        if not incoming.is_overdue:
+            self.hubs.delivered(incoming.sources)
+        self.publish(update, payload, now, self._not_to_tell(update, incoming))
 
-    def _not_to_tell(self, update: Update, incoming: _Incoming) -> list[bytes]:
+    def _stream_on(self, id_: bytes, incoming: Incoming, part: bytes) -> None:
+        if self.is_hub:
+            self._streamed[digest(part)] = part
+            for peer in self._neighbours.by_key:
+                if peer not in incoming.sources:
+                    self._neighbours.send(peer, Fresh(id_, incoming.leading))
+
+    def _not_to_tell(self, update: Update, incoming: Incoming) -> list[bytes]:
         """Those who hold it, and, while this node catches up, those who are long past it."""
         too_late = update.slot + self._ledger.rules.staleness
         return [
-            *incoming.sources,
+            *(incoming.sources if self.is_hub else (*incoming.sources, *incoming.reserves)),
             *(peer for peer, head in self._neighbours.heads() if head.round >= too_late),
         ]

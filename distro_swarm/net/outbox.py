@@ -3,16 +3,42 @@
 from collections import deque
 from collections.abc import Callable
 
-from ..protocol.limits import MAX_QUEUED_ITEMS, MAX_QUEUED_REPLIES
-from ..protocol.messages import Contacts, Head, Message, Offer, Seals, Statuses
+from ..protocol.limits import CHUNK_BYTES, MAX_QUEUED_ITEMS, MAX_QUEUED_REPLIES, PIECE_BYTES
+from ..protocol.messages import Contacts, Data, Head, Message, Offer, Seals, Statuses
 from .neighbours import Answer
 
 _LARGE = (Contacts, Offer, Seals, Statuses)
 
+BLOB_SHARE = 0.25  # of a round's bytes, while those flow
+BUSY_SECONDS = 1.0
+TRICKLE_SECONDS = 2.0  # so that a joiner never takes this node for dead
+
+
+class Uplink:
+    """Shared by a node's links, so that blobs on one yield to a round's payloads on the others."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._credit = 0.0
+        self._piece_at = self._chunk_at = -float("inf")
+
+    def note_piece(self) -> None:
+        self._piece_at = self._clock()
+        self._credit = min(self._credit + BLOB_SHARE * PIECE_BYTES, 8 * CHUNK_BYTES)
+
+    def grants_chunk(self) -> bool:
+        now = self._clock()
+        if self._credit >= CHUNK_BYTES:
+            self._credit -= CHUNK_BYTES
+        elif now - self._piece_at < BUSY_SECONDS and now - self._chunk_at < TRICKLE_SECONDS:
+            return False
+        self._chunk_at = now
+        return True
+
 
 class Outbox:
-    def __init__(self, answer: Callable[[bytes], Message]) -> None:
-        self._answer = answer
+    def __init__(self, answer: Callable[[bytes], Message], uplink: Uplink | None = None) -> None:
+        self._answer, self._uplink = answer, uplink
         self._messages: deque[Message] = deque()
         self._replies = 0
         self._urgent: deque[bytes] = deque()
@@ -37,6 +63,15 @@ class Outbox:
         if self._messages:
             self._replies -= isinstance(self._messages[0], _LARGE)
             return self._messages.popleft()
-        if wanted := self._urgent or self._bulk:
-            return self._answer(wanted.popleft())
+        if self._urgent:
+            reply = self._answer(self._urgent.popleft())
+            if self._uplink and isinstance(reply, Data) and len(reply.body) == PIECE_BYTES:
+                self._uplink.note_piece()
+            return reply
+        if self._bulk and (self._uplink is None or self._uplink.grants_chunk()):
+            return self._answer(self._bulk.popleft())
         return None
+
+    @property
+    def has_blobs(self) -> bool:
+        return bool(self._bulk)

@@ -17,6 +17,7 @@ from .neighbours import Dial, Neighbours
 
 DEGREE = 8  # links that a node opens itself
 MAX_LINKS = {"trainer": 32, "bootstrap": 256}
+SOUGHT_BOOTSTRAPS = 3  # for their hubs, among the links that a node opens
 MAX_DIALS = 8
 EXCHANGE_SECONDS = 15.0
 PROBE_SECONDS = 30.0  # two halves of a healed network, each with links enough, meet through probes
@@ -58,8 +59,10 @@ class Overlay:
         name: str,
         role: Literal["trainer", "bootstrap"],
         seeds: Sequence[Address],
+        seeks_hubs: bool = False,
         now: float,
     ) -> None:
+        self._seeks_hubs = seeks_hubs
         self._run, self._identity, self._log = run, identity, log
         self._neighbours, self._random = neighbours, random
         self._name, self._role = name, role
@@ -184,15 +187,24 @@ class Overlay:
         else:
             due.sort(key=lambda key: min(self._known[key].failures, 2))
         given = [key for key in due if self._known[key].given]
+        if self._seeks_hubs:
+            lacking = SOUGHT_BOOTSTRAPS - sum(map(self._is_bootstrap, (*links, *self._dialling)))
+            given += [key for key in due if key not in given and self._is_bootstrap(key)][: max(0, lacking)]
         others = [key for key in due if key not in given][: max(0, room - len(given))]
         for key in (*given, *others[: max(0, MAX_DIALS - len(self._dialling))]):
             self._dialling.add(key)
             self._neighbours.act(Dial(key, self._known[key].addresses()))
 
+    def _is_bootstrap(self, peer: bytes) -> bool:
+        contact = self.contact_of(peer)
+        return contact is not None and contact.role == "bootstrap"
+
     def surplus(self) -> bytes | None:
         """The oldest link that this node opened, once a probe has made one too many."""
         opened = [key for key, link in self._neighbours.by_key.items() if link.outbound]
         spare = [key for key in opened if not self._known[key].given]
+        if self._seeks_hubs:
+            spare.sort(key=self._is_bootstrap)
         return spare[0] if len(opened) > DEGREE + 1 and spare else None
 
     def tick(self, now: float) -> None:

@@ -220,7 +220,7 @@ class Sync:
                 if seal.id not in blocks:
                     if not seal.is_authentic:
                         raise FormatError("it sent a seal whose signature is wrong")
-                    self._gossip.require(seal.updates, peer)
+                    self._gossip.require(seal.updates, peer, now)
 
     def on_offer(self, peer: bytes, offer: Offer, now: float) -> None:
         if not (pull := self._answered(peer, GetCheckpoint)):

@@ -74,7 +74,9 @@ class Core:
         self.neighbours = links = Neighbours(self._actions.append)
         self._fetcher = fetcher = Fetcher(links, stall_seconds=min(max(rules.grace_seconds, 0.25), 5.0))
         self.downloads = Downloads(blobs, fetcher, max(rules.patience_seconds, 2 * BULK_STALL_SECONDS))
-        self._gossip = gossip = Gossip(manifest, ledger, log, links, fetcher)
+        self._gossip = gossip = Gossip(
+            manifest, identity.key, ledger, log, links, fetcher, offers_hub=profile.hub
+        )
         self.keeper = keeper = Keeper(
             manifest,
             identity.key,
@@ -102,6 +104,7 @@ class Core:
             name=profile.name,
             role="trainer" if profile.trains else "bootstrap",
             seeds=profile.seeds,
+            seeks_hubs=gossip.uses_hubs,
             now=now,
         )
         self.presence = Presence(manifest.id, identity.key, links, random)
@@ -128,6 +131,8 @@ class Core:
         self._finished_at: bytes | None = None
 
     def answer(self, id_: bytes) -> messages.Message:
+        if part := self._gossip.streamed(id_):
+            return messages.Data(part)
         return answer(id_, self.log, self._blobs)
 
     def frame_limit(self, peer: bytes) -> int:
@@ -190,6 +195,10 @@ class Core:
         match message:
             case messages.Have(ids):
                 self._gossip.on_have(peer, ids, now)
+            case messages.Fresh():
+                self._gossip.on_fresh(peer, message, now)
+            case messages.Hub():
+                self._gossip.on_hub(peer)
             case messages.Head():
                 self.neighbours.by_key[peer].head = message
                 self._doorman.refusers.clear()
@@ -234,6 +243,8 @@ class Core:
         self.neighbours.by_key[peer] = Neighbour(outbound, now, now, admission)
         self._fetcher.link_up(peer)
         self.neighbours.send(peer, self.head_message())
+        if self._gossip.is_hub:
+            self.neighbours.send(peer, messages.Hub())
         self.overlay.link_up(peer, now)
         if (orders := self.orders.message).orders:
             self.neighbours.send(peer, orders)
@@ -243,6 +254,7 @@ class Core:
     def _link_down(self, peer: bytes, now: float, *, ban: bool = False) -> None:
         if neighbour := self.neighbours.by_key.pop(peer, None):
             self._fetcher.link_down(peer)
+            self._gossip.hubs.link_down(peer)
             self._sync.link_down(peer)
             self.overlay.link_down(peer, now - neighbour.since, now, ban=ban)
             self._actions.append(Linked(sorted(map(peer_id, self.neighbours.by_key))))
@@ -295,6 +307,7 @@ class Core:
     def _tick(self, now: float) -> None:
         self._tick_at = now + self._tick_seconds
         self._fetcher.tick(now)
+        self._gossip.tick(now)
         self.downloads.tick(now)
         self._sync.tick(now)
         if now >= self._heartbeat_at:

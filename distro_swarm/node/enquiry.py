@@ -8,6 +8,7 @@ from ..net.introduction import About, Introduction
 from ..net.meter import Meter
 from ..net.placement import Placement, claim_port
 from ..net.transport import Stream
+from ..net.transports import open_transport
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Token
 from ..protocol.identity import Identity
@@ -18,16 +19,14 @@ async def ignore_stream(_: Stream) -> None:
     pass
 
 
-async def enquire(seeds: Sequence[Address], token: Token | None) -> About:
+async def enquire(seeds: Sequence[Address], token: Token | None, transport_name: str | None = None) -> About:
     identity = Identity()
     introduction = Introduction(seeds, 0, lambda _: None, token.pass_for(identity.key) if token else None)
     await introduction.wait_for_a_listener()
-    from ..net.hivemind_transport import HivemindTransport
-
     placement = Placement(claim_port(Endpoint("127.0.0.1", 0), "--listen"))
     with tempfile.TemporaryDirectory() as folder:
         write_atomically(path := Path(folder) / "identity.key", identity.encode(), mode=0o600)
-        transport = HivemindTransport(identity, path, placement)
+        transport = open_transport(transport_name, identity, path, placement)
         try:
             await transport.start(ignore_stream)
             return await introduction.about(transport, Meter())

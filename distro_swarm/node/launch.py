@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..net.meter import Meter
 from ..net.placement import Placement, claim_port, default_listen
+from ..net.transports import open_transport
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Pass, Token
 from ..protocol.errors import FormatError, UserError
@@ -29,6 +30,8 @@ class Network:
     max_upload: float | None = None  # bytes a second
     max_download: float | None = None
     token: Token | None = None
+    transport: str | None = None  # hivemind or libp2p
+    hub: bool | None = None  # by default, a bootstrap with no upload cap
 
 
 def place(home: Home, network: Network, *, is_bootstrap: bool) -> Placement:
@@ -79,10 +82,9 @@ def build_node(
     report: Callable[[Report], None],
 ) -> Node:
     placement = place(home, network, is_bootstrap=worker is None)
-    profile = replace(profile, admission=_admission(home, network.token))
-    from ..net.hivemind_transport import HivemindTransport
-
-    transport = HivemindTransport(home.identity(), home.identity_path, placement)
+    hub = worker is None and not network.max_upload if network.hub is None else network.hub
+    profile = replace(profile, admission=_admission(home, network.token), hub=hub)
+    transport = open_transport(network.transport, home.identity(), home.identity_path, placement)
     node = Node(home, profile, placement, transport, worker, report, network.wait_seconds)
     node.meter = Meter(network.max_upload, network.max_download)
     return node

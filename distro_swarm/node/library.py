@@ -12,9 +12,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import uvloop
 from torch import Tensor, nn
 
+from ..net import loop as event_loop
 from ..optim import NonFiniteGradient, Recipe
 from ..protocol import reports
 from ..protocol.address import parse_addresses, parse_endpoint
@@ -70,7 +70,7 @@ class _BackgroundNode:
             with closing(Home(folder)) as home, explaining_disk_errors(home.folder):
                 self.momentum_path = home.momentum_path
                 found(home)
-                uvloop.run(until_told_to_leave(home))
+                event_loop.run(until_told_to_leave(home))
         except BaseException as error:
             self._jobs.put(error)
         self._jobs.put(None)

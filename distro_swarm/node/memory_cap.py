@@ -1,8 +1,8 @@
 """Holds training to --max-memory."""
 
-import resource
 import sys
 
+import psutil
 import torch
 
 from ..protocol.errors import UserError
@@ -10,6 +10,10 @@ from ..train.learner import Learner
 
 
 def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -13,6 +13,7 @@ class Profile:
     name: str = ""
     seeds: tuple[Address, ...] = ()
     admission: Pass | None = None
+    hub: bool = False  # offers to stream every update to its neighbours
     log_bytes: int | None = None  # the log is cut back to a checkpoint beyond this
     shard_bytes: int = 2 * GIB  # a trainer's cache
     mirror_bytes: int = 256 * MIB  # how much of it to fill unasked, so that data outlives the bootstrap

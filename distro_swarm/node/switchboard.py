@@ -11,7 +11,7 @@ from ..net.dialling import dial
 from ..net.link import CLOSED, Link, frame
 from ..net.meter import Meter
 from ..net.neighbours import Dial, Drop, LinkAction, Send
-from ..net.outbox import Outbox
+from ..net.outbox import Outbox, Uplink
 from ..net.placement import Placement
 from ..net.transport import Stream, Transport, Unreachable
 from ..protocol.address import Address, Endpoint
@@ -25,6 +25,7 @@ from . import events
 from .core import Core
 
 CROSSED_SECONDS = 5.0  # two links this close in time came from both sides dialling at once
+YIELD_SECONDS = 0.05
 MAX_GREETINGS = 64
 GREETINGS_PER_PEER = 2
 
@@ -54,6 +55,7 @@ class Switchboard:
         self._core, self._me, self._transport, self._placement = core, me, transport, placement
         self._meter, self._dispatch, self._spawn, self._report = meter, dispatch, spawn, report
         self._lines: dict[bytes, _Line] = {}
+        self._uplink = Uplink(time.monotonic)
         self._greetings: Counter[bytes] = Counter()
         self._warned: set[bytes] = set()
 
@@ -138,7 +140,7 @@ class Switchboard:
             self._report(Notice(kind, f"The node {peer_id(peer)} {problem}. Going on without it."))
 
     def _take(self, link: Link, outbound: bool, admission: Pass | None) -> _Line | None:
-        line = _Line(link, outbound, Outbox(self._core.answer))
+        line = _Line(link, outbound, Outbox(self._core.answer, self._uplink))
         if old := self._lines.get(link.peer):
             is_crossed = old.outbound != outbound and line.since - old.since < CROSSED_SECONDS
             if is_crossed and outbound != (self._me < link.peer):  # both sides keep the lower key's
@@ -180,6 +182,10 @@ class Switchboard:
                 batch += frame(message)
             if len(batch) < PIECE_BYTES:
                 line.has_mail.clear()
+                if line.outbox.has_blobs and not batch:
+                    asyncio.get_running_loop().call_later(YIELD_SECONDS, line.has_mail.set)
+                elif line.outbox.has_blobs:
+                    line.has_mail.set()
             try:
                 await line.link.write(bytes(batch))
             except CLOSED:

@@ -69,9 +69,13 @@ class Identity:
         authored = msgspec.structs.replace(record, author=self.key)
         return msgspec.structs.replace(authored, signature=self._private.sign(authored.signed_bytes()))
 
+    @property
+    def seed(self) -> bytes:
+        return self._private.private_bytes_raw()
+
     def encode(self) -> bytes:
         """libp2p's private key file."""
-        return _PRIVATE_PREFIX + self._private.private_bytes_raw() + self.key
+        return _PRIVATE_PREFIX + self.seed + self.key
 
     @classmethod
     def decode(cls, data: bytes) -> Self:

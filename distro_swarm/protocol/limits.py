@@ -16,6 +16,7 @@ MAX_UNASKED_BYTES = 512 * KIB  # a frame, unless a checkpoint or a blob index ma
 MAX_HELLO_BYTES = 8 * KIB
 MAX_BLOB_BYTES = 60 * GIB  # the most whose chunk hashes fit one record
 MAX_PAYLOAD_BYTES = 256 * MIB
+MAX_PIECES = MAX_PAYLOAD_BYTES // PIECE_BYTES
 MAX_LIST_LENGTH = 65_536
 
 MAX_ROUNDS = 10**9

@@ -14,6 +14,7 @@ from .limits import (
     MAX_CONTACTS_PER_MESSAGE,
     MAX_IDS_PER_MESSAGE,
     MAX_ORDERS_PER_MESSAGE,
+    MAX_PIECES,
     MAX_SEALS_PER_MESSAGE,
     MAX_STATUSES_PER_MESSAGE,
     WIRE_VERSION,
@@ -82,6 +83,17 @@ class Have(Struct, frozen=True, tag="have"):
     ids: Ids
 
 
+class Hub(Struct, frozen=True, tag="hub"):
+    """The sender offers to take uploads and to stream every update on."""
+
+
+class Fresh(Struct, frozen=True, tag="fresh"):
+    """Asks the receiver to fetch this update now, and not to wait for a hub."""
+
+    id: Hash
+    pieces: Annotated[int, Meta(ge=0, le=MAX_PIECES)]  # how many the sender holds, from the first on
+
+
 class Want(Struct, frozen=True, tag="want"):
     """Asks for things by hash; each gets one `Data` or `Missing`. Parts of a blob yield to all else."""
 
@@ -138,6 +150,8 @@ Message = (
     | Orders
     | Head
     | Have
+    | Hub
+    | Fresh
     | Want
     | Data
     | Missing

@@ -14,6 +14,7 @@ from .limits import (
     MAX_FINDINGS_PER_UPDATE,
     MAX_ORDERS_PER_UPDATE,
     MAX_PAYLOAD_BYTES,
+    MAX_PIECES,
     MAX_STALENESS,
     MAX_UPDATES_PER_SEAL,
     PIECE_BYTES,
@@ -40,7 +41,7 @@ class Update(Signed, frozen=True, tag=record_tag("update")):
     state: Hash  # checksum of the author's weights at the base
     checkpoint: Hash  # the author's newest checkpoint at or before the base
     size: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]
-    pieces: Annotated[tuple[Hash, ...], Meta(max_length=MAX_PAYLOAD_BYTES // PIECE_BYTES)]
+    pieces: Annotated[tuple[Hash, ...], Meta(max_length=MAX_PIECES)]
     anchor: Hash | None = None  # an ancestor of the base, for when a rival seal replaces that
     admission: Pass | None = None  # until the chain lists its author, and once for each checkpoint
     orders: Annotated[tuple[Order, ...], Meta(max_length=MAX_ORDERS_PER_UPDATE)] = ()  # that its base lacks

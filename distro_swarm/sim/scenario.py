@@ -69,7 +69,7 @@ class Scenario:
     def _join(self, *, trains: bool) -> None:
         public = [one for one in self.world.running if not one.hardware.is_behind_nat]
         via = [self._random.choice(public or [self._host]), *([self._host] if self._host_returns else [])]
-        profile = Profile(trains, log_bytes=self._random.choice([None, None, 1]))
+        profile = Profile(trains, hub=not trains, log_bytes=self._random.choice([None, None, 1]))
         hardware = self._hardware() if trains else Hardware()
         self._members.append(self.world.add(hardware, trains=trains, via=via, profile=profile))
         self.world.trace(self._members[-1], f"joins with {hardware}")

@@ -66,7 +66,7 @@ class World:
         """Starts a machine. The first hosts the run; the rest join through it unless told otherwise."""
         seeds = tuple(machine.address for machine in via or list(self.machines.values())[:1])
         name = f"{'peer' if trains else 'bootstrap'}-{len(self.machines)}"
-        profile = replace(profile or Profile(trains), trains=trains, seeds=seeds)
+        profile = replace(profile or Profile(trains, hub=not trains), trains=trains, seeds=seeds)
         machine = kind(self, name, profile, hardware or Hardware())
         if not self.machines:
             put_weights(machine.blobs, FIRST_STATE, self.weight_bytes)

@@ -1,0 +1,109 @@
+"""A real node, transport and gossip around a stand-in model, so that one machine can run dozens."""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from distro_swarm.console.serving import opened, serve
+from distro_swarm.net import link
+from distro_swarm.node import jobs
+from distro_swarm.node.launch import Network, build_node
+from distro_swarm.node.profile import Profile
+from distro_swarm.protocol.address import Endpoint, parse_addresses
+from distro_swarm.protocol.manifest import Manifest, Rules
+from distro_swarm.sim.model import Model, put_weights
+
+WEIGHT_BYTES = 1_000
+PORT = 31337
+
+
+def say(**event):
+    sys.stdout.write(json.dumps(event | {"at": time.time()}) + "\n")
+    sys.stdout.flush()
+
+
+class StandInWorker:
+    """Sleeps through a batch, and sends random bytes."""
+
+    def __init__(self, compute_seconds):
+        self._seconds, self._stop = compute_seconds, threading.Event()
+
+    def start(self, manifest, blobs, deliver):
+        self._manifest, self._deliver = manifest, deliver
+        self._model = Model(blobs.store, WEIGHT_BYTES, {})
+
+    def submit(self, job):
+        self._stop.clear()
+        if isinstance(job, jobs.Train):
+            threading.Thread(target=self._train, daemon=True).start()
+        else:
+            self._deliver(self._model.perform(job))
+
+    def _train(self):
+        started = time.time()
+        self._stop.wait(self._seconds)
+        say(event="trained", since=started)
+        self._deliver(jobs.Trained(os.urandom(self._manifest.payload_bytes), 1, 1.0))
+
+    def wrap_up(self):
+        self._stop.set()
+
+    close = wrap_up
+
+
+def delay_writes(seconds):
+    """For kernels without netem. It delays messages, and so not TCP's own acknowledgements."""
+
+    async def write(self, frames):
+        def deliver():
+            if not self._writer.is_closing():
+                self._writer.write(self.delayed.pop(0))
+
+        self._meter.sent += len(frames)
+        vars(self).setdefault("delayed", []).append(frames)
+        asyncio.get_running_loop().call_later(seconds, deliver)
+        await self._writer.drain()
+
+    link.Link.write = write
+
+
+def found(home, rules, payload_bytes):
+    weights = put_weights(home.blobs, bytes(32), WEIGHT_BYTES)
+    manifest = Manifest("links", os.urandom(32), rules, {}, {}, 250, payload_bytes, weights, (), ())
+    home.adopt(home.run_key().sign(manifest))
+
+
+def main(arguments):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("home", type=Path)
+    parser.add_argument("host")
+    parser.add_argument("--join")
+    parser.add_argument("--rules", type=json.loads)
+    parser.add_argument("--payload", type=int)
+    parser.add_argument("--compute", type=float)
+    parser.add_argument("--delay", type=float, default=0)
+    parser.add_argument("--hub", action="store_true")
+    args = parser.parse_args(arguments)
+    if args.delay:
+        delay_writes(args.delay)
+    here = Endpoint(args.host, PORT)
+    network = Network(listen=here, announce=(here,), port_map=False, hub=args.hub)
+    if args.join:
+        network = replace(network, seeds=tuple(parse_addresses([args.join])))
+    with opened(args.home) as home:
+        if args.rules:
+            found(home, Rules(**args.rules), args.payload)
+        worker = StandInWorker(args.compute) if args.compute else None
+        profile = Profile(worker is not None, seeds=network.seeds)
+        serve(
+            lambda report: build_node(home, network, profile, worker, report),
+            lambda report: say(**msgspec.to_builtins(report)),
+        )
