@@ -30,8 +30,8 @@ class Setting:
 
 SETTINGS = {
     "tiny": Setting(peers=4, sequences=8, context=64, rounds=500),
-    "wide": Setting(peers=8, sequences=8, context=64, rounds=100, width=256, layers=4, own_text=True),
-    "crowd": Setting(peers=32, sequences=8, context=64, rounds=100),
+    "wide": Setting(peers=8, sequences=8, context=64, rounds=200, width=256, layers=4, own_text=True),
+    "crowd": Setting(peers=32, sequences=8, context=64, rounds=200),
     "finetune": Setting(
         peers=2, sequences=2, context=128, rounds=30, own_text=True, finetune=True, held_out_sequences=32
     ),

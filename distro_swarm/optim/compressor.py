@@ -16,6 +16,7 @@ from .layout import Layout, Slot
 from .whitening import whiten
 
 MOMENTUM_DECAY = 0.99
+RECENT_DECAY = 0.5  # whitening lifts noise too, so it does better on the last few gradients than on one
 SENT_SHARE = 0.7  # of a sent coefficient's size, taken out of the momentum
 LOOK_AHEAD = 3.0  # steps
 UNWHITENED_LOOK_AHEAD = 0.2  # that momentum points down the steepest walls, so a long stride overshoots
@@ -45,6 +46,8 @@ class Compressor:
         lines = {slot.name: slot.lines for slot in layout.slots if slot.is_matrix}
         self._line_energy = self._zeros(sum(lines.values()))
         self._histories = dict(zip(lines, self._line_energy.split([*lines.values()]), strict=False))
+        smooths = layout.recipe.whiten and not layout.recipe.stateless
+        self._recent = torch.zeros(layout.positions * smooths, dtype=torch.bfloat16, device=self._device)
         self._basis = torch.zeros(1, dtype=torch.uint8, device="cpu")  # of the next payload
         self._taken: dict[bytes, float] = {}  # by the payload's hash
 
@@ -98,7 +101,12 @@ class Compressor:
                 target.addcmul_(heading, stride, value=-slot.gain)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"momentum": self._momentum, "line_energy": self._line_energy, "basis": self._basis}
+        return {
+            "momentum": self._momentum,
+            "recent": self._recent,
+            "line_energy": self._line_energy,
+            "basis": self._basis,
+        }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         own = self.state_dict()
@@ -145,6 +153,14 @@ class Compressor:
             columns, lines = self._backend.energies(tall.T.float().contiguous())
         return lines, columns
 
+    def _smoothed(self, slot: Slot, grad: _Gradient) -> Tensor:
+        """The running mean of gradients of norm 1."""
+        tall = grad.tall.float() / grad.norm
+        if len(self._recent):
+            recent = self._recent[slot.start : slot.start + slot.size].view(tall.shape)
+            recent.copy_(tall.mul_(1 - RECENT_DECAY).add_(recent, alpha=RECENT_DECAY))
+        return tall
+
     def _accumulate(
         self, slot: Slot, grad: _Gradient | None, basis: int, count: int
     ) -> tuple[Tensor, Tensor]:
@@ -155,7 +171,7 @@ class Compressor:
             tall, lines = grad.tall, self._zeros(slot.lines) + 1
             columns = self._zeros(1) + math.sqrt(slot.size) / grad.norm
         else:
-            tall = whiten(grad.tall.float() / grad.norm) if self.layout.recipe.whiten else grad.tall
+            tall = whiten(self._smoothed(slot, grad)) if self.layout.recipe.whiten else grad.tall
             energies = grad.energies if tall is grad.tall else self._energies(tall)
             lines, columns = balance(*energies, self._histories[slot.name], self.layout.recipe.whiten)
         count = min(count + SPARE_CANDIDATES, slot.end - slot.start)
