@@ -3,29 +3,25 @@
 import random
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from statistics import fmean
 
-from ..optim.probe import agreement_with_momentum, agreements_with_gradient, overlap, probe_of
-from ..protocol.errors import FormatError
+from ..optim.probe import agreement_with_momentum, overlap, probe_of
 from ..protocol.limits import MIB
 from ..protocol.standing import Evidence, Finding, Offence
-from ..store.blobs import BlobMissing
-from ..train.data.sampling import Draw
-from ..train.device import is_out_of_memory, mixed_precision
 from ..train.learner import Learner
 from ..train.spec import TaskSpec
 from ..train.tasks.language import LanguageObjective
 from . import dossier as rules
-from .dossier import WINDOW, Dossier
+from .dossier import HISTORY, Dossier
+from .redraw import fit_to_samples
 
-TIME_SHARE = 0.03
-ADVANCE_ROUNDS = 50  # of budget that a suspicion may borrow
-KEPT_BYTES = 256 * MIB
+TIME_SHARE = 0.025
+SAVED_ROUNDS = 50  # of budget; once that much is unspent, someone is checked without a reason
+ADVANCE_ROUNDS = 100  # of budget that a suspicion may borrow
+KEPT_BYTES = 512 * MIB
+FIRST_AUDITED_SLOT = 14  # on the first weights, every batch gives much the same gradient
 MOST_WATCHED = 32
 WATCHED_UPDATES = 500  # then an author makes room for another, in a swarm too large to watch whole
 SAME_PAYLOAD = 0.9
-SAMPLES_PER_AUDITED = 64
 
 
 class Auditor:
@@ -33,14 +29,13 @@ class Auditor:
         manifest = learner.manifest
         self._learner, self._me, self._grace = learner, me, manifest.rules.grace_seconds
         self._faults = manifest.rules.faults
-        self._capacity = max(4, min(MOST_WATCHED, KEPT_BYTES // (2 * WINDOW * manifest.payload_bytes)))
+        self._capacity = max(4, min(MOST_WATCHED, KEPT_BYTES // (HISTORY * manifest.payload_bytes)))
         # On private data an honest peer may well disagree with everyone, and nobody else has its samples.
         self._shares_data = not TaskSpec.of(manifest).private
         self._can_redraw = self._shares_data and isinstance(learner.objective, LanguageObjective)
         self._dossiers: dict[bytes, Dossier] = {}
         self.findings: dict[bytes, Offence] = {}
         self._random = random.SystemRandom()  # a cheat must not know which samples will be checked
-        self._turn = 0
         self.trained_seconds = self.spent_seconds = self._credit = 0.0
 
     def review(
@@ -49,7 +44,7 @@ class Auditor:
         """Call it after each batch, with the updates that have landed since. Returns all open findings."""
         started = time.perf_counter()
         allowance = TIME_SHARE * trained_seconds
-        self._credit = min(self._credit + allowance, ADVANCE_ROUNDS * allowance)
+        self._credit = min(self._credit + allowance, SAVED_ROUNDS * allowance)
         for author in barred & (self._dossiers.keys() | self.findings.keys()):
             self._dossiers.pop(author, None)
             self.findings.pop(author, None)
@@ -57,11 +52,10 @@ class Auditor:
         for evidence in self._random.sample(landed, len(landed)) if len(self._dossiers) < 2 else landed:
             if evidence.author not in barred and evidence.author not in self.findings:
                 self._file(evidence)
-        may_borrow = self._credit > -ADVANCE_ROUNDS * allowance
-        if self._shares_data and may_borrow:
+        if self._shares_data and self._credit > -(ADVANCE_ROUNDS + SAVED_ROUNDS) * allowance:
             self._probe()
-        if self._can_redraw and may_borrow:
-            self._redraw()
+        if self._can_redraw and self._credit > -ADVANCE_ROUNDS * allowance:
+            self._redraw(is_spare=self._credit >= SAVED_ROUNDS * allowance)
         spent = time.perf_counter() - started
         self._credit -= spent
         self.trained_seconds, self.spent_seconds = (
@@ -138,80 +132,53 @@ class Auditor:
             if rules.is_useless(dossier, self._others(author)):
                 self._find(author, "useless")
 
-    def _next_to_redraw(self) -> bytes | None:
-        """Both sides of a dispute; else, in turn, the likeliest cheat and someone to compare it with."""
+    def _next_to_redraw(self, is_spare: bool) -> bytes | None:
+        """Both sides of a dispute; else a suspect and someone to compare it with; else whoever is due."""
         ready = {
             key: one
             for key, one in self._dossiers.items()
-            if len(one.recent) == 2 * WINDOW and one.seen > one.fitted
+            if len(one.recent) == HISTORY
+            and one.seen > one.fitted
+            and one.recent[0].slot >= FIRST_AUDITED_SLOT
         }
         disputed = [
             key for key, one in ready.items() if len(one.fits) < rules.FITS and ready.keys() & one.disputes
         ]
         if disputed:
             return min(disputed, key=lambda key: len(ready[key].fits))
-        if self._credit <= 0 or len(ready) < 2:
-            return None
-        self._turn += 1
-        open_ = [
+        suspects = [
             key
             for key, one in ready.items()
-            if key != self._me and not rules.is_cleared(one, self._others(key))
+            if key != self._me
+            and rules.is_suspect(one, self._others(key))
+            and not rules.is_cleared(one, self._others(key))
         ]
-        if open_ and self._turn % 2:
-            return min(open_, key=lambda key: ready[key].agreement)
-        return min(ready, key=lambda key: ready[key].fitted)
+        if suspects:
+            key = min(suspects, key=lambda key: (len(ready[key].fits), ready[key].agreement))
+            if len(rules.reference_fits(ready[key], self._others(key))) > len(ready[key].fits):
+                return key
+            peers = rules.comparable(ready[key], self._others(key))
+            if references := [other for other, one in ready.items() if any(one is peer for peer in peers)]:
+                return max(references, key=lambda other: ready[other].agreement)  # this peer, if it can be
+        return min(ready, key=lambda key: ready[key].fitted) if is_spare and len(ready) > 1 else None
 
-    def _redraw(self) -> None:
-        if (author := self._next_to_redraw()) is None:
+    def _redraw(self, is_spare: bool) -> None:
+        if (author := self._next_to_redraw(is_spare)) is None:
             return
         dossier = self._dossiers[author]
         dossier.fitted = dossier.seen
-        with suppress(BlobMissing, FormatError):
-            if (fit := self._fit(dossier)) is not None:
-                dossier.fits.append(fit)
-        for key in (author, *dossier.disputes):
-            if suspect := self._dossiers.get(key):
-                partners = [self._dossiers[one] for one in suspect.disputes if one in self._dossiers]
-                if any(
-                    rules.falls_short(suspect.fits, one.fits, rules.SURE_IN_A_DISPUTE) for one in partners
-                ):
-                    self._find(key, "copied")
-                elif rules.falls_short(
-                    suspect.fits, rules.reference_fits(suspect, self._others(key)), rules.SURE
-                ):
-                    self._find(key, "unassigned")
-
-    def _fit(self, dossier: Dossier) -> float | None:
-        """How much better some of a batch's samples suit the author's later updates than its earlier ones.
-
-        A gradient stays in its author's momentum for many rounds, and all that samples share cancels out.
-        """
-        learner, objective = self._learner, self._learner.objective
-        history = sorted(dossier.recent, key=lambda evidence: evidence.slot)
-        audited = history[WINDOW]
-        claimed = max(1, audited.tokens // objective.sample_tokens)
-        count = max(
-            1,
-            min(
-                learner.micro_batch,
-                learner.manifest.rules.token_cap // objective.sample_tokens // SAMPLES_PER_AUDITED,
-                claimed,
-            ),
-        )
-        first = self._random.randrange(claimed - count + 1)
-        draw = Draw(learner.manifest.id, audited.author, audited.slot, is_audit=True)
-        try:
-            with mixed_precision(learner.device):
-                loss, _ = objective.loss(objective.batch(draw, range(first, first + count)))
-            loss.backward()
-            grads = {name: one.grad for name, one in learner.parameters.items() if one.grad is not None}
-            probes = [probe_of(learner.layout, evidence.payload) for evidence in history]
-            scores = agreements_with_gradient(learner.layout, probes, grads)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            return None
-        finally:
-            learner.drop_gradients()
-        return fmean(scores[WINDOW:]) - fmean(scores[:WINDOW])
+        unrelated = [
+            evidence
+            for key, other in self._dossiers.items()
+            if key != author and key not in dossier.disputes
+            for evidence in other.recent
+        ]
+        if (fit := fit_to_samples(self._learner, dossier.recent, unrelated, self._random)) is not None:
+            dossier.fits.append(fit)
+        for key in [key for key, one in self._dossiers.items() if one.fits]:
+            suspect, others = self._dossiers[key], self._others(key)
+            partners = [self._dossiers[one] for one in suspect.disputes if one in self._dossiers]
+            if any(rules.falls_short(suspect.fits, one.fits, rules.SURE_OF_A_SUSPECT) for one in partners):
+                self._find(key, "copied")
+            elif rules.is_unassigned(suspect, others):
+                self._find(key, "unassigned")

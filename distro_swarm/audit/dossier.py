@@ -11,20 +11,23 @@ from dataclasses import dataclass, field
 
 from ..protocol.standing import Evidence
 
-WINDOW = 4  # updates on each side of an audited batch
+HISTORY = 20  # updates that an audited batch is looked for in
 AGREEMENTS = 16
 RANDOM_MEAN = 0.75  # three standard errors above what random payloads average
 CLEAR_SIGNAL = 5.0  # what honest work of that size must score, before less counts against anyone
 FLIPS = 5
 COPIES = 3
 FITS = 64
-SURE, SURE_IN_A_DISPUTE = 4.5, 3.0  # in standard errors; in a dispute one of the two is guilty
-LEAST_SPREAD = 0.6
+URGENT_FITS = 8
+SUSPECT_SHARE = 0.7  # of the agreement that its claim should give
+SHORT_SHARE = 0.4  # of the usual fit; a peer that trains on a share s of its claim reaches about √s
+SURE, SURE_OF_A_SUSPECT = 4.5, 3.0  # in standard errors; against a suspect there is other evidence too
+LEAST_SPREAD = 0.33  # a little above the sampling error of one fit
 
 
 @dataclass
 class Dossier:
-    recent: deque[Evidence] = field(default_factory=lambda: deque(maxlen=2 * WINDOW))
+    recent: deque[Evidence] = field(default_factory=lambda: deque(maxlen=HISTORY))
     seen: int = 0
     probed: int = 0  # `seen`, at the last agreement
     fitted: int = 0  # and at the last fit
@@ -70,28 +73,46 @@ def has_many_twins(dossier: Dossier, faults: int) -> bool:
     return sum(count > 1 for count in dossier.twins.values()) > max(1, faults)
 
 
+def is_suspect(dossier: Dossier, others: Sequence[Dossier]) -> bool:
+    """Its updates are noisier than its claim allows. So are a newcomer's, so this is no finding."""
+    measured = sorted((other for other in others if other.agreements), key=lambda other: other.agreement)
+    if not measured or len(dossier.agreements) < 2:
+        return False
+    usual = measured[len(measured) // 2]
+    expected = usual.agreement * math.sqrt(min(1.0, dossier.tokens / usual.tokens))
+    return expected >= CLEAR_SIGNAL / 2 and dossier.agreement < SUSPECT_SHARE * expected
+
+
+def comparable(dossier: Dossier, others: Sequence[Dossier]) -> list[Dossier]:
+    """Samples show less in a larger batch, so only batches at least as large are a fair comparison."""
+    return [one for one in others if one.tokens >= 0.9 * dossier.tokens and not is_suspect(one, others)]
+
+
 def reference_fits(dossier: Dossier, others: Sequence[Dossier]) -> list[float]:
-    """One sample shows less in a larger batch, so only batches at least as large are a fair comparison."""
-    return [fit for other in others if other.tokens >= 0.9 * dossier.tokens for fit in other.fits]
+    return [fit for other in comparable(dossier, others) for fit in other.fits]
 
 
 def falls_short(fits: Sequence[float], reference: Sequence[float], sure: float) -> bool:
     """Whether assigned samples show clearly in `reference`, and far less in `fits`."""
-    if min(len(fits), len(reference)) < 4:
+    if not (fits and reference):
         return False
-    usual, spread = statistics.fmean(reference), max(statistics.stdev(reference), LEAST_SPREAD)
+    usual = statistics.fmean(reference)
+    spread = max(statistics.stdev(reference) if len(reference) >= 4 else 0, LEAST_SPREAD)
     # A sample that a lazy peer did train on shows very strongly, and must not make up for the rest.
     mean = statistics.fmean(min(fit, usual + spread) for fit in fits)
     error = spread * math.sqrt(1 / len(fits) + 1 / len(reference))
-    return (
-        mean < usual / 3 and usual - mean > sure * error and usual > sure * spread / math.sqrt(len(reference))
-    )
+    return mean < SHORT_SHARE * usual and usual - mean > sure * error and usual > sure * error
+
+
+def is_unassigned(dossier: Dossier, others: Sequence[Dossier]) -> bool:
+    sure = SURE_OF_A_SUSPECT if is_suspect(dossier, others) else SURE
+    return falls_short(dossier.fits, reference_fits(dossier, others), sure)
 
 
 def is_cleared(dossier: Dossier, others: Sequence[Dossier]) -> bool:
+    """Or not worth borrowing any more time for."""
     reference = reference_fits(dossier, others)
-    if len(dossier.fits) == FITS:
-        return True
-    return min(len(dossier.fits), len(reference)) >= 4 and (
-        statistics.fmean(dossier.fits) > 0.6 * statistics.fmean(reference)
+    return len(dossier.fits) >= URGENT_FITS or (
+        bool(dossier.fits and reference)
+        and statistics.fmean(dossier.fits) > 0.6 * statistics.fmean(reference)
     )

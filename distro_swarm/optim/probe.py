@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .basis import RUN, patterns
 from .layout import Layout
+from .whitening import whiten
 
 SAMPLED_ENTRIES = 16_384  # more would add cost, and no certainty that matters
 
@@ -55,6 +56,16 @@ def _score(probe: Probe, values: Tensor) -> float:
 def agreement_with_momentum(probe: Probe, momentum: Tensor) -> float:
     """Positive if the payload's step lowers the loss on the samples of the last hundred rounds or so."""
     return _score(probe, momentum.view(-1, RUN)[probe.runs.to(momentum.device)].float().cpu())
+
+
+def whitened(layout: Layout, grads: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In place, if the run whitens: what sets a batch apart lies in the directions that whitening lifts."""
+    for slot in layout.slots:
+        if layout.recipe.whiten and slot.is_matrix and slot.name in grads:
+            grads[slot.name] = grads[slot.name].to_dense().contiguous()
+            tall = slot.tall(grads[slot.name])
+            tall.copy_(whiten(tall / tall.norm().clamp_min(1e-30)))
+    return grads
 
 
 def agreements_with_gradient(

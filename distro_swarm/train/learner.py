@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..optim import NonFiniteGradient
 from ..protocol.errors import UserError
@@ -100,6 +101,18 @@ class Learner(Replica):
             tokens, samples = tokens + scored, samples + count
             if tokens >= cap or should_stop():
                 return total, tokens
+
+    def gradients_on(self, draw: Draw, numbers: range) -> dict[str, Tensor]:
+        """The summed gradient of those samples, which no momentum takes in."""
+        try:
+            for first in range(0, len(numbers), self.micro_batch):
+                with mixed_precision(self.device):
+                    batch = self.objective.batch(draw, numbers[first : first + self.micro_batch])
+                    loss, _ = self.objective.loss(batch)
+                loss.backward()
+            return {name: one.grad for name, one in self.parameters.items() if one.grad is not None}
+        finally:
+            self.drop_gradients()
 
     def _fit_micro_batch(self, count: int, seconds: float) -> None:
         affordable = int(
