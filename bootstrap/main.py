@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from distro_swarm.console.program import run_program
 
-from . import govern, host, init
+from . import govern, host, init, plan
 
 EXAMPLES = """\
   distro-bootstrap init run.toml --preset small --data my-texts
@@ -17,7 +17,7 @@ EXAMPLES = """\
 
 def main(argv: Sequence[str] | None = None) -> int:
     return run_program(
-        "distro-bootstrap", "Start a run, and be its entry point.", EXAMPLES, (init, host, govern), argv
+        "distro-bootstrap", "Start a run, and be its entry point.", EXAMPLES, (plan, init, host, govern), argv
     )
 
 

@@ -1,18 +1,25 @@
 """`distro-peer join`: train in a run until it ends."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from distro_swarm.console.flags import add_device, add_home, add_json, add_limits, add_network
 from distro_swarm.console.units import parse_hours, parse_size
 from distro_swarm.console.watching import add_watching, watchers_from
 from distro_swarm.protocol.errors import UserError
 
+if TYPE_CHECKING:
+    from distro_swarm.node.launch import Network
+    from distro_swarm.store.home import Home
+
 EXAMPLES = """\
 examples:
   distro-peer join ADDR --name attic
   distro-peer join ADDR --hours 22:00-07:00 --max-upload 5Mbit --max-memory 6GB
+  distro-peer join ADDR --device cuda:0,cuda:1   two cards as one peer
   DISTRO_MAX_DISK=20GB distro-peer join ADDR     any flag, from the environment
 """
 
@@ -44,16 +51,13 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
-    from distro_swarm.console.output import output_for
-    from distro_swarm.console.serving import network_from, opened, serve
-    from distro_swarm.console.shifts import Shifts
-    from distro_swarm.node.budget import Room, disk_room
-    from distro_swarm.node.launch import build_node, place
-    from distro_swarm.node.node import Node
-    from distro_swarm.node.profile import Profile
-    from distro_swarm.protocol.reports import Report
+    from distro_swarm.console.serving import network_from, opened
+    from distro_swarm.node.launch import place
 
     network = network_from(args, args.addresses)
+    if os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("RANK", "0") != "0":
+        _follow(args)
+        return
     if args.data and not args.data.exists():
         raise UserError(f"There is no file or folder {args.data}.", "Check the path given to --data.")
     with opened(args.home) as home:
@@ -61,21 +65,40 @@ def run(args: argparse.Namespace) -> None:
             raise UserError("No address was given.", "Ask the run's host for its `distro-peer join` line.")
         place(home, network, is_bootstrap=False)  # a busy port should not wait for torch to load
         watchers_from(args)
-        from distro_swarm.node.hardware import describe_hardware, memory_room
-        from distro_swarm.node.model_worker import ModelWorker
-        from distro_swarm.train.device import pick_device
+        _train(args, home, network)
 
-        device = pick_device(args.device)
-        hardware = describe_hardware(device)
+
+def _follow(args: argparse.Namespace) -> None:
+    from distro_swarm.train.follower import follow
+    from distro_swarm.train.ranks import devices_of_a_peer
+
+    with devices_of_a_peer(args.device, args.threads) as (_, ranks):
+        assert ranks is not None
+        follow(ranks, args.threads)
+
+
+def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
+    from distro_swarm.console.output import output_for
+    from distro_swarm.console.serving import serve
+    from distro_swarm.console.shifts import Shifts
+    from distro_swarm.node.budget import disk_room
+    from distro_swarm.node.hardware import describe_hardware, room_for
+    from distro_swarm.node.launch import build_node
+    from distro_swarm.node.model_worker import ModelWorker
+    from distro_swarm.node.node import Node
+    from distro_swarm.node.profile import Profile
+    from distro_swarm.protocol.reports import Report
+    from distro_swarm.train.ranks import devices_of_a_peer
+
+    with devices_of_a_peer(args.device, args.threads) as (device, ranks):
+        hardware, count = describe_hardware(device), ranks.count if ranks else 1
 
         def build(report: Callable[[Report], None]) -> Node:
-            worker = ModelWorker(device, home, args.threads, args.data, args.max_memory)
+            worker = ModelWorker(device, home, args.threads, args.data, args.max_memory, ranks)
             node = build_node(home, network, Profile(True, args.name, network.seeds), worker, report)
             node.hardware, node.watchers = hardware, watchers_from(args)
-            node.find_room = lambda: Room(
-                *memory_room(device, args.max_memory),
-                *disk_room(home.folder, args.max_disk),
-                device.type == "cuda",
+            node.find_room = lambda: room_for(
+                device, args.max_memory, disk_room(home.folder, args.max_disk), count
             )
             return node
 

@@ -10,6 +10,7 @@ import torch
 from distro_swarm.net import link
 from distro_swarm.net.overlay import Overlay
 from distro_swarm.node.core import Core
+from distro_swarm.optim import Compressor
 from distro_swarm.protocol import messages
 from distro_swarm.train.learner import Learner
 from distro_swarm.train.tasks.language import LanguageObjective
@@ -100,9 +101,5 @@ def corrupt_chunks():
 
 
 def flipped_signs():
-    _wrap(
-        Learner,
-        "compress_gradients",
-        lambda learner, _: [one.grad.neg_() for one in learner.parameters.values()],
-    )
+    _wrap(Compressor, "compress", lambda _, grads: [grad.neg_() for grad in grads.values()])
     paced()

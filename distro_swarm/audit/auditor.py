@@ -17,8 +17,9 @@ from .redraw import fit_to_samples
 TIME_SHARE = 0.025
 SAVED_ROUNDS = 50  # of budget; once that much is unspent, someone is checked without a reason
 ADVANCE_ROUNDS = 100  # of budget that a suspicion may borrow
+PROBES_IN_DEBT = 0.25
 KEPT_BYTES = 512 * MIB
-FIRST_AUDITED_SLOT = 14  # on the first weights, every batch gives much the same gradient
+FIRST_AUDITED_SLOT = 22  # on the first weights, every batch gives much the same gradient
 MOST_WATCHED = 32
 WATCHED_UPDATES = 500  # then an author makes room for another, in a swarm too large to watch whole
 SAME_PAYLOAD = 0.9
@@ -52,7 +53,7 @@ class Auditor:
         for evidence in self._random.sample(landed, len(landed)) if len(self._dossiers) < 2 else landed:
             if evidence.author not in barred and evidence.author not in self.findings:
                 self._file(evidence)
-        if self._shares_data and self._credit > -(ADVANCE_ROUNDS + SAVED_ROUNDS) * allowance:
+        if self._shares_data and (self._credit > 0 or self._random.random() < PROBES_IN_DEBT):
             self._probe()
         if self._can_redraw and self._credit > -ADVANCE_ROUNDS * allowance:
             self._redraw(is_spare=self._credit >= SAVED_ROUNDS * allowance)

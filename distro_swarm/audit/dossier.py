@@ -20,7 +20,7 @@ COPIES = 3
 FITS = 64
 URGENT_FITS = 8
 SUSPECT_SHARE = 0.7  # of the agreement that its claim should give
-SHORT_SHARE = 0.4  # of the usual fit; a peer that trains on a share s of its claim reaches about √s
+SHORT_SHARE = 0.5  # of the usual fit; a peer that trains on a share s of its claim reaches about √s
 SURE, SURE_OF_A_SUSPECT = 4.5, 3.0  # in standard errors; against a suspect there is other evidence too
 LEAST_SPREAD = 0.33  # a little above the sampling error of one fit
 

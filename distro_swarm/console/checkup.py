@@ -15,9 +15,9 @@ import torch
 
 from ..net.placement import Placement, claim_port
 from ..net.transports import open_transport
-from ..node.budget import Room, disk_room, fit
+from ..node.budget import disk_room, fit
 from ..node.enquiry import enquire, ignore_stream
-from ..node.hardware import device_name, memory_room
+from ..node.hardware import device_name, memory_room, room_for
 from ..node.profile import Profile
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Token
@@ -114,7 +114,7 @@ class _Checkup:
 
     def run(self) -> tuple[str, str]:
         assert self.manifest is not None
-        room = Room(*memory_room(self._device, None), *self._disk_room(), is_gpu=self._device.type == "cuda")
+        room = room_for(self._device, None, self._disk_room())
         needs, _ = fit(self.manifest, Profile(trains=True), room)
         try:
             if TaskSpec.of(self.manifest).private:

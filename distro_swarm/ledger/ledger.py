@@ -48,6 +48,10 @@ class Ledger:
     def head(self) -> Block:
         return self.tree.head
 
+    @property
+    def has_unspread(self) -> bool:
+        return bool(self._unspread)
+
     def hold(self, update: Update, now: float) -> None:
         if update.author == self._identity.key and update.id not in self.pool.updates:
             self._unspread.add(update.id)

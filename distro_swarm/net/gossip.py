@@ -3,7 +3,7 @@
 A hub announces each piece as it comes. Its neighbours leave each other's uplinks alone while it delivers.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import partial
 
@@ -30,6 +30,8 @@ from .neighbours import Neighbours
 
 MOST_RIVALS = 4  # for one author and slot; an honest peer redoes a slot only after a reorganisation
 RECORD_BYTES = 320
+CROWD = 64  # updates that wait for a seal; with more, announcing each one alone would outweigh them
+BATCHES_PER_GRACE = 16
 
 
 class Gossip:
@@ -54,12 +56,19 @@ class Gossip:
         self._size = min(manifest.payload_bytes, PIECE_BYTES) + RECORD_BYTES
         self._most_pending = min(MAX_PENDING_UPDATES, max(256, MAX_PENDING_BYTES // manifest.payload_bytes))
         self._opened: Counter[bytes] = Counter()  # unfinished fetches, by their opener
+        self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
+        self._tell_at = -float("inf")
         self.awaited_progress_at = -float("inf")
 
     @property
     def last_slot(self) -> int:
         """Later updates are of no use yet; they will come with their seals."""
         return self._ledger.head.round + self._ledger.rules.staleness + 2
+
+    @property
+    def is_exchanging(self) -> bool:
+        """Updates are on their way to this node, or its own has yet to get out."""
+        return bool(self._incoming) or self._ledger.has_unspread
 
     def streamed(self, id_: bytes) -> bytes | None:
         return self._streamed.get(id_)
@@ -68,11 +77,15 @@ class Gossip:
         self._log.put_update(update, payload)
         self._ledger.hold(update, now)
         holders = set(holders)
-        hub = self.hubs.for_upload(now) if holders.isdisjoint(self.hubs.linked) else None
+        is_from_hub = not holders.isdisjoint(self.hubs.linked)
+        hub = None if is_from_hub else self.hubs.for_upload(now)
+        can_wait = is_from_hub or (update.author != self._me and len(self._ledger.pool.pending) > CROWD)
         is_stream = self.is_hub or (self.uses_hubs and update.author == self._me and hub is None)
         for peer in self._neighbours.by_key:
             if peer not in holders and (is_stream or peer == hub):
                 self._neighbours.send(peer, Fresh(update.id, len(update.pieces)))
+            elif peer not in holders and can_wait:
+                self._untold[peer].append(update.id)
             elif peer not in holders or peer == update.author:  # who learns that its update has spread
                 self._neighbours.send(peer, Have((update.id,)))
 
@@ -81,6 +94,15 @@ class Gossip:
         for peer in peers:
             for start in range(0, len(listed), MAX_IDS_PER_MESSAGE):
                 self._neighbours.send(peer, Have(listed[start : start + MAX_IDS_PER_MESSAGE]))
+
+    def flush(self, now: float) -> float:
+        """Sends the announcements that could wait. Returns when to be called again."""
+        if self._untold and now >= self._tell_at:
+            self._tell_at = now + min(self._ledger.rules.grace_seconds / BATCHES_PER_GRACE, 1.0)
+            for peer, ids in self._untold.items():
+                self.announce(ids, self._neighbours.by_key.keys() & {peer})
+            self._untold.clear()
+        return self._tell_at if self._untold else float("inf")
 
     def on_hub(self, peer: bytes) -> None:
         if self.uses_hubs:
@@ -119,7 +141,7 @@ class Gossip:
             is_quiet = now - incoming.progress_at > self._fetcher.stall_seconds and not any(
                 map(self._fetcher.is_fetching, incoming.lacking(id_))
             )
-            # While only its author holds it, the author's uplink is what is slow, and asking it would not help.
+            # While only its author holds it, the author's uplink is the slow part: asking it would not help.
             has_spread = incoming.update is None or set(incoming.holders) - {incoming.update.author}
             limit = max(rules.round_seconds, rules.grace_seconds) if has_spread else rules.patience_seconds
             if is_quiet or now - incoming.since > limit or (incoming.reserves and not has_hubs):

@@ -3,8 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 
-from ..protocol.limits import CHUNK_BYTES, MAX_QUEUED_ITEMS, MAX_QUEUED_REPLIES, PIECE_BYTES
-from ..protocol.messages import Contacts, Data, Head, Message, Offer, Seals, Statuses
+from ..protocol.limits import (
+    CHUNK_BYTES,
+    MAX_IDS_PER_MESSAGE,
+    MAX_QUEUED_ITEMS,
+    MAX_QUEUED_REPLIES,
+    PIECE_BYTES,
+)
+from ..protocol.messages import Contacts, Data, Have, Head, Message, Offer, Seals, Statuses
 from .neighbours import Answer
 
 _LARGE = (Contacts, Offer, Seals, Statuses)
@@ -45,10 +51,17 @@ class Outbox:
         self._bulk: deque[bytes] = deque()
 
     def push(self, item: Message | Answer) -> None:
+        last = self._messages[-1] if self._messages else None
         if isinstance(item, Answer):
             (self._bulk if item.want.blob else self._urgent).extend(item.want.ids)
-        elif isinstance(item, Head) and self._messages and isinstance(self._messages[-1], Head):
+        elif isinstance(item, Head) and isinstance(last, Head):
             self._messages[-1] = item
+        elif (
+            isinstance(item, Have)
+            and isinstance(last, Have)
+            and len(last.ids + item.ids) <= MAX_IDS_PER_MESSAGE
+        ):
+            self._messages[-1] = Have(last.ids + item.ids)
         else:
             self._replies += isinstance(item, _LARGE)
             self._messages.append(item)

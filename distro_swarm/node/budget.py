@@ -1,6 +1,7 @@
 """What a run needs of a machine, whether this one has it, and how to share out what is left."""
 
 import shutil
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from ..protocol.errors import UserError
 from ..protocol.limits import MIB
 from ..protocol.manifest import Manifest
 from ..protocol.reports import Needs
+from ..train.arrangement import OFFLOADED, Arrangement, arrangement_for
 from .keeper import NEWEST_KEPT
 from .profile import Profile
 
@@ -27,6 +29,7 @@ class Room:
     disk: int
     disk_source: str
     is_gpu: bool = False
+    host_memory: int = sys.maxsize  # beside a GPU
 
 
 def disk_room(home: Path, max_disk: int | None) -> tuple[int, str]:
@@ -45,15 +48,32 @@ def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs
     """Lower bounds. Activations come on top, but the micro-batch shrinks to fit what is left."""
     weights = 4 * manifest.parameters
     data = min(manifest.shard_bytes, MIN_SHARD_BYTES) if trains else manifest.shard_bytes
-    in_memory = 3 + manifest.rules.overlap + (not is_gpu)  # weights, gradient, momentum; look-ahead; undo
+    in_memory = OFFLOADED.bytes_on(is_gpu=is_gpu) * manifest.parameters
     on_disk = NEWEST_KEPT + 2 + 2 * trains  # the oldest, and one being written; momentum and its replacement
     return Needs(
-        memory=trains * (in_memory * weights + manifest.asset_bytes) + (0 if is_gpu else PROCESS_BYTES),
+        memory=trains * (in_memory + manifest.asset_bytes) + (0 if is_gpu else PROCESS_BYTES),
         disk=on_disk * weights + manifest.asset_bytes + data + 2 * _least_log(manifest) + JOURNAL_BYTES,
         download=weights + manifest.asset_bytes + data,
         round_bytes_per_peer=manifest.payload_bytes + RECORD_BYTES,
         round_seconds=manifest.rules.round_seconds,
     )
+
+
+def arrange(manifest: Manifest, memory: int, *, is_gpu: bool) -> Arrangement:
+    spare = memory - manifest.asset_bytes - (0 if is_gpu else PROCESS_BYTES)
+    return arrangement_for(manifest.parameters, spare, is_gpu=is_gpu)
+
+
+def _undo_bytes(manifest: Manifest, room: Room) -> int:
+    arrangement, weights = arrange(manifest, room.memory, is_gpu=room.is_gpu), 4 * manifest.parameters
+    used = arrangement.host_bytes if room.is_gpu else arrangement.bytes_on(is_gpu=False)
+    host = room.host_memory if room.is_gpu else room.memory
+    spare = host - used * manifest.parameters - manifest.asset_bytes - PROCESS_BYTES
+    if arrangement.is_offloaded:
+        return spare // 2 if spare >= 2 * weights else 0
+    if spare < 0:
+        return 0
+    return weights + spare // 4
 
 
 def fit(manifest: Manifest, profile: Profile, room: Room) -> tuple[Needs, Profile]:
@@ -64,6 +84,13 @@ def fit(manifest: Manifest, profile: Profile, room: Room) -> tuple[Needs, Profil
             f"This run needs {needs.memory / 1e9:.2f} GB of memory, "
             f"and {room.memory_source} {room.memory / 1e9:.2f} GB.",
             "Use a larger --device or --max-memory, or help as a bootstrap: distro-bootstrap host --join.",
+        )
+    beside = OFFLOADED.host_bytes * manifest.parameters + PROCESS_BYTES
+    if room.is_gpu and arrange(manifest, room.memory, is_gpu=True).is_offloaded and beside > room.host_memory:
+        raise UserError(
+            f"Beside this GPU the run needs {beside / 1e9:.2f} GB of host memory, "
+            f"and this machine has {room.host_memory / 1e9:.2f} GB.",
+            "Use a larger GPU, or help as a bootstrap: distro-bootstrap host --join.",
         )
     if needs.disk > room.disk:
         raise UserError(
@@ -77,7 +104,5 @@ def fit(manifest: Manifest, profile: Profile, room: Room) -> tuple[Needs, Profil
         log_bytes=min(profile.log_budget, quarter) + _least_log(manifest),
         shard_bytes=min(profile.shard_bytes, MIN_SHARD_BYTES + quarter),
         leases=min(profile.leases, quarter // weights),
-        undo_bytes=profile.undo_bytes
-        if room.is_gpu
-        else min(profile.undo_bytes, (room.memory - needs.memory) // 4),
+        undo_bytes=min(profile.undo_bytes, _undo_bytes(manifest, room)),
     )

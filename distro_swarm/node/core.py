@@ -31,6 +31,7 @@ from .announcer import announce
 from .author import Author
 from .doorman import Doorman
 from .driver import Driver
+from .idleness import Idleness
 from .journal import Journal
 from .keeper import Keeper
 from .narrator import Narrator
@@ -119,6 +120,7 @@ class Core:
             self.driver = Driver(
                 manifest, identity.key, ledger, log, keeper, supply, author, act, profile.undo_bytes
             )
+        self.idleness = Idleness(rules.round_seconds)
         self._seeker = Seeker(ledger, keeper, is_archive=not profile.trains, now=now)
         self._journal = Journal(rules, self._actions.append)
         self._narrator = Narrator(ledger, self.downloads, self._actions.append)
@@ -152,6 +154,9 @@ class Core:
                 self._is_synced and expected <= self.ledger.head.round + 2 and not self._doorman.own_objection
             )
             self.wake_at = min(self.wake_at, self.driver.advance(now, may_train=may_train))
+            is_waiting = self.driver.job is None and self._gossip.is_exchanging
+            self.idleness.note(is_waiting if may_train and self.driver.at else None, now)
+        self.wake_at = min(self.wake_at, self._gossip.flush(now))
         self._fetcher.flush(now)
         actions = self._actions.copy()
         self._actions.clear()

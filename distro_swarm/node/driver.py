@@ -46,7 +46,7 @@ class Driver:
         self.at: Position | None = None
         self.job: jobs.Job | None = None
         self._then: Callable[[jobs.Outcome, float], None] | None = None
-        undo_depth = max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters)))
+        undo_depth = max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters))) if undo_bytes else 0
         self._undo: deque[Position] = deque(maxlen=undo_depth)
         self._wants_measuring = False
         self._is_wrapping_up = False

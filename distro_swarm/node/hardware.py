@@ -9,6 +9,7 @@ import psutil
 import pynvml
 import torch
 
+from .budget import Room
 from .selfreport import Hardware
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -29,6 +30,14 @@ def memory_room(device: torch.device, max_memory: int | None) -> tuple[int, str]
             with suppress(OSError, ValueError):
                 total = min(total, int(Path(path).read_text()))
     return (max_memory, "--max-memory allows") if max_memory and max_memory < total else (total, source)
+
+
+def room_for(device: torch.device, max_memory: int | None, disk: tuple[int, str], ranks: int = 1) -> Room:
+    memory, source = memory_room(device, max_memory)
+    is_gpu = device.type == "cuda"
+    if is_gpu and ranks > 1:
+        memory, source = memory * ranks, f"{ranks} ranks have"
+    return Room(memory, source, *disk, is_gpu, memory_room(torch.device("cpu"), None)[0])
 
 
 def energy_meter(gpu_uuid: str) -> Callable[[], float | None]:

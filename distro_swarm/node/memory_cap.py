@@ -31,7 +31,7 @@ class MemoryCap:
 
     def check(self, learner: Learner) -> None:
         before, self._peak = self._peak, _peak_bytes()
-        if self._limit and self._peak > max(self._limit, 1.02 * before) and not learner.shrink_micro_batch():
+        if self._limit and self._peak > max(self._limit, 1.02 * before) and not learner.use_less_memory():
             raise UserError(
                 f"Training takes {self._peak / 1e9:.2f} GB of memory, even one sample at a time.",
                 "Raise --max-memory.",

@@ -14,14 +14,18 @@ from ..audit.auditor import Auditor
 from ..optim import Contribution, NonFiniteGradient
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
+from ..protocol.reports import Notice
 from ..store.blobs import BlobMissing, BlobStore
 from ..store.home import Home
 from ..train.device import release_memory
 from ..train.learner import Learner
 from ..train.needs import check_can_train
+from ..train.ranks import Ranks
 from ..train.replica import Replica
 from ..train.spec import TaskSpec
 from . import jobs
+from .budget import arrange
+from .hardware import memory_room
 from .memory_cap import MemoryCap
 from .pacing import paced
 from .worker import Deliver, SwarmBlobs
@@ -81,7 +85,9 @@ class ModelWorker:
         threads: int | None,
         private_data: Path | None,
         max_memory: int | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
+        self._ranks, self._memory = ranks, memory_room(device, max_memory)[0]
         self._memory_cap = MemoryCap(device, max_memory)
         self._device, self._momentum_path, self._private_cache = device, home.momentum_path, home.private_path
         self._threads, self._private_data = threads, private_data
@@ -97,6 +103,9 @@ class ModelWorker:
         check_can_train(manifest, self._private_data)
         self._manifest, self._blobs = manifest, blobs
         self._progress = paced(deliver)
+        self._arrangement = arrange(manifest, self._memory, is_gpu=self._device.type == "cuda")
+        if self._arrangement.is_lean:
+            deliver(Notice("memory", f"Memory is short, so this peer trains {self._arrangement.name}."))
         self._thread = threading.Thread(target=self._work, args=(deliver,), name="training", daemon=True)
         self._thread.start()
 
@@ -112,6 +121,9 @@ class ModelWorker:
         self._jobs.put(None)
         if self._thread:
             self._thread.join()
+        if self._ranks:
+            with suppress(RuntimeError):  # a rank has died
+                self._ranks.tell("close")
         self._model = self._auditor = None
         gc.collect()
         release_memory(self._device)
@@ -146,6 +158,8 @@ class ModelWorker:
             private_data=self._private_data,
             private_cache=self._private_cache,
             progress=self._progress,
+            arrangement=self._arrangement,
+            ranks=self._ranks,
         )
         learner.load_momentum(self._momentum_path)
         return learner, WeightJobs(learner, self._blobs.store)

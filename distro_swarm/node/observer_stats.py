@@ -26,6 +26,7 @@ PEER_ROUNDS = 48
 MAX_LISTED = 2_048
 LISTED_EVENTS = 100
 BF16_BYTES = 2
+NETWORK_LIMITED = 0.2
 
 
 def join_command(core: Core, own: Sequence[Address]) -> str | None:
@@ -109,7 +110,12 @@ def _traffic(observer: Observer, recent: stats.Rounds) -> stats.Traffic:
     gradient = BF16_BYTES * manifest.parameters
     ring = round(median(recent.trainers[-PACE_ROUNDS:])) if recent.trainers else 0
     rates = [rate for one in members if one.record.state != "gone" and (rate := one.bytes_a_round())]
+    statuses = [one.status for one in members if one.is_online and one.status]
+    waits = [status.network_wait for status in statuses if status.network_wait is not None]
+    wait = round(median(waits), 3) if waits else None
     return stats.Traffic(
+        network_wait=wait,
+        limited_by=None if wait is None else "network" if wait > NETWORK_LIMITED else "compute",
         update=manifest.payload_bytes,
         gradient=gradient,
         all_reduce=2 * (ring - 1) * gradient // ring if ring > 1 else None,

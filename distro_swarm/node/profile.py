@@ -18,7 +18,7 @@ class Profile:
     shard_bytes: int = 2 * GIB  # a trainer's cache
     mirror_bytes: int = 256 * MIB  # how much of it to fill unasked, so that data outlives the bootstrap
     leases: int = 4  # old checkpoints kept for neighbours that are still downloading them
-    undo_bytes: int = 512 * MIB
+    undo_bytes: int = 512 * MIB  # one copy of the weights at least; with 0, undoing a round replays the log
 
     @property
     def log_budget(self) -> int:

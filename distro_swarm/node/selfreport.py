@@ -74,6 +74,7 @@ class SelfReport:
                 received=self._meter.received,
                 joules=self._hardware.joules(),
                 rounds=last_round(core.ledger.head.standing, core.manifest.rules),
+                network_wait=core.idleness.share,
                 held_out=self._held_out,
                 links=b"".join(peer[:LINK_PREFIX_BYTES] for peer in list(core.neighbours.by_key)[:32]),
             )

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ ACTIVE_REACH = 4  # and that share counts at most this multiple of its active li
 SPARE_CANDIDATES = 16  # so that a tensor with a share under one is heard too
 ENERGY_RANGE = (1e-30, 1e36)  # sums of squares that fp32 handles; a smaller gradient counts as zero
 REMEMBERED_PAYLOADS = 256
+ENTRIES_AT_ONCE = RUNS_AT_ONCE = 1 << 18
 
 
 class NonFiniteGradient(ArithmeticError):
@@ -39,15 +40,25 @@ class _Gradient(NamedTuple):
 
 
 class Compressor:
-    def __init__(self, layout: Layout, device: torch.device | str) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        device: torch.device | str,
+        *,
+        is_lean: bool = False,
+        in_host_memory: bool = False,
+    ) -> None:
+        """A lean one keeps 2 bytes per parameter, not 6: a bf16 momentum, and no recent gradients."""
         self.layout = layout
         self._device = torch.device(device)
-        self._momentum = self._zeros(0 if layout.recipe.stateless else layout.positions // RUN, RUN)
+        store = torch.device("cpu") if in_host_memory else self._device
+        shape = (0 if layout.recipe.stateless else layout.positions // RUN, RUN)
+        self._momentum = torch.zeros(shape, dtype=torch.bfloat16 if is_lean else torch.float32, device=store)
         lines = {slot.name: slot.lines for slot in layout.slots if slot.is_matrix}
         self._line_energy = self._zeros(sum(lines.values()))
         self._histories = dict(zip(lines, self._line_energy.split([*lines.values()]), strict=False))
-        smooths = layout.recipe.whiten and not layout.recipe.stateless
-        self._recent = torch.zeros(layout.positions * smooths, dtype=torch.bfloat16, device=self._device)
+        smooths = layout.recipe.whiten and not (layout.recipe.stateless or is_lean)
+        self._recent = torch.zeros(layout.positions * smooths, dtype=torch.bfloat16, device=store)
         self._basis = torch.zeros(1, dtype=torch.uint8, device="cpu")  # of the next payload
         self._taken: dict[bytes, float] = {}  # by the payload's hash
 
@@ -74,7 +85,7 @@ class Compressor:
         self._basis.fill_(digest[0] % BASES)  # so peers and rounds differ, with no random generator
         if len(entries) and not layout.recipe.stateless:
             taken = SENT_SHARE * float(magnitudes.mean()) / RUN
-            self._backend.add_patterns(self._momentum, entries, basis, -taken)
+            self._add_patterns(entries, basis, -taken)
             self._taken[digest] = taken
             if len(self._taken) > REMEMBERED_PAYLOADS:
                 del self._taken[next(iter(self._taken))]
@@ -84,21 +95,44 @@ class Compressor:
         """Returns a recent payload that no round took to the momentum. Other bytes are ignored."""
         if taken := self._taken.pop(hashlib.sha256(payload).digest(), None):
             entries = self._backend.decode(self.layout.code, payload, self._device)
-            self._backend.add_patterns(self._momentum, entries, payload[0], taken)
+            self._add_patterns(entries, payload[0], taken)
+
+    def _add_patterns(self, entries: Tensor, basis: int, amount: float) -> None:
+        momentum = self._momentum
+        if momentum.dtype == torch.float32 and momentum.device == entries.device:
+            self._backend.add_patterns(momentum, entries, basis, amount)
+            return
+        for part in entries.split(ENTRIES_AT_ONCE):
+            runs, places = (part // (2 * RUN)).unique_consecutive(return_inverse=True)
+            runs = runs.to(momentum.device)
+            touched = momentum[runs].to(self._device, torch.float32)
+            self._backend.add_patterns(touched, places * 2 * RUN + part % (2 * RUN), basis, amount)
+            momentum[runs] = touched.to(momentum)
 
     @torch.no_grad()
     def look_ahead(self, weights: Mapping[str, Tensor], out: Mapping[str, Tensor], rate: float) -> None:
         """Writes to `out` a guess of where the weights are heading. Never use it as the agreed weights."""
+        for _ in self.looked_ahead(weights, rate, out):
+            pass
+
+    def looked_ahead(
+        self, weights: Mapping[str, Tensor], rate: float, out: Mapping[str, Tensor] | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The same guess, a tensor at a time."""
         # By runs: one fp32 norm over a billion numbers loses most of them to rounding.
-        norm = torch.linalg.vector_norm(self._momentum, dim=1).square_().sum().sqrt().clamp_min(1e-20)
+        parts = self._momentum.split(RUNS_AT_ONCE)
+        energy = torch.stack([part.float().norm(dim=1).square_().sum() for part in parts]).sum()
+        norm = energy.sqrt().clamp_min(1e-20)
         steps = LOOK_AHEAD if self.layout.recipe.whiten else UNWHITENED_LOOK_AHEAD
         stride = steps * rate * math.sqrt(self.layout.parameters) / norm
         for slot in self.layout.slots:
-            target = out[slot.name].copy_(weights[slot.name])
+            source = weights[slot.name]
+            target = out[slot.name].copy_(source) if out else source.to(self._device, copy=True)
             if not self.layout.recipe.stateless:
                 heading = self._runs(slot).view(-1)[: slot.size].view(slot.lines, slot.width)
                 heading = (heading.T if slot.transposed else heading).view(slot.shape)
-                target.addcmul_(heading, stride, value=-slot.gain)
+                target.addcmul_(heading.to(target.device), stride.to(target.device), value=-slot.gain)
+            yield slot.name, target
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
@@ -110,6 +144,8 @@ class Compressor:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         own = self.state_dict()
+        if "recent" in state and 0 in (len(state["recent"]), len(self._recent)):
+            state = {**state, "recent": self._recent}  # one side is lean
         if {name: t.shape for name, t in state.items()} != {name: t.shape for name, t in own.items()}:
             raise ValueError("the optimizer state is of another model or recipe")
         for name, tensor in own.items():
@@ -131,8 +167,8 @@ class Compressor:
     def _measured(self, grads: Mapping[str, Tensor]) -> dict[str, _Gradient]:
         """The gradients that are not zero. It waits for the device once, however many there are."""
         slots = [slot for slot in self.layout.slots if slot.name in grads]
-        talls = [slot.tall(grads[slot.name].to_dense()).to(self._device) for slot in slots]
-        energies = [self._energies(tall) for tall in talls]
+        talls = [slot.tall(grads[slot.name].to_dense()) for slot in slots]
+        energies = [self._energies(tall.to(self._device)) for tall in talls]
         sums = [torch.stack([lines.sum(), lines.sqrt().sum()]) for lines, _ in energies]
         measured = {}
         for index, (total, line_norms) in enumerate(torch.stack(sums).tolist() if sums else []):
@@ -155,10 +191,10 @@ class Compressor:
 
     def _smoothed(self, slot: Slot, grad: _Gradient) -> Tensor:
         """The running mean of gradients of norm 1."""
-        tall = grad.tall.float() / grad.norm
+        tall = grad.tall.to(self._device, torch.float32, copy=True).div_(grad.norm)
         if len(self._recent):
             recent = self._recent[slot.start : slot.start + slot.size].view(tall.shape)
-            recent.copy_(tall.mul_(1 - RECENT_DECAY).add_(recent, alpha=RECENT_DECAY))
+            recent.copy_(tall.mul_(1 - RECENT_DECAY).add_(recent.to(self._device), alpha=RECENT_DECAY))
         return tall
 
     def _accumulate(
@@ -175,9 +211,11 @@ class Compressor:
             energies = grad.energies if tall is grad.tall else self._energies(tall)
             lines, columns = balance(*energies, self._histories[slot.name], self.layout.recipe.whiten)
         count = min(count + SPARE_CANDIDATES, slot.end - slot.start)
-        positions, values = self._backend.accumulate(
-            self._runs(slot), MOMENTUM_DECAY, tall.float(), lines, columns, basis, count
-        )
+        stored = self._runs(slot)
+        runs, tall = stored.to(self._device, torch.float32), tall.to(self._device, torch.float32)
+        positions, values = self._backend.accumulate(runs, MOMENTUM_DECAY, tall, lines, columns, basis, count)
+        if runs is not stored:
+            stored.copy_(runs)
         return positions + slot.start, values
 
     def _strongest_that_fit(self, entries: Tensor, magnitudes: Tensor) -> tuple[Tensor, Tensor]:

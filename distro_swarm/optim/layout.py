@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..protocol.errors import UserError
+from ..protocol.limits import PIECE_BYTES
 from .basis import RUN
 from .coding import Code
 from .recipe import Recipe
 
 REFERENCE_WIDTH = 128  # wider matrices take smaller steps, so that one learning rate suits every model
+HEADER_SHARE = 128  # a large update leaves this part of its ratio to its record and its messages
 DENSEST = 16  # one bit per parameter: with more, picking the largest coefficients means nothing
 
 
@@ -82,6 +84,8 @@ class Layout:
         if not self.parameters:
             raise UserError("The model has no parameters to train.", "Unfreeze at least one.")
         budget = int(2 * self.parameters // max(recipe.compression, DENSEST))
+        if budget > PIECE_BYTES:
+            budget -= budget // HEADER_SHARE
         self.code = Code.fitting(self.positions, max(budget, Code.SMALLEST_USEFUL) if stretch else budget)
         if not self.code.count:
             raise UserError(

@@ -61,6 +61,8 @@ class Traffic(Struct, frozen=True):
     all_reduce: int | None  # sent in a ring of as many trainers as there are now; None for fewer than two
     sent: float | None  # by the median trainer, with what it passes on for others
     received: float | None
+    network_wait: float | None = None  # the median trainer's share of time idle while updates travel
+    limited_by: Literal["network", "compute"] | None = None
 
 
 class Swarm(Struct, frozen=True):

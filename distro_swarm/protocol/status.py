@@ -36,6 +36,9 @@ class Status(Signed, frozen=True, tag=record_tag("status")):
     links: Annotated[bytes, Meta(max_length=32 * LINK_PREFIX_BYTES)]  # the start of each neighbour's key
     rounds: Round = 0  # the run's last, as its chain has it
 
+    # Of its recent time: waiting for updates that were on their way. None until it has trained for a while.
+    network_wait: Annotated[float, Meta(ge=0, le=1)] | None = None
+
     def __post_init__(self) -> None:
         if self.held_out and not math.isfinite(self.held_out[1]):
             raise ValueError("the held-out loss is not finite")

@@ -1,7 +1,6 @@
 """Choosing the device that trains, and what differs between devices."""
 
 import re
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -42,11 +41,6 @@ def has_bfloat16(device: torch.device) -> bool:
     return (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8) or (
         device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)
     )
-
-
-def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
-    """bf16 where the hardware has it. Never fp16, which would need loss scaling."""
-    return torch.autocast(device.type, torch.bfloat16) if has_bfloat16(device) else nullcontext()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,9 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,22 +14,28 @@ from ..optim import NonFiniteGradient
 from ..protocol.errors import UserError
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobSource
+from .arrangement import ROOMY, Arrangement
 from .data.private import own_source, run_settings_fixed
 from .data.sampling import Draw
 from .data.sources import Progress, no_progress
-from .device import is_out_of_memory, mixed_precision, release_memory
+from .device import is_out_of_memory, release_memory
+from .engine import Engine, OffloadedEngine
 from .output import new_folder
 from .parameters import trained
+from .precision import LossScale, compute_type, computing_in
 from .replica import LocalUpdate, Replica
 from .spec import TaskSpec
 from .tasks.catalog import open_objective
 from .tasks.language import LanguageObjective
 
+if TYPE_CHECKING:
+    from .ranks import Ranks
+
 __all__ = ["Learner", "LocalUpdate"]
 
 MICRO_BATCHES_PER_ROUND = 8  # so a peer overruns the round's end by little
-# A CPU gains nothing from more, and its operating system kills where a GPU would raise.
-CPU_MICRO_BATCH_TOKENS = 2_048
+# Only a lone GPU survives running out of memory: a CPU's process is killed, and ranks fall out of step.
+SAFE_MICRO_BATCH_TOKENS = 2_048
 
 
 class Measurement(NamedTuple):
@@ -49,18 +55,38 @@ class Learner(Replica):
         private_data: Path | None = None,
         private_cache: Path | None = None,
         progress: Progress = no_progress,
+        arrangement: Arrangement = ROOMY,
+        ranks: "Ranks | None" = None,
     ) -> None:
         """`private_cache` is a folder that keeps the tokens of `private_data` from one start to the next."""
+        if ranks:
+            arrangement = replace(arrangement, is_offloaded=True)
+        home = torch.device("cpu") if arrangement.is_offloaded else device
         try:
-            self.objective = open_objective(manifest, blobs, device, private_data, private_cache, progress)
+            self.objective = open_objective(manifest, blobs, home, private_data, private_cache, progress)
+            super().__init__(manifest, blobs, trained(self.objective.model), device, arrangement)
+            self.engine = self._make_engine(ranks)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             raise _too_large(device) from None
-        super().__init__(manifest, blobs, trained(self.objective.model), device)
-        self.micro_batch = 1  # samples; follows this machine's speed
-        on_cpu = device.type == "cpu"
-        self._most = max(1, CPU_MICRO_BATCH_TOKENS // self.objective.sample_tokens) if on_cpu else 1 << 16
+        if arrangement.is_lean:
+            self.engine.start_checkpointing()
+        self._scale = LossScale(self.engine.dtype, manifest.rules.token_cap)
+        self.micro_batch = 1  # samples on each rank; follows this machine's speed
+        is_safe_to_probe = device.type != "cpu" and not ranks
+        self._most = (
+            1 << 16 if is_safe_to_probe else max(1, SAFE_MICRO_BATCH_TOKENS // self.objective.sample_tokens)
+        )
+
+    def _make_engine(self, ranks: "Ranks | None") -> Engine:
+        if ranks:
+            from .sharding import ShardedEngine
+
+            return ShardedEngine(self.objective, ranks, compute_type(self.device), self.manifest, self._blobs)
+        if self.arrangement.is_offloaded:
+            return OffloadedEngine(self.objective, self.device, compute_type(self.device, must_be_small=True))
+        return Engine(self.objective, self.device, compute_type(self.device))
 
     def compute(
         self, author: bytes, slot: int, *, look_ahead: bool, should_stop: Callable[[], bool]
@@ -69,50 +95,53 @@ class Learner(Replica):
         draw = Draw(self.manifest.id, author, slot)
         self.objective.prepare_to_train()
         while True:
+            loss = math.nan
             try:
-                with self.looking_ahead(slot) if look_ahead else nullcontext():
+                with self.engine.holding(self.looked_ahead(slot) if look_ahead else self.weights.items()):
                     loss, tokens = self._accumulate(draw, should_stop)
                 if not math.isfinite(loss):
                     raise NonFiniteGradient("the loss is NaN or infinite")
-                payload = self.compress_gradients(tokens)
+                payload = self.compressor.compress(self.engine.gradients())
+                self._scale.note_success()
                 return LocalUpdate(payload, min(tokens, self.manifest.rules.token_cap), loss / tokens)
+            except NonFiniteGradient:
+                if math.isfinite(loss) and self._scale.lower():
+                    continue
+                raise
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
             finally:
-                self.drop_gradients()  # a failed backward pass leaves some of them half summed
-            if not self.shrink_micro_batch():
+                self.engine.drop_gradients()  # a failed backward pass leaves some of them half summed
+            if not self.use_less_memory():
                 raise _too_large(self.device)
 
     def _accumulate(self, draw: Draw, should_stop: Callable[[], bool]) -> tuple[float, int]:
-        """Leaves the summed gradient in the parameters. Returns the summed loss and the token count."""
+        """Leaves the summed gradient in the engine. Returns the summed loss and the token count."""
         objective, cap = self.objective, self.manifest.rules.token_cap
         total, tokens, samples = 0.0, 0, 0
         while True:
-            count = min(self.micro_batch, -(-(cap - tokens) // objective.sample_tokens))
-            count = max(count, objective.fewest_samples)
-            batch = objective.batch(draw, range(samples, samples + count))
+            lacking = -(-(cap - tokens) // objective.sample_tokens)
+            count = max(min(self.micro_batch, -(-lacking // self.engine.ranks)), objective.fewest_samples)
+            firsts = range(samples, samples + lacking, count)[: self.engine.ranks]
+            batches = [objective.batch(draw, range(first, first + count)) for first in firsts]
             started = time.perf_counter()
-            with mixed_precision(self.device):
-                loss, scored = objective.loss(batch)
-            loss.backward()
-            total += loss.item()  # waits for the device, which the timing needs
+            loss, scored = self.engine.run(batches, self._scale.factor)
             self._fit_micro_batch(count, time.perf_counter() - started)
-            tokens, samples = tokens + scored, samples + count
+            total, tokens, samples = total + loss, tokens + scored, firsts[-1] + count
             if tokens >= cap or should_stop():
                 return total, tokens
 
     def gradients_on(self, draw: Draw, numbers: range) -> dict[str, Tensor]:
         """The summed gradient of those samples, which no momentum takes in."""
         try:
-            for first in range(0, len(numbers), self.micro_batch):
-                with mixed_precision(self.device):
+            with self.engine.holding(self.weights.items()):
+                for first in range(0, len(numbers), self.micro_batch):
                     batch = self.objective.batch(draw, numbers[first : first + self.micro_batch])
-                    loss, _ = self.objective.loss(batch)
-                loss.backward()
-            return {name: one.grad for name, one in self.parameters.items() if one.grad is not None}
+                    self.engine.run([batch], self._scale.factor)
+            return dict(self.engine.gradients())
         finally:
-            self.drop_gradients()
+            self.engine.drop_gradients()
 
     def _fit_micro_batch(self, count: int, seconds: float) -> None:
         affordable = int(
@@ -124,18 +153,19 @@ class Learner(Replica):
             self.micro_batch, -(-self.manifest.rules.token_cap // self.objective.sample_tokens)
         )
 
-    def shrink_micro_batch(self) -> bool:
-        """Halves it for good. False if it is one sample already."""
+    def use_less_memory(self) -> bool:
+        """Halves the micro-batch for good, or else checkpoints activations. False if neither is left."""
         if self.micro_batch == 1:
             self._most = 1
-            return False
+            return self.engine.start_checkpointing()
         self.micro_batch = self._most = self.micro_batch // 2
         release_memory(self.device)
         return True
 
     def held_out_loss(self) -> float | None:
         """On a fixed part of the held-out data, small enough to measure during a run. None if it cannot."""
-        size = sum(parameter.numel() for parameter in self.objective.model.parameters())
+        frozen = (one.numel() for one in self.objective.model.parameters() if not one.requires_grad)
+        size = self.manifest.parameters + sum(frozen)
         try:
             measured = self.evaluate(self.objective.quick_samples(size))
         except (MemoryError, RuntimeError) as error:
@@ -156,15 +186,14 @@ class Learner(Replica):
         with run_settings_fixed(spec):
             return self._measure(self.objective.batches_in(source, samples), progress)
 
-    @torch.no_grad()
     def _measure(self, batches: Iterable[object], progress: Progress) -> Measurement | None:
         self.objective.prepare_to_measure()
         total, tokens = 0.0, 0
-        for batch in batches:
-            with mixed_precision(self.device):
-                loss, scored = self.objective.loss(batch)
-            total, tokens = total + loss.item(), tokens + scored
-            progress("Measuring", tokens, None)
+        with self.engine.holding(self.weights.items()):
+            for batch in batches:
+                loss, scored = self.engine.run([batch], None)
+                total, tokens = total + loss, tokens + scored
+                progress("Measuring", tokens, None)
         return Measurement(total / tokens, tokens) if tokens else None
 
     def export(self, folder: Path) -> None:
@@ -182,7 +211,7 @@ class Learner(Replica):
                 "This run's model does not write text.", "Use `distro-peer export` to get the model."
             )
         self.objective.prepare_to_measure()
-        with mixed_precision(self.device):
+        with computing_in(self.engine.dtype, self.device):
             return self.objective.generate(prompt, max_tokens, temperature=temperature, seed=seed, chat=chat)
 
 

@@ -12,7 +12,7 @@ from ..optim import NonFiniteGradient, Recipe
 from ..protocol.errors import FormatError, UserError
 from ..protocol.manifest import Manifest, Rules
 from ..store.blobs import BlobSource
-from .parameters import fixed, trained
+from .parameters import fixed, lent, trained
 from .replica import LocalUpdate, Replica
 from .runfile.rules import derive_rules
 from .spec import LoopSpec, TaskSpec
@@ -67,7 +67,7 @@ class LoopReplica(Replica):
 
     def begin(self, slot: int, *, look_ahead: bool) -> None:
         if look_ahead:
-            self._update.enter_context(self.looking_ahead(slot))
+            self._update.enter_context(lent(self.parameters, self.looked_ahead(slot)))
 
     def take_gradients(self, loss: float) -> None:
         for name, parameter in self.parameters.items():
@@ -78,7 +78,7 @@ class LoopReplica(Replica):
             if parameter.grad is not None:
                 gradient = parameter.grad.to_dense()
                 self._sums[name] = self._sums[name].add_(gradient) if name in self._sums else gradient
-        self.drop_gradients()
+        self._drop_gradients()
         self._loss, self.steps = self._loss + loss, self.steps + 1
 
     def end(self) -> LocalUpdate:
@@ -86,14 +86,16 @@ class LoopReplica(Replica):
         try:
             if not math.isfinite(self._loss):
                 raise NonFiniteGradient("the loss is NaN or infinite")
-            for name, total in self._sums.items():
-                self.parameters[name].grad = total
-            return LocalUpdate(self.compress_gradients(self.steps), self.steps, self._loss / self.steps)
+            return LocalUpdate(self.compressor.compress(self._sums), self.steps, self._loss / self.steps)
         finally:
             self.abandon()
 
     def abandon(self) -> None:
         """Gives the model the agreed weights back."""
         self._update.close()
-        self.drop_gradients()
+        self._drop_gradients()
         self._sums, self._loss, self.steps = {}, 0.0, 0
+
+    def _drop_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None

@@ -10,7 +10,7 @@ from ..protocol.codec import digest
 from ..protocol.errors import FormatError
 from ..protocol.limits import MIB
 from ..store.files import replacing
-from .tensorfile import decode_tensors, encode_tensors
+from .tensorfile import encode_tensors, read_tensors
 
 MOMENTUM_VERSION = 1
 
@@ -28,13 +28,12 @@ def write_momentum(path: Path, run: bytes, state: Mapping[str, Tensor]) -> None:
         file.writelines(encode_tensors({**state, **_labels(run, state)}))
 
 
-def read_momentum(path: Path, run: bytes, like: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+def read_momentum(path: Path, run: bytes) -> dict[str, Tensor] | None:
     """None if the file is missing, damaged, or of another run or version: a peer can do without it."""
-    state = {name: torch.empty_like(tensor, device="cpu") for name, tensor in like.items()}
-    labels = _labels(run, {})
     try:
         with path.open("rb") as file:
-            decode_tensors(iter(lambda: file.read(MIB), b""), state | labels)
+            state = read_tensors(iter(lambda: file.read(MIB), b""), path.stat().st_size)
     except (OSError, FormatError):
         return None
-    return state if all(torch.equal(labels[name], own) for name, own in _labels(run, state).items()) else None
+    labels = {name: state.pop(name, torch.zeros(0)).tolist() for name in ("version", "stamp")}
+    return state if labels == {name: own.tolist() for name, own in _labels(run, state).items()} else None

@@ -1,9 +1,12 @@
 """Which of a model's tensors are trained, and which are fixed. A tied tensor appears once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
+
+Weights = Iterable[tuple[str, Tensor]]
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
@@ -19,6 +22,19 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
 
 def trained(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+@contextmanager
+def lent(parameters: Mapping[str, nn.Parameter], weights: Weights) -> Iterator[None]:
+    """Points the parameters at other weights for a while, in their own type and on their own device."""
+    own = {name: parameter.data for name, parameter in parameters.items()}
+    try:
+        for name, tensor in weights:
+            parameters[name].data = tensor.to(own[name])
+        yield
+    finally:
+        for name, parameter in parameters.items():
+            parameter.data = own[name]
 
 
 def fixed(model: nn.Module) -> dict[str, Tensor]:

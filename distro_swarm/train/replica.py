@@ -1,7 +1,7 @@
 """One peer's copy of the agreed weights, with its private momentum."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -12,6 +12,7 @@ from ..optim import Compressor, Contribution, Layout, Recipe, apply_round, check
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobSource, BlobStore
+from .arrangement import ROOMY, Arrangement
 from .momentum import read_momentum, write_momentum
 from .tensorfile import decode_tensors, encode_tensors
 
@@ -31,7 +32,9 @@ class Replica:
         blobs: BlobSource,
         parameters: Mapping[str, nn.Parameter],
         device: torch.device,
+        arrangement: Arrangement = ROOMY,
     ) -> None:
+        self.arrangement = arrangement
         self.manifest = manifest
         self.rounds = manifest.rules.rounds  # which the schedule spans; a host can extend a run
         self.device = device
@@ -52,13 +55,17 @@ class Replica:
                 f"and {self.layout.payload_bytes:,}"
             )
         self._made_compressor: Compressor | None = None
-        self._ahead: dict[str, Tensor] = {}
 
     @property
     def compressor(self) -> Compressor:
         """Made on first use: exporting and verifying need no momentum."""
         if self._made_compressor is None:
-            self._made_compressor = Compressor(self.layout, self.device)
+            self._made_compressor = Compressor(
+                self.layout,
+                self.device,
+                is_lean=self.arrangement.is_lean,
+                in_host_memory=self.arrangement.is_offloaded,
+            )
         return self._made_compressor
 
     def load_weights(self, blob: bytes) -> None:
@@ -89,34 +96,13 @@ class Replica:
 
     def load_momentum(self, path: Path) -> None:
         """A file that is missing, damaged or from another run leaves the momentum as it is."""
-        if state := read_momentum(path, self.manifest.id, self.compressor.state_dict()):
-            self.compressor.load_state_dict(state)
+        if state := read_momentum(path, self.manifest.id):
+            with suppress(ValueError):
+                self.compressor.load_state_dict(state)
 
     def _rate(self, round: int) -> float:
         return self._recipe.rate(round, self.rounds)
 
-    @contextmanager
-    def looking_ahead(self, slot: int) -> Iterator[None]:
-        """Points the model at a guess of the weights after the round that is still travelling."""
-        if not self._ahead:
-            self._ahead = {name: torch.empty_like(weight) for name, weight in self.weights.items()}
-        self.compressor.look_ahead(self.weights, self._ahead, self._rate(slot - 1))
-        try:
-            for name, parameter in self.parameters.items():
-                parameter.data = self._ahead[name]
-            yield
-        finally:
-            for name, parameter in self.parameters.items():
-                parameter.data = self.weights[name]
-
-    def compress_gradients(self, divisor: float) -> bytes:
-        gradients = {
-            name: parameter.grad.to_dense().div_(divisor)
-            for name, parameter in self.parameters.items()
-            if parameter.grad is not None
-        }
-        return self.compressor.compress(gradients)
-
-    def drop_gradients(self) -> None:
-        for parameter in self.parameters.values():
-            parameter.grad = None
+    def looked_ahead(self, slot: int) -> Iterator[tuple[str, Tensor]]:
+        """A guess of the weights after the round that is still travelling."""
+        return self.compressor.looked_ahead(self.weights, self._rate(slot - 1))

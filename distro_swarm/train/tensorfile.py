@@ -98,14 +98,30 @@ def _entries(reader: _Reader) -> list[tuple[str, _Entry]]:
     return sorted(entries.items(), key=lambda item: item[1].data_offsets)
 
 
-@torch.no_grad()
+def read_tensors(pieces: Iterable[bytes], size: int) -> dict[str, Tensor]:
+    """Whatever a safetensors stream of `size` bytes holds. Raises `FormatError`."""
+    reader, tensors = _Reader(pieces), {}
+    entries = _entries(reader)
+    for name, entry in entries:
+        size -= math.prod(entry.shape) * _DTYPES[entry.dtype].itemsize if entry.dtype in _DTYPES else size + 1
+        if size < 0 or not all(0 <= side < 2**48 for side in entry.shape):
+            raise FormatError(f"{name!r:.200} does not fit the tensor file")
+        tensors[name] = torch.empty(entry.shape, dtype=_DTYPES[entry.dtype])
+    _fill(reader, entries, tensors)
+    return tensors
+
+
 def decode_tensors(pieces: Iterable[bytes], into: Mapping[str, Tensor]) -> None:
     """Fills `into` from a safetensors stream that must hold exactly those names and shapes.
 
     Nothing is written unless the header fits. Raises `FormatError`.
     """
     reader = _Reader(pieces)
-    entries = _entries(reader)
+    _fill(reader, _entries(reader), into)
+
+
+@torch.no_grad()
+def _fill(reader: _Reader, entries: list[tuple[str, _Entry]], into: Mapping[str, Tensor]) -> None:
     for name in sorted({name for name, _ in entries} ^ set(into)):
         raise FormatError(f"the {'file' if name in into else 'model'} has no tensor {name!r:.200}")
     offset = 0

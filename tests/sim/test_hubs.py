@@ -2,10 +2,11 @@
 
 import pytest
 
-from distro_swarm.net.neighbours import Send
-from distro_swarm.protocol.limits import PIECE_BYTES
+from distro_swarm.net.neighbours import Answer, Send
+from distro_swarm.net.outbox import Outbox, Uplink
+from distro_swarm.protocol.limits import CHUNK_BYTES, PIECE_BYTES
 from distro_swarm.protocol.manifest import Rules
-from distro_swarm.protocol.messages import Fresh
+from distro_swarm.protocol.messages import Data, Fresh, Want
 from distro_swarm.sim.machine import Hardware, Machine
 from distro_swarm.sim.world import World, share_landed
 
@@ -58,3 +59,27 @@ def test_a_mute_or_slow_hub_is_soon_not_waited_for(kind, hardware):
 
     assert share_landed(peers, world.finish()) > 0.9
     assert world.clock.now < 2 * 4 * ROUNDS + 40  # through the slow hub alone, a round would take 49 s
+
+
+@pytest.mark.parametrize(("upload", "is_limited"), [(1e7, False), (1.5e5, True)])
+def test_a_trainer_knows_when_the_network_keeps_it_idle(upload, is_limited):
+    world = World(1, Rules(30, 2.0, 800, 10.0, 60.0, min_peers=4), payload_bytes=PAYLOAD)
+    world.add(Hardware(upload=upload), trains=False)
+    peers = [world.add(Hardware(batch_seconds=2, upload=upload)) for _ in range(4)]
+    world.run(lambda: world.round >= 10)
+
+    assert [peer.core.idleness.share > 0.2 for peer in peers] == [is_limited] * 4
+
+
+def test_a_joiner_gets_a_fifth_of_a_busy_uplink_and_all_of_an_idle_one():
+    now = 0.0
+    uplink = Uplink(lambda: now)
+    member, joiner = (
+        Outbox(lambda _, size=size: Data(bytes(size)), uplink) for size in (PIECE_BYTES, CHUNK_BYTES)
+    )
+    member.push(Answer(Want((bytes(32),) * 160)))
+    joiner.push(Answer(Want((bytes(32),) * 100, blob=bytes(32))))
+
+    assert sum(bool(joiner.pop()) for _ in iter(member.pop, None)) == 1 + 10
+    now += 1
+    assert len(list(iter(joiner.pop, None))) == 89

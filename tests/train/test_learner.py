@@ -30,10 +30,10 @@ def test_two_learners_lower_the_loss_and_stay_identical(run):
 def test_accumulated_gradients_equal_those_of_one_batch(run, monkeypatch):
     learner, seen = opened(*run), {}
 
-    def capture(tokens):
-        seen.update({name: parameter.grad / tokens for name, parameter in learner.parameters.items()})
+    def capture(grads):
+        seen.update({name: grad / 256 for name, grad in grads.items()})
 
-    monkeypatch.setattr(learner, "compress_gradients", capture)
+    monkeypatch.setattr(learner.compressor, "compress", capture)
     update = compute(learner)
     loss, tokens = learner.objective.loss(learner.objective.batch(Draw(run[0].id, b"a", 1), range(8)))
     (loss / tokens).backward()
@@ -45,7 +45,7 @@ def test_a_peer_that_is_out_of_time_sends_what_it_has(run):
     assert opened(*run).compute(b"a", 1, look_ahead=False, should_stop=lambda: True).tokens == 32
 
 
-def testlooking_ahead_changes_the_gradient_but_never_the_weights(run):
+def test_looking_ahead_changes_the_gradient_but_never_the_weights(run):
     ahead, plain = opened(*run), opened(*run)
     before = ahead.checksum()
     assert compute(ahead) == compute(plain)

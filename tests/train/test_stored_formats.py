@@ -60,9 +60,9 @@ def test_tokenizer():
 
 
 def test_momentum():
-    path, like = SAMPLES / "momentum-1.bin", {"momentum": torch.zeros(2, 3)}
-    torch.testing.assert_close(read_momentum(path, ASSET, like), MOMENTUM)
-    assert read_momentum(path, b"another run", like) is None
+    path = SAMPLES / "momentum-1.bin"
+    torch.testing.assert_close(read_momentum(path, ASSET), MOMENTUM)
+    assert read_momentum(path, b"another run") is None
 
 
 def test_samples_are_drawn_the_same_way_in_every_release():

@@ -11,6 +11,16 @@ function headline({ all_reduce, gradient, sent, update }) {
   return [`${times}×`, `${sent <= all_reduce ? "less" : "more"} than all-reduce would send`];
 }
 
+function limit({ limited_by, network_wait }) {
+  if (!limited_by) return [];
+  const idle = `trainers wait for updates ${whole(100 * network_wait)}% of the time`;
+  const parts =
+    limited_by === "network"
+      ? [html("b", {}, "The network limits this run:"), ` ${idle}. A hub or longer rounds would help.`]
+      : [`Compute sets the pace: ${idle}.`];
+  return html("p", { id: "limit", class: "muted" }, ...parts, selfReported());
+}
+
 export function showTraffic(traffic) {
   const rows = [
     traffic.all_reduce
@@ -27,5 +37,6 @@ export function showTraffic(traffic) {
     rows.map(([label, value, tone]) =>
       html("div", {}, html("span", {}, label), html("b", {}, bytes(value)), bar(value / most, tone)),
     ),
+    limit(traffic),
   );
 }

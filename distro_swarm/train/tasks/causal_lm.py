@@ -66,6 +66,16 @@ def _blank_model(config: Any) -> Any:
     return models.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
+def count_parameters(name: str) -> int:
+    """From the config alone."""
+    config = load_config(name)
+    try:
+        with torch.device("meta"):
+            return sum(parameter.numel() for parameter in _blank_model(config).parameters())
+    except ValueError:
+        raise UserError(f"{name} is not a causal language model.", "Give its size as --parameters.") from None
+
+
 @torch.no_grad()
 def _sees_ahead(model: Any) -> bool:
     """transformers also gives a language-model head to encoders such as BERT, which would copy the answer."""

@@ -1,0 +1,34 @@
+"""Several processes as one peer."""
+
+import signal
+
+import pytest
+
+from distro_swarm.net.placement import claim_port
+from distro_swarm.protocol.address import Endpoint
+from tests.harness import PEER, agreed_round, small_run
+
+
+def test_a_two_rank_peer_matches_a_plain_one_and_losing_a_rank_hurts_only_itself(swarm):
+    address = swarm.host(small_run(10**6, token_cap=96, min_peers=2)).address
+    plain, sharded = swarm.peer("plain", address), swarm.peer("sharded", address, "--device", "cpu,cpu")
+    agreed_round([plain, sharded], after=10)
+    assert max(event["tokens"] for event in sharded.events("published")) == 96
+    assert sharded.events("held_out")[0]["loss"] == pytest.approx(plain.events("held_out")[0]["loss"], 1e-4)
+
+    (follower,) = [one for one in sharded.family() if "distro_swarm.train.follower" in one.cmdline()]
+    follower.send_signal(signal.SIGKILL)
+
+    assert "ranks has failed" in sharded.refusal()
+    plain.wait_for_round(plain.round + 5)
+
+
+def test_under_torchrun_the_first_rank_is_the_node(swarm, tmp_path):
+    address = swarm.host(small_run(12, min_peers=2)).address
+    port = claim_port(Endpoint("127.0.0.1", 0), "--listen").port
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "-m", PEER]
+    join = ["join", address, "--device", "cpu", "--home", tmp_path / "ranks", "--json", "--no-port-map"]
+    sharded = swarm.start("torch.distributed.run", *launch, *join, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+    assert swarm.peer("plain", address).finish() == sharded.finish()
+    assert sharded.events("landed")

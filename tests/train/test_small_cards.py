@@ -1,0 +1,107 @@
+"""However a peer arranges its memory, it learns, and its replica is the others'."""
+
+import msgspec
+import pytest
+import torch
+import torch.nn.functional as F
+
+from distro_swarm.node import memory_cap
+from distro_swarm.node.budget import Room, arrange, fit
+from distro_swarm.node.profile import Profile
+from distro_swarm.protocol.errors import UserError
+from distro_swarm.train import learner as learner_module
+from distro_swarm.train import precision
+from distro_swarm.train.arrangement import ARRANGEMENTS, LEAN, OFFLOADED, ROOMY
+from distro_swarm.train.data.sampling import Draw
+from distro_swarm.train.learner import Learner
+from tests.train.runs import build, compute, opened, train
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
+]
+
+
+@pytest.fixture
+def run(tmp_path):
+    return build(tmp_path)
+
+
+def flat_gradient(learner):
+    grads = learner.gradients_on(Draw(learner.manifest.id, b"a", 1), range(4))
+    return torch.cat([grad.float().cpu().flatten() for grad in grads.values()])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_arrangement_learns_and_holds_the_same_weights(run, device):
+    learners = [Learner(*run, torch.device(device), arrangement=one) for one in ARRANGEMENTS]
+    plain = opened(*run)
+    for learner in learners:
+        learner.load_weights(run[0].weights)
+        assert F.cosine_similarity(flat_gradient(learner), flat_gradient(plain), 0) > 0.99
+
+    train(plain, *learners, rounds=6)
+
+    assert {learner.checksum() for learner in learners} == {plain.checksum()}
+    for learner in learners:
+        assert learner.held_out_loss() == pytest.approx(plain.held_out_loss(), 0.01)
+        assert compute(learner, 7, look_ahead=True).loss < compute(learner, 7).loss
+
+
+def test_a_lean_momentum_takes_back_what_was_lost(run):
+    lean, roomy = opened(*run, arrangement=LEAN), opened(*run)
+    for learner in (lean, roomy):
+        learner.put_back(compute(learner).payload)
+
+    half, full = (learner.compressor.state_dict()["momentum"] for learner in (lean, roomy))
+    assert half.dtype == torch.bfloat16
+    torch.testing.assert_close(half.float(), full, atol=0.06, rtol=0.02)
+
+
+def test_a_momentum_outlives_a_change_of_arrangement(run, tmp_path):
+    roomy, lean = opened(*run), opened(*run, arrangement=OFFLOADED)
+    compute(roomy)
+    for saved, loaded in ((roomy, lean), (lean, opened(*run))):
+        saved.save_momentum(tmp_path / "momentum")
+        loaded.load_momentum(tmp_path / "momentum")
+
+        momenta = (one.compressor.state_dict()["momentum"].bfloat16() for one in (roomy, loaded))
+        assert torch.equal(*momenta)
+
+
+def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(run, monkeypatch):
+    plain = opened(*run)
+    monkeypatch.setattr(learner_module, "compute_type", lambda *_, **__: torch.float16)
+    monkeypatch.setattr(precision, "FIRST_SCALE", 2.0**30)
+    learner = opened(*run, arrangement=OFFLOADED)
+    assert not flat_gradient(learner).isfinite().all()
+
+    assert compute(learner).loss == pytest.approx(compute(plain).loss, 0.01)
+    assert F.cosine_similarity(flat_gradient(learner), flat_gradient(plain), 0) > 0.99
+
+
+def test_a_memory_cap_shrinks_the_batch_then_checkpoints_then_gives_up(run, monkeypatch):
+    learner, peaks = opened(*run), iter(10**9 * 2**n for n in range(9))
+    learner.micro_batch, cap = 2, memory_cap.MemoryCap(torch.device("cpu"), 10**8)
+    monkeypatch.setattr(memory_cap, "_peak_bytes", lambda: next(peaks))
+
+    cap.check(learner)
+    assert learner.micro_batch == 1
+    cap.check(learner)
+    with pytest.raises(UserError, match="one sample at a time"):
+        cap.check(learner)
+
+
+def test_the_arrangement_follows_the_card(run):
+    manifest = msgspec.structs.replace(run[0], parameters=1_204_881_408)
+    chosen = [arrange(manifest, gigabytes * 10**9, is_gpu=True) for gigabytes in (80, 24, 8)]
+    assert chosen == [ROOMY, LEAN, OFFLOADED]
+
+    def undo_bytes(host_gigabytes):
+        return fit(manifest, Profile(True), Room(8 * 10**9, "", 10**12, "", True, host_gigabytes * 10**9))[
+            1
+        ].undo_bytes
+
+    assert undo_bytes(32) > undo_bytes(16) == 0
+    with pytest.raises(UserError, match="host memory"):
+        undo_bytes(6)
