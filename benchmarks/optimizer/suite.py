@@ -10,17 +10,17 @@ from pathlib import Path
 from .problems import SETTINGS
 from .train import RESULTS, measure
 
-DISTRO_RATES = (3e-3, 2.5e-3, 4e-3)
+DISTRO_RATES = (3e-3, 4.5e-3, 2e-3)
 PLAN = (  # setting, method, rates, seeds
     ("tiny", "adamw", (1.5e-3, 1e-3, 2.5e-3), 3),
     ("tiny", "distro-857", DISTRO_RATES, 3),
     ("tiny", "distro-3000", DISTRO_RATES, 3),
     ("wide", "adamw", (1.5e-3, 8e-4, 3e-3), 1),
     ("wide", "distro-857", DISTRO_RATES[:1], 1),  # the default, untuned
-    ("crowd", "adamw", (4e-3, 2e-3, 8e-3), 1),
+    ("crowd", "adamw", (2e-3, 4e-3, 1e-3), 1),
     ("crowd", "distro-857", DISTRO_RATES[:1], 1),
     ("finetune", "adamw", (5e-4, 2.5e-4, 1e-3), 1),
-    ("finetune", "distro-10000", (3e-4, 2e-4, 5e-4), 1),
+    ("finetune", "distro-10000", (3e-4, 1.5e-4, 6e-4), 1),
     ("tiny", "distro-857-stateless", (3e-3, 1.5e-3, 6e-3), 1),
     ("tiny", "muon", (4e-3, 2e-3, 8e-3), 1),
     ("tiny", "demo", (1.5e-3, 8e-4, 3e-3), 1),

@@ -14,18 +14,18 @@ from tests.harness import Swarm
 
 NODE = "benchmarks.swarm.stand_in"
 UPDATE_BYTES, DOWN, UP = 2_800_000, 100e6 / 8, 10e6 / 8
-WARM_ROUNDS = 2
+WARM_ROUNDS = 1
 
 
 def cpu_seconds(process):
     return sum(sum(one.cpu_times()[:2]) for one in process.family())
 
 
-def measure(peers, scale, rounds, *, hub, compute=None, delay=0.0):
-    payload, floor = UPDATE_BYTES // scale, (peers - 1) * UPDATE_BYTES / DOWN
-    grace = 3 * (floor if hub else floor * DOWN / UP) + 10
-    rules = {"rounds": 1_000, "round_seconds": compute or 1, "token_cap": 1, "grace_seconds": grace}
-    rules |= {"patience_seconds": 4 * grace, "min_peers": peers, "overlap": compute is not None}
+def measure(peers, scale, slowdown, rounds, *, hub, compute=None, delay=0.0):
+    payload, floor = UPDATE_BYTES // scale, slowdown * (peers - 1) * UPDATE_BYTES / DOWN
+    grace = floor + 5 if hub else 1.5 * floor * DOWN / UP
+    rules = {"rounds": 1_000, "round_seconds": max(60, 2 * floor), "token_cap": 1, "grace_seconds": grace}
+    rules |= {"patience_seconds": 4 * grace + 60, "min_peers": peers, "overlap": compute is not None}
     with (
         tempfile.TemporaryDirectory() as folder,
         netns.Internet(is_large=True) as net,
@@ -35,7 +35,7 @@ def measure(peers, scale, rounds, *, hub, compute=None, delay=0.0):
         def start(name, *flags, shaped=True):
             where = net.public_host()
             if shaped:
-                net.shape(where, UP / scale, DOWN / scale)
+                net.shape(where, UP / scale / slowdown, DOWN / scale / slowdown)
             arguments = (swarm.folder / name, net.addresses[where], "--delay", delay, *flags)
             return swarm.start(NODE, *arguments, name=name, namespace=where), where
 
@@ -93,18 +93,21 @@ def main():
     parser.add_argument("cases", nargs="*", default=["hub", "busy", "gossip"], help="hub, busy, gossip")
     parser.add_argument("--peers", type=int, nargs="+", default=[32])
     parser.add_argument("--scale", type=int, default=10)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--slowdown", type=int, default=4, help="of the hub cases' links, for lack of cores")
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     if reason := netns.why_unavailable():
         sys.exit(reason)
     for peers in args.peers:
         if "hub" in args.cases:
-            measure(peers, args.scale, args.rounds, hub=True)
+            measure(peers, args.scale, args.slowdown, args.rounds, hub=True)
         if "busy" in args.cases:
-            exchange = measure(peers, args.scale, args.rounds, hub=True, delay=0.05)["exchange_seconds"]
-            measure(peers, args.scale, args.rounds + 2, hub=True, delay=0.05, compute=exchange)
+            exchange = measure(peers, args.scale, args.slowdown, args.rounds, hub=True, delay=0.05)[
+                "exchange_seconds"
+            ]
+            measure(peers, args.scale, args.slowdown, args.rounds + 2, hub=True, delay=0.05, compute=exchange)
         if "gossip" in args.cases:
-            measure(peers, args.scale, 1, hub=False)
+            measure(peers, args.scale, 1, 1, hub=False)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def main(arguments):
         network = replace(network, seeds=tuple(parse_addresses([args.join])))
     with opened(args.home) as home:
         if args.rules:
-            found(home, Rules(**args.rules), args.payload)
+            found(home, msgspec.convert(msgspec.structs.astuple(Rules(**args.rules)), Rules), args.payload)
         worker = StandInWorker(args.compute) if args.compute else None
         profile = Profile(worker is not None, seeds=network.seeds)
         serve(

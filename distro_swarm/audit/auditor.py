@@ -17,9 +17,10 @@ from .redraw import fit_to_samples
 TIME_SHARE = 0.025
 SAVED_ROUNDS = 50  # of budget; once that much is unspent, someone is checked without a reason
 ADVANCE_ROUNDS = 100  # of budget that a suspicion may borrow
-PROBES_IN_DEBT = 0.25
+PROBES_IN_DEBT = 0.1
+REDRAW_CHANCE = 0.6  # so that some auditors go first, and their findings spare the rest the work
 KEPT_BYTES = 512 * MIB
-FIRST_AUDITED_SLOT = 22  # on the first weights, every batch gives much the same gradient
+FIRST_AUDITED_SLOT = 21  # on the first weights, every batch gives much the same gradient
 MOST_WATCHED = 32
 WATCHED_UPDATES = 500  # then an author makes room for another, in a swarm too large to watch whole
 SAME_PAYLOAD = 0.9
@@ -55,7 +56,8 @@ class Auditor:
                 self._file(evidence)
         if self._shares_data and (self._credit > 0 or self._random.random() < PROBES_IN_DEBT):
             self._probe()
-        if self._can_redraw and self._credit > -ADVANCE_ROUNDS * allowance:
+        is_turn = self._random.random() < REDRAW_CHANCE
+        if self._can_redraw and is_turn and self._credit > -ADVANCE_ROUNDS * allowance:
             self._redraw(is_spare=self._credit >= SAVED_ROUNDS * allowance)
         spent = time.perf_counter() - started
         self._credit -= spent

@@ -28,7 +28,7 @@ class Hubs:
         self._gone: dict[bytes, _Record] = {}  # so that linking again wipes no record
 
     def offer(self, peer: bytes) -> None:
-        self.linked.setdefault(peer, self._gone.pop(peer, None) or _Record())
+        self.linked.setdefault(peer, self._gone.pop(peer, _Record()))
 
     def link_down(self, peer: bytes) -> None:
         if record := self.linked.pop(peer, None):

@@ -71,7 +71,8 @@ class Libp2pTransport:
     async def start(self, accept: Acceptor) -> None:
         self._loop, self._accept = asyncio.get_running_loop(), accept
         started: Future[None] = Future()
-        self._ended = ended = Future()
+        ended: Future[None] = Future()
+        self._ended = ended
         for future in (started, ended):
             future.set_running_or_notify_cancel()  # so a cancelled waiter cannot cancel it
 

@@ -211,7 +211,7 @@ class Overlay:
         if now >= self._exchange_at:
             self._exchange_at = now + EXCHANGE_SECONDS
             links = list(self._neighbours.by_key)
-            for peer in self._random.sample(links, min(len(links), DEGREE)):
+            for peer in self._random.sample(links, 1) if len(links) >= DEGREE else links:
                 self._neighbours.send(peer, self.referrals())
         if not self._is_saved:
             self._is_saved = True

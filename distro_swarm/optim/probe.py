@@ -1,9 +1,8 @@
 """How far a payload points the same way as a gradient or a momentum, at about the cost of reading it.
 
-Only signs are compared, so no tensor's scale decides, and a random payload scores a standard normal value.
+Each run counts alike, so no tensor's scale decides, and a random payload scores a standard normal value.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -47,10 +46,9 @@ def overlap(layout: Layout, one: bytes, other: bytes) -> float:
 
 def _score(probe: Probe, values: Tensor) -> float:
     """`values` is (entries, RUN): each coefficient's run."""
-    votes = (values * patterns(values.device).view(-1, RUN)[probe.rows]).sum(
-        1
-    ).nan_to_num_().sign_() * probe.signs
-    return float(votes.sum()) / math.sqrt(max(1, int(votes.count_nonzero())))
+    projections = (values * patterns(values.device).view(-1, RUN)[probe.rows]).sum(1)
+    votes = (projections / values.norm(dim=1)).nan_to_num_(0, 0, 0) * probe.signs
+    return float(votes.sum() / votes.norm().clamp_min(1))
 
 
 def agreement_with_momentum(probe: Probe, momentum: Tensor) -> float:

@@ -1,14 +1,26 @@
 """The auditor's judgement, on made-up scores; and its probe, on real payloads."""
 
+import json
 import random
 
 import pytest
 import torch
 
-from distro_swarm.audit.dossier import AGREEMENTS, SURE, Dossier, falls_short, has_many_twins, is_useless
+from distro_swarm.audit.dossier import (
+    AGREEMENTS,
+    SURE,
+    Dossier,
+    falls_short,
+    has_many_twins,
+    is_suspect,
+    is_unassigned,
+    is_useless,
+)
+from distro_swarm.audit.redraw import fit_to_samples
 from distro_swarm.optim import Compressor, Layout, Recipe
 from distro_swarm.optim.probe import agreement_with_momentum, agreements_with_gradient, overlap, probe_of
 from distro_swarm.protocol.standing import Evidence
+from tests.train.runs import MINI_LLAMA, build, compute, opened
 
 dice = random.Random(0)
 
@@ -39,6 +51,33 @@ def test_only_a_clear_shortfall_in_assigned_samples_counts():
 
     assert share_found(0, 1.5) > 0.9
     assert share_found(1.5, 1.5) == share_found(0, 0) == share_found(3, 6) == 0
+
+
+def test_one_recomputed_batch_convicts_only_a_suspect():
+    others, noisy, small, usual = [dossier(12) for _ in range(3)], dossier(5), dossier(5, 64), dossier(12)
+    others[0].fits.append(2.0)
+    for one in (noisy, small, usual):
+        one.fits.append(0.2)
+
+    assert [is_suspect(one, others) for one in (noisy, small, usual)] == [True, False, False]
+    assert [is_unassigned(one, others) for one in (noisy, usual)] == [True, False]
+    noisy.fits[0] = 2.0  # a newcomer
+    assert not is_unassigned(noisy, others)
+
+
+def test_a_batch_shows_in_the_updates_of_the_peer_that_trained_on_it(tmp_path):
+    torch.manual_seed(0)
+    run = build(tmp_path, MINI_LLAMA, f"path = {json.dumps(random.__file__)}", swarm="token_cap = 32")
+
+    def updates(author, draws_as):
+        learner = opened(*run)
+        return [
+            Evidence(author, slot, 32, compute(learner, slot, draws_as).payload, 0.0) for slot in range(6)
+        ]
+
+    honest, lazy, others = updates(b"a", b"a"), updates(b"a", b"b"), updates(b"c", b"c")
+    good, bad = (fit_to_samples(opened(*run), history, others, dice) for history in (honest, lazy))
+    assert good > 3 and good > 2 * bad
 
 
 def test_f_copiers_cannot_frame_their_victim():
