@@ -102,7 +102,9 @@ class PlainLines:
                     f"Round {report.round:,}/{report.rounds:,}: loss {report.loss:.4f}, "
                     f"{len(report.contributors)} contributing, sent {size(report.sent)}{self._own}"
                 )
-            case reports.Progress() if self._is_due(report.label, PROGRESS_LINE_SECONDS):
+            case reports.Progress() if (
+                self._is_due(report.label, PROGRESS_LINE_SECONDS) or report.done == report.total
+            ):
                 return printable(report.label) + (
                     f": {report.done / report.total:.0%}" if report.total else ""
                 )

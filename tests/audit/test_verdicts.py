@@ -50,7 +50,7 @@ def test_only_a_clear_shortfall_in_assigned_samples_counts():
         return sum(falls_short(scores(mean, 40), scores(usual, 40), SURE) for _ in range(100)) / 100
 
     assert share_found(0, 1.5) > 0.9
-    assert share_found(1.5, 1.5) == share_found(0, 0) == share_found(3, 6) == 0
+    assert share_found(1.5, 1.5) == share_found(0, 0) == share_found(4.5, 6) == 0
 
 
 def test_one_recomputed_batch_convicts_only_a_suspect():

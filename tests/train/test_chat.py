@@ -51,6 +51,21 @@ def test_a_template_cannot_reach_python():
 
 
 @pytest.mark.parametrize(
+    ("template", "complaint"),
+    [
+        ("{{ messages[0].content * 10**10 }}", "memory"),
+        ("{{ messages[0].content * 10**7 }}", "too long"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "took over"),
+    ],
+)
+def test_a_template_cannot_take_the_machine(template, complaint, monkeypatch):
+    if complaint == "took over":
+        monkeypatch.setattr("distro_swarm.train.data.templates.MOST_SECONDS", 0.5)
+    with pytest.raises(UserError, match=complaint):
+        scored_text(talk("a", "b"), template)
+
+
+@pytest.mark.parametrize(
     "row",
     [
         {"messages": [{"Role": "User", "Content": "a"}, {"role": "ASSISTANT", "content": [{"text": "b"}]}]},

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ...protocol.errors import FormatError
 from ..extras import require
 from ..presets import BYTE_VOCABULARY
+from .templates import RENDERER
 
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 24)]
 SpecialName = Literal["bos_token", "eos_token", "pad_token", "unk_token"]
@@ -115,20 +116,10 @@ class Tokenizer(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=Tr
         return self.specials if self.definition else {"eos_token": "\0"}
 
     def render_chat(self, messages: Sequence[dict[str, str]], *, invite_reply: bool = False) -> str:
-        """Runs the model's Jinja template in the sandbox that transformers keeps for it."""
-        return str(
-            self._templater.apply_chat_template(messages, tokenize=False, add_generation_prompt=invite_reply)
-        )
-
-    @cached_property
-    def _templater(self) -> Any:
+        """Raises `TemplateFailure`."""
         require("transformers", "Chat data")
-        from transformers import PreTrainedTokenizerFast
-
-        template = self.chat_template or PLAIN_CHAT_TEMPLATE
-        return PreTrainedTokenizerFast(
-            tokenizer_object=self.backend, chat_template=template, **self._special_tokens
-        )
+        names = {str(name): token for name, token in self._special_tokens.items()}
+        return RENDERER.render(self.chat_template or PLAIN_CHAT_TEMPLATE, messages, invite_reply, names)
 
     def save(self, folder: Path, context: int) -> None:
         """The files that `AutoTokenizer` reads."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ...protocol.errors import UserError
 from .records import Conversation, Document, Record, TokenIds
 from .shards import NOT_SCORED, STARTS_CONVERSATION, Items
+from .templates import TemplateFailure
 from .tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -97,12 +98,10 @@ def _check_ids(ids: NDArray[Any], vocabulary: int, place: str) -> None:
 
 def conversation_tokens(conversation: Conversation, tokenizer: Tokenizer, context: int) -> Items | None:
     """Flagged ids in which only the assistant's replies are scored. None if no reply fits the context."""
-    from jinja2 import TemplateError
-
     try:
         text = tokenizer.render_chat(conversation.messages)
         spans = list(_reply_spans(conversation, text, tokenizer))
-    except TemplateError as error:
+    except TemplateFailure as error:
         raise UserError(
             f"{conversation.place}: the model's chat template refuses this: {error!s:.200}",
             "Correct that record.",

@@ -14,6 +14,7 @@ from ..data.reading import read_records
 from ..data.sampling import Draw
 from ..data.shards import NOT_SCORED, SHARD_TOKENS, STARTS_CONVERSATION, TOKEN_BITS, Items
 from ..data.sources import Source
+from ..data.templates import TemplateFailure
 from ..data.tokenizer import Tokenizer
 from ..data.tokens import tokenize
 from .objective import Corpus, Encoder, Objective, Samples, spread
@@ -138,6 +139,8 @@ class LanguageObjective(Objective):
             if chat:
                 prompt = tokenizer.render_chat([{"role": "user", "content": prompt}], invite_reply=True)
             tokens = tokenizer.encode([prompt])[0].tolist()
+        except TemplateFailure as error:
+            raise UserError(f"The model's chat template fails: {error}.", "Leave out --chat.") from None
         except (UnicodeEncodeError, TypeError):
             raise UserError(
                 "The prompt is not valid text.", "Set the terminal's encoding to UTF-8."
