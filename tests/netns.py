@@ -71,11 +71,11 @@ class Internet:
         return namespace
 
     def shape(self, namespace, up, down):
-        """Holds a public host to these rates, in bytes a second, with 100 ms of queue each way."""
+        """Holds a public host to these rates, in bytes a second, with 100 ms or 16 packets of queue."""
         port = f"p{self.addresses[namespace].rpartition('.')[2]}"
         for where, device, rate in ((namespace, "eth0", up), (self._wan, port, down)):
             burst = max(3_200, int(rate / 100))
-            limits = f"rate {int(8 * rate)}bit burst {burst} latency 100ms"
+            limits = f"rate {int(8 * rate)}bit burst {burst} limit {max(24_000, int(rate / 10))}"
             self.inside(where, "tc", "qdisc", "replace", "dev", device, "root", "tbf", *limits.split())
 
     def bytes_sent(self, namespace):

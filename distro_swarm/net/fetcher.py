@@ -83,6 +83,9 @@ class Fetcher:
         if lane.target_delay < HUB_DELAY_SECONDS:
             lane.target_delay, lane.window = HUB_DELAY_SECONDS, MAX_WINDOW_BYTES // 4
 
+    def is_delivering(self, peer: bytes) -> bool:
+        return bool(self._urgent[peer].flight) and not self._urgent[peer].stalled
+
     def speed_of(self, peer: bytes) -> float | None:
         """Bytes a second, while a round's traffic was asked of it."""
         lane = self._urgent[peer]

@@ -57,7 +57,8 @@ class Gossip:
         self._most_pending = min(MAX_PENDING_UPDATES, max(256, MAX_PENDING_BYTES // manifest.payload_bytes))
         self._opened: Counter[bytes] = Counter()  # unfinished fetches, by their opener
         self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
-        self._tell_at = -float("inf")
+        self._tell_at = self._hubs_busy_at = -float("inf")
+        self._uploading: dict[bytes, tuple[bytes, float]] = {}  # own updates: to which hub, and since when
         self.awaited_progress_at = -float("inf")
 
     @property
@@ -81,6 +82,10 @@ class Gossip:
         hub = None if is_from_hub else self.hubs.for_upload(now)
         can_wait = is_from_hub or (update.author != self._me and len(self._ledger.pool.pending) > CROWD)
         is_stream = self.is_hub or (self.uses_hubs and update.author == self._me and hub is None)
+        if hub and update.author == self._me:  # the others hear of it once this uplink is free again
+            self._uploading[update.id] = hub, now
+            self._neighbours.send(hub, Fresh(update.id, len(update.pieces)))
+            return
         for peer in self._neighbours.by_key:
             if peer not in holders and (is_stream or peer == hub):
                 self._neighbours.send(peer, Fresh(update.id, len(update.pieces)))
@@ -112,16 +117,21 @@ class Gossip:
     def on_have(self, peer: bytes, ids: Iterable[bytes], now: float) -> None:
         for id_ in ids:
             if id_ in self._ledger.pool.updates:
-                self._ledger.note_spread(id_, now)
+                self._note_spread(id_, now)
             elif self._has_room(peer, id_):
                 self._fetch_whole(id_, peer, now)
 
     def on_fresh(self, peer: bytes, fresh: Fresh, now: float) -> None:
         if update := self._ledger.pool.updates.get(fresh.id):
             if fresh.pieces >= len(update.pieces):
-                self._ledger.note_spread(fresh.id, now)
+                self._note_spread(fresh.id, now)
         elif self._has_room(peer, fresh.id):
             self._add_source(fresh.id, self._open(fresh.id, peer, now), peer, fresh.pieces, now)
+
+    def _note_spread(self, id_: bytes, now: float) -> None:
+        self._ledger.note_spread(id_, now)
+        if self._uploading.pop(id_, None):
+            self.announce([id_], self._neighbours.by_key)
 
     def require(self, ids: Iterable[bytes], peer: bytes, now: float) -> None:
         for id_ in ids:
@@ -135,16 +145,22 @@ class Gossip:
     def tick(self, now: float) -> None:
         """Falls back to plain gossip for whatever the hubs have not delivered in time."""
         rules, has_hubs = self._ledger.rules, bool(self.hubs.working(now))
+        if any(map(self._fetcher.is_delivering, self.hubs.linked)):  # its announcements queue behind its data
+            self._hubs_busy_at = now
+        round_seconds = max(rules.round_seconds, rules.grace_seconds)
+        for id_, (hub, since) in list(self._uploading.items()):
+            if hub not in self.hubs.working(now) or now - since > round_seconds:
+                del self._uploading[id_]
+                if hub in self.hubs.linked:
+                    self.hubs.missed(now)
+                self._neighbours.broadcast(Fresh(id_, MAX_PIECES))
         for id_, incoming in self._incoming.items() if self.uses_hubs else ():
             if not self._rests_on_a_hub(incoming):
                 continue
-            is_quiet = now - incoming.progress_at > self._fetcher.stall_seconds and not any(
-                map(self._fetcher.is_fetching, incoming.lacking(id_))
-            )
-            # While only its author holds it, the author's uplink is the slow part: asking it would not help.
-            has_spread = incoming.update is None or set(incoming.holders) - {incoming.update.author}
-            limit = max(rules.round_seconds, rules.grace_seconds) if has_spread else rules.patience_seconds
-            if is_quiet or now - incoming.since > limit or (incoming.reserves and not has_hubs):
+            is_quiet = now - max(incoming.progress_at, self._hubs_busy_at) > self._fetcher.stall_seconds
+            is_late = is_quiet or not has_hubs or now - incoming.since > round_seconds
+            # With nobody else to ask, the slow part may well be its author's uplink.
+            if is_late if incoming.reserves else now - incoming.since > rules.patience_seconds:
                 if incoming.reserves:
                     self.hubs.missed(now)
                 incoming.is_overdue = True
@@ -189,6 +205,8 @@ class Gossip:
     def _fetch_whole(self, id_: bytes, peer: bytes, now: float) -> Incoming:
         incoming, hubs = self._open(id_, peer, now), self.hubs.working(now)
         if hubs and peer not in hubs and not incoming.is_overdue:
+            if not incoming.reserves:
+                incoming.progress_at = now
             incoming.reserves[peer] = None
         else:
             self._add_source(id_, incoming, peer, MAX_PIECES, now)
