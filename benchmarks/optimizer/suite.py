@@ -20,7 +20,7 @@ PLAN = (  # setting, method, rates, seeds
     ("crowd", "adamw", (2e-3, 4e-3, 1e-3), 1),
     ("crowd", "distro-857", DISTRO_RATES[:1], 1),
     ("finetune", "adamw", (5e-4, 2.5e-4, 1e-3), 1),
-    ("finetune", "distro-10000", (3e-4, 1.5e-4, 6e-4), 1),
+    ("finetune", "distro-10000", (3e-4, 4.5e-4, 2e-4), 1),
     ("tiny", "distro-857-stateless", (3e-3, 1.5e-3, 6e-3), 1),
     ("tiny", "muon", (4e-3, 2e-3, 8e-3), 1),
     ("tiny", "demo", (1.5e-3, 8e-4, 3e-3), 1),

@@ -16,6 +16,7 @@ from .layout import Layout, Slot
 from .whitening import whiten
 
 MOMENTUM_DECAY = 0.99
+UNWHITENED_DECAY = 0.8  # steep directions soon turn round, so old gradients overshoot
 RECENT_DECAY = 0.5  # whitening lifts noise too, so it does better on the last few gradients than on one
 SENT_SHARE = 0.7  # of a sent coefficient's size, taken out of the momentum
 LOOK_AHEAD = 3.0  # steps
@@ -213,7 +214,8 @@ class Compressor:
         count = min(count + SPARE_CANDIDATES, slot.end - slot.start)
         stored = self._runs(slot)
         runs, tall = stored.to(self._device, torch.float32), tall.to(self._device, torch.float32)
-        positions, values = self._backend.accumulate(runs, MOMENTUM_DECAY, tall, lines, columns, basis, count)
+        decay = MOMENTUM_DECAY if self.layout.recipe.whiten else UNWHITENED_DECAY
+        positions, values = self._backend.accumulate(runs, decay, tall, lines, columns, basis, count)
         if runs is not stored:
             stored.copy_(runs)
         return positions + slot.start, values
