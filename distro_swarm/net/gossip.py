@@ -126,7 +126,8 @@ class Gossip:
             if fresh.pieces >= len(update.pieces):
                 self._note_spread(fresh.id, now)
         elif self._has_room(peer, fresh.id):
-            self._add_source(fresh.id, self._open(fresh.id, peer, now), peer, fresh.pieces, now)
+            pieces = fresh.pieces if self.uses_hubs else MAX_PIECES
+            self._add_source(fresh.id, self._open(fresh.id, peer, now), peer, pieces, now)
 
     def _note_spread(self, id_: bytes, now: float) -> None:
         self._ledger.note_spread(id_, now)
@@ -149,7 +150,8 @@ class Gossip:
             self._hubs_busy_at = now
         round_seconds = max(rules.round_seconds, rules.grace_seconds)
         for id_, (hub, since) in list(self._uploading.items()):
-            if hub not in self.hubs.working(now) or now - since > round_seconds:
+            # Patient, because offering it to everyone is the worst cure for a slow uplink.
+            if hub not in self.hubs.working(now) or now - since > rules.patience_seconds / 2:
                 del self._uploading[id_]
                 if hub in self.hubs.linked:
                     self.hubs.missed(now)
@@ -161,8 +163,6 @@ class Gossip:
             is_late = is_quiet or not has_hubs or now - incoming.since > round_seconds
             # With nobody else to ask, the slow part may well be its author's uplink.
             if is_late if incoming.reserves else now - incoming.since > rules.patience_seconds:
-                if incoming.reserves:
-                    self.hubs.missed(now)
                 incoming.is_overdue = True
                 for peer in incoming.reserves:
                     self._add_source(id_, incoming, peer, MAX_PIECES, now)
@@ -181,11 +181,11 @@ class Gossip:
 
     def _has_room(self, peer: bytes, id_: bytes) -> bool:
         head = self._neighbours.by_key[peer].head
-        share = self._most_pending // (1 if peer in self.hubs.linked else 8)
+        may_open_more = peer in self.hubs.linked and len(self._incoming) < 4 * self._most_pending
+        share = self._most_pending // (1 if may_open_more else 8)
         return id_ in self._incoming or not (
             (head is not None and head.round > self.last_slot)
             or len(self._ledger.pool.pending) >= self._most_pending
-            or len(self._incoming) >= 4 * self._most_pending
             or self._opened[peer] >= share
         )
 
@@ -269,7 +269,9 @@ class Gossip:
             if not self.hubs.linked.keys().isdisjoint(incoming.sources):
                 return  # its author signed pieces that do not add up, and a hub passes them on unseen
             raise FormatError("it sent a payload that does not match its update")
-        if not incoming.is_overdue:
+        if incoming.is_overdue:  # counted only now, or made-up ids could discredit a hub
+            self.hubs.missed(now)
+        else:
             self.hubs.delivered(incoming.sources)
         self.publish(update, payload, now, self._not_to_tell(update, incoming))
 

@@ -92,3 +92,16 @@ def test_an_exclusion_and_a_pause_show_with_their_reasons(browser, scene):
         open_page(browser, f"{url}/#/peer/{peer_id(BOB)}", "#peer-facts dd")
         assert browser.texts("#peer-facts dd")[:2] == ["Its updates are copies of another peer's", "30"]
         assert browser.complaints() == []
+
+
+@pytest.mark.parametrize(
+    ("wait", "words"), [(0.6, "The network limits this run"), (0.05, "Compute sets the pace")]
+)
+def test_it_says_what_limits_the_run(browser, tmp_path, wait, words):
+    scene = Scene(tmp_path)
+    scene.grow(3, [ANN, BOB])
+    for author in (ANN, BOB):
+        scene.say(author, network_wait=wait)
+    with serving(Still(scene.snapshot())) as url:
+        open_page(browser, url, "#limit")
+        assert words in browser.text("#limit") and f"{wait:.0%}" in browser.text("#limit")
