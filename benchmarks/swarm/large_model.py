@@ -1,6 +1,6 @@
 """`llama-1.2b` in a real run on a CPU: bytes sent for each update, and the peer's peak memory.
 
-It needs 14 GB of memory and 15 GB in the temporary folder. With --device cuda it holds the card to 8 GB.
+It needs 14 GB of memory and 25 GB of free disk. With --device cuda it holds the card to 8 GB.
 """
 
 import argparse

@@ -93,7 +93,7 @@ def main():
     parser.add_argument("cases", nargs="*", default=["hub", "busy", "gossip"], help="hub, busy, gossip")
     parser.add_argument("--peers", type=int, nargs="+", default=[32])
     parser.add_argument("--scale", type=int, default=10)
-    parser.add_argument("--slowdown", type=int, default=4, help="of the hub cases' links, for lack of cores")
+    parser.add_argument("--slowdown", type=int, default=2, help="of the hub cases' links, for lack of cores")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     if reason := netns.why_unavailable():
