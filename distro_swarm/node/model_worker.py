@@ -17,7 +17,7 @@ from ..protocol.manifest import Manifest
 from ..protocol.reports import Notice
 from ..store.blobs import BlobMissing, BlobStore
 from ..store.home import Home
-from ..train.device import release_memory
+from ..train.device import release_memory, return_freed_tensors
 from ..train.learner import Learner
 from ..train.needs import check_can_train
 from ..train.ranks import Ranks
@@ -104,6 +104,8 @@ class ModelWorker:
         self._manifest, self._blobs = manifest, blobs
         self._progress = paced(deliver)
         self._arrangement = arrange(manifest, self._memory, is_gpu=self._device.type == "cuda")
+        if self._arrangement.is_offloaded:
+            return_freed_tensors()
         if self._arrangement.is_lean:
             deliver(Notice("memory", f"Memory is short, so this peer trains {self._arrangement.name}."))
         self._thread = threading.Thread(target=self._work, args=(deliver,), name="training", daemon=True)

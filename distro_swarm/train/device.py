@@ -1,10 +1,15 @@
 """Choosing the device that trains, and what differs between devices."""
 
+import ctypes
+import platform
 import re
 
 import torch
 
 from ..protocol.errors import UserError
+from ..protocol.limits import MIB
+
+_M_MMAP_THRESHOLD = -3
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -49,6 +54,12 @@ def is_out_of_memory(error: BaseException) -> bool:
         isinstance(error, RuntimeError)
         and any(sign in str(error) for sign in ("out of memory", "can't allocate memory", "ALLOC_FAILED"))
     )
+
+
+def return_freed_tensors() -> None:
+    """glibc keeps freed blocks of up to 32 MB for itself, which costs a large model most of a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)
 
 
 def release_memory(device: torch.device) -> None:

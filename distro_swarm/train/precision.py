@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .device import has_bfloat16
 
 FIRST_SCALE, LEAST_SCALE, MOST_SCALE = 2.0**14, 2.0**-6, 2.0**20
 CALM_BATCHES = 200
+STRIP_ELEMENTS = 1 << 22
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
@@ -25,9 +27,22 @@ class _WideProducts(TorchDispatchMode):
     """Most CPUs multiply 16-bit matrices many times slower than they convert them."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and args[0].dtype.itemsize == 2:
-            return func(*(matrix.float() for matrix in args), **kwargs or {}).to(args[0].dtype)
-        return func(*args, **kwargs or {})
+        if func not in _PRODUCTS or args[0].dtype.itemsize != 2:
+            return func(*args, **kwargs or {})
+        if func is torch.ops.aten.mm.default:
+            return _product_in_strips(*args)
+        return func(*(matrix.float() for matrix in args), **kwargs or {}).to(args[0].dtype)
+
+
+def _product_in_strips(left: Tensor, right: Tensor) -> Tensor:
+    """So that an embedding table is never whole in fp32."""
+    (rows, inner), columns = left.shape, right.shape[1]
+    product = left.new_empty(rows, columns)
+    out, long, short = (product, left, right) if rows >= columns else (product.T, right.T, left.T)
+    wide, step = short.float(), max(1, STRIP_ELEMENTS // max(inner, min(rows, columns), 1))
+    for first in range(0, len(long), step):
+        out[first : first + step] = long[first : first + step].float() @ wide
+    return product
 
 
 @contextmanager

@@ -105,3 +105,14 @@ def test_the_arrangement_follows_the_card(run):
     assert undo_bytes(32) > undo_bytes(16) == 0
     with pytest.raises(UserError, match="host memory"):
         undo_bytes(6)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 40), (40, 5, 3), (3, 40, 5), (0, 2, 2)])
+def test_a_product_in_strips_is_the_whole_product(shape, monkeypatch):
+    monkeypatch.setattr(precision, "STRIP_ELEMENTS", 32)
+    left, right = (torch.randint(-3, 4, sides).bfloat16() for sides in (shape[:2], shape[1:]))
+
+    with precision.computing_in(torch.bfloat16, torch.device("cpu")):
+        product = left @ right
+
+    assert torch.equal(product.float(), left.float() @ right.float())
