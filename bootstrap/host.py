@@ -30,20 +30,21 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.console.output import output_for
-    from distro_swarm.console.serving import network_from, opened, serve
+    from distro_swarm.console.serving import network_from, serve
     from distro_swarm.node.budget import Room, disk_room
     from distro_swarm.node.founding import found_run
     from distro_swarm.node.launch import build_node, place
     from distro_swarm.node.node import Node
     from distro_swarm.node.profile import Profile
     from distro_swarm.protocol.reports import Report
+    from distro_swarm.store.home import open_home
     from distro_swarm.train.runfile import load_run_file
 
     if args.run_file and args.join:
         raise UserError("A run file starts a new run, and --join serves one that exists.", "Give only one.")
     network = network_from(args, args.join)
     run_file = load_run_file(args.run_file) if args.run_file else None
-    with opened(args.home) as home, output_for(as_json=args.json, trains=False) as output:
+    with open_home(args.home) as home, output_for(as_json=args.json, trains=False) as output:
         if not (run_file or network.seeds or home.manifest):
             raise UserError("There is no run to serve.", "Give a run file (see `init`), or --join ADDR.")
         place(home, network, is_bootstrap=True)  # a busy port should not wait for the run to be built

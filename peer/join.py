@@ -35,7 +35,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "addresses", nargs="*", default=[], metavar="ADDR", help="leave it out to return to this home's run"
     )
     parser.add_argument("--data", type=Path, metavar="PATH", help="your own data, in a run with private data")
-    add_device(parser)
+    add_device(parser, ", or several with commas")
     add_home(parser)
     add_network(parser, "a free port on every interface")
     add_watching(parser, "peer")
@@ -51,8 +51,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
-    from distro_swarm.console.serving import network_from, opened
+    from distro_swarm.console.serving import network_from
     from distro_swarm.node.launch import place
+    from distro_swarm.store.home import open_home
 
     network = network_from(args, args.addresses)
     if os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("RANK", "0") != "0":
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         return
     if args.data and not args.data.exists():
         raise UserError(f"There is no file or folder {args.data}.", "Check the path given to --data.")
-    with opened(args.home) as home:
+    with open_home(args.home) as home:
         if not (network.seeds or home.manifest):
             raise UserError("No address was given.", "Ask the run's host for its `distro-peer join` line.")
         place(home, network, is_bootstrap=False)  # a busy port should not wait for torch to load

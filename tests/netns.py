@@ -78,9 +78,6 @@ class Internet:
             limits = f"rate {int(8 * rate)}bit burst {burst} limit {max(24_000, int(rate / 10))}"
             self.inside(where, "tc", "qdisc", "replace", "dev", device, "root", "tbf", *limits.split())
 
-    def bytes_sent(self, namespace):
-        return int(self.inside(namespace, "cat", "/sys/class/net/eth0/statistics/tx_bytes"))
-
     def home_host(self, *, symmetric=False, forwarded_port=None):
         """Every home uses the same private addresses, as real ones do."""
         router, namespace = self.public_host(), self._namespace()

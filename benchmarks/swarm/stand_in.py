@@ -7,12 +7,14 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from distro_swarm.console.serving import opened, serve
+from distro_swarm.console.serving import serve
 from distro_swarm.net import link
 from distro_swarm.node import jobs
 from distro_swarm.node.launch import Network, build_node
@@ -20,6 +22,7 @@ from distro_swarm.node.profile import Profile
 from distro_swarm.protocol.address import Endpoint, parse_addresses
 from distro_swarm.protocol.manifest import Manifest, Rules
 from distro_swarm.sim.model import Model, put_weights
+from distro_swarm.store.home import open_home
 
 WEIGHT_BYTES = 1_000
 PORT = 31337
@@ -61,18 +64,22 @@ class StandInWorker:
 
 def delay_writes(seconds):
     """For kernels without netem. It delays messages, and so not TCP's own acknowledgements."""
+    write_now, waiting = asyncio.StreamWriter.write, deque()
 
-    async def write(self, frames):
-        def deliver():
-            if not self._writer.is_closing():
-                self._writer.write(self.delayed.pop(0))
+    def deliver():
+        writer, data = waiting.popleft()
+        if not writer.is_closing():
+            write_now(writer, data)
 
-        self._meter.sent += len(frames)
-        vars(self).setdefault("delayed", []).append(frames)
+    def write_later(writer, data):
+        waiting.append((writer, data))
         asyncio.get_running_loop().call_later(seconds, deliver)
-        await self._writer.drain()
 
-    link.Link.write = write
+    def init(self, stream, meter, plain=link.Link.__init__):
+        stream.writer.write = partial(write_later, stream.writer)
+        plain(self, stream, meter)
+
+    link.Link.__init__ = init
 
 
 def found(home, rules, payload_bytes):
@@ -98,7 +105,7 @@ def main(arguments):
     network = Network(listen=here, announce=(here,), port_map=False, hub=args.hub)
     if args.join:
         network = replace(network, seeds=tuple(parse_addresses([args.join])))
-    with opened(args.home) as home:
+    with open_home(args.home) as home:
         if args.rules:
             found(home, msgspec.convert(msgspec.structs.astuple(Rules(**args.rules)), Rules), args.payload)
         worker = StandInWorker(args.compute) if args.compute else None

@@ -49,8 +49,8 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda[:N] or mps (default: auto)")
+def add_device(parser: argparse.ArgumentParser, more: str = "") -> None:
+    parser.add_argument("--device", default="auto", help=f"auto, cpu, cuda[:N] or mps{more} (default: auto)")
     parser.add_argument(
         "--threads", type=whole_number(1, 1024), metavar="N", help="CPU threads (default: fits the model)"
     )

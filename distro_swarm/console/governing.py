@@ -1,7 +1,7 @@
 """The host's commands over a run: who may take part, and how long it goes on."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..ledger.standing import after_orders, last_round
@@ -10,13 +10,13 @@ from ..protocol.errors import FormatError, UserError
 from ..protocol.identity import key_of
 from ..protocol.limits import MAX_ROUNDS
 from ..protocol.standing import Order, OrderKind
-from ..store.home import Home, explaining_disk_errors
+from ..store.home import open_home
 from ..store.office import Office
 
 
 @contextmanager
 def _office(folder: Path) -> Iterator[Office]:
-    with closing(Home(folder, writing=False)) as home, explaining_disk_errors(home.folder):
+    with open_home(folder, writing=False) as home:
         office = Office(home)
         with office.locked():
             yield office

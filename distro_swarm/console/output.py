@@ -72,7 +72,8 @@ def describe(report: reports.Report, trains: bool | None) -> str | None:
             )
         case reports.Finished(state=str(state)):
             return (
-                f"Finished at round {report.round:,} with weights {state[:16]}. Next: distro-peer export DIR"
+                f"Finished at round {report.round:,} with weights {state[:16]}. "
+                "Next, with the same --home: distro-peer export DIR"
             )
     return None
 

@@ -3,9 +3,8 @@
 import argparse
 import asyncio
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
 
 from ..net import loop as event_loop
 from ..net.transports import chosen_transport
@@ -14,7 +13,6 @@ from ..node.node import Node
 from ..protocol.address import parse_addresses, parse_endpoint
 from ..protocol.admission import Token
 from ..protocol.reports import Notice, Reorg, Report, RoundDone
-from ..store.home import Home, explaining_disk_errors
 from .shifts import Shifts
 
 SHIFT_CHECK_SECONDS = 0.5
@@ -35,16 +33,6 @@ def network_from(args: argparse.Namespace, addresses: list[str]) -> Network:
         transport=chosen_transport(args.transport),
         hub={"on": True, "off": False}.get(args.hub),
     )
-
-
-@contextmanager
-def opened(folder: Path) -> Iterator[Home]:
-    home = Home(folder)
-    try:
-        with explaining_disk_errors(home.folder):
-            yield home
-    finally:
-        home.close()
 
 
 class _InOrder:

@@ -1,7 +1,6 @@
 """Fills in the flags that were not typed: from the environment, and else from the config file."""
 
 import argparse
-import codecs
 import difflib
 import os
 import tomllib
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from ..protocol.errors import UserError
 from ..protocol.limits import KIB
+from ..protocol.written import decoded, with_plain_keys
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 64 * KIB
@@ -30,22 +30,13 @@ def default_config() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "distro-swarm" / "config.toml"
 
 
-def _plain(table: dict[str, object], path: Path) -> dict[str, object]:
-    plain = {key.strip().lower().lstrip("-").replace("-", "_"): value for key, value in table.items()}
-    if len(plain) != len(table):
-        raise UserError(f"{path} has a setting twice, in different spellings.", "Remove one.")
-    return plain
-
-
 def _read(path: Path, section: str) -> dict[str, object]:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_CONFIG_BYTES + 1)
         if len(raw) > MAX_CONFIG_BYTES:
             raise ValueError(f"it is over {MAX_CONFIG_BYTES // KIB} KiB")
-        is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if is_wide else "utf-8-sig")
-        document = _plain(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")), path)
+        document = with_plain_keys(path, tomllib.loads(decoded(path, raw)))
     except OSError as error:
         raise UserError(f"Cannot read the config file {path}: {error.strerror}.", "Check --config.") from None
     except (ValueError, RecursionError) as error:
@@ -61,7 +52,7 @@ def _read(path: Path, section: str) -> dict[str, object]:
             )
     table = document.get(section, {})
     assert isinstance(table, dict)
-    return _plain(table, path)
+    return with_plain_keys(path, table)
 
 
 def _converted(action: argparse.Action, value: object) -> object:

@@ -13,7 +13,7 @@ from .neighbours import Neighbours
 BULK_STALL_SECONDS = 5.0
 ABSENT_SECONDS = 2.0  # how long a neighbour that lacks part of a blob is left alone
 TARGET_DELAY_SECONDS = 0.5  # a longer queue at the sender would hold up gossip
-HUB_DELAY_SECONDS = 2.0  # requests wait behind this node's own upload, and the downlink must not run dry
+HUB_DELAY_SECONDS = 4.0  # requests wait behind this node's own upload, and the downlink must not run dry
 MAX_WINDOW_BYTES = 8 * MIB
 SPEED_MEMORY = 0.98  # for each answer
 

@@ -30,8 +30,10 @@ from .neighbours import Neighbours
 
 MOST_RIVALS = 4  # for one author and slot; an honest peer redoes a slot only after a reorganisation
 RECORD_BYTES = 320
+UPLOAD_LEAD = 1.6
 CROWD = 64  # updates that wait for a seal; with more, announcing each one alone would outweigh them
 BATCHES_PER_GRACE = 16
+HUB_BATCHES_PER_GRACE = 6  # most neighbours have heard from a hub already
 
 
 class Gossip:
@@ -74,6 +76,20 @@ class Gossip:
     def streamed(self, id_: bytes) -> bytes | None:
         return self._streamed.get(id_)
 
+    def upload_pace(self, peer: bytes) -> float | None:
+        """Bytes a second for an own update: somewhat faster than each of the others is coming in.
+
+        A full uplink would hold up the acknowledgements and requests that keep those coming.
+        """
+        if not (self._incoming and any(hub == peer for hub, _ in self._uploading.values())):
+            return None
+        speed = sum(filter(None, map(self._fetcher.speed_of, self.hubs.linked)))
+        least = 2 * max(
+            self._manifest.payload_bytes / self._ledger.rules.grace_seconds,
+            PIECE_BYTES / self._fetcher.stall_seconds,
+        )
+        return max(UPLOAD_LEAD * speed / len(self._incoming), least) if speed else None
+
     def publish(self, update: Update, payload: bytes, now: float, holders: Iterable[bytes] = ()) -> None:
         self._log.put_update(update, payload)
         self._ledger.hold(update, now)
@@ -103,7 +119,11 @@ class Gossip:
     def flush(self, now: float) -> float:
         """Sends the announcements that could wait. Returns when to be called again."""
         if self._untold and now >= self._tell_at:
-            self._tell_at = now + min(self._ledger.rules.grace_seconds / BATCHES_PER_GRACE, 1.0)
+            grace = self._ledger.rules.grace_seconds
+            is_backup = bool(self.hubs.working(now))
+            self._tell_at = now + (
+                grace / HUB_BATCHES_PER_GRACE if is_backup else min(grace / BATCHES_PER_GRACE, 1.0)
+            )
             for peer, ids in self._untold.items():
                 self.announce(ids, self._neighbours.by_key.keys() & {peer})
             self._untold.clear()

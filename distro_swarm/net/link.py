@@ -14,6 +14,7 @@ from .meter import SLICE_BYTES, Meter
 from .transport import Stream
 
 GREETING_SECONDS = 10.0
+PACED_BYTES = 8_192
 CLOSED = (OSError, EOFError, RuntimeError)  # uvloop raises RuntimeError on writing to a closed stream
 
 
@@ -35,6 +36,16 @@ class Link:
             self._meter.sent += len(part)
             self._writer.write(part)
             await self._writer.drain()
+
+    async def write_paced(self, frames: bytes, pace: Callable[[], float | None]) -> None:
+        """`pace` gives bytes a second, or None for as fast as the link takes them."""
+        sent, due = 0, time.monotonic()
+        while sent < len(frames) and (rate := pace()):
+            part = frames[sent : sent + PACED_BYTES]
+            await self.write(part)
+            sent, due = sent + len(part), due + len(part) / rate
+            await asyncio.sleep(due - time.monotonic())
+        await self.write(frames[sent:])
 
     async def _read(self, limit: Callable[[], int], on_progress: Callable[[], None] | None = None) -> bytes:
         size = int.from_bytes(await self._reader.readexactly(4))

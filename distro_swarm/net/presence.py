@@ -7,11 +7,16 @@ from random import Random
 
 from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_CONTACTS, MAX_STATUSES_PER_MESSAGE
+from ..protocol.manifest import Rules
 from ..protocol.messages import Statuses
 from ..protocol.status import Status
 from .neighbours import Neighbours
 
-STATUS_SECONDS = 3.0
+LEAST_STATUS_SECONDS = 3.0
+
+
+def status_seconds(rules: Rules) -> float:
+    return max(LEAST_STATUS_SECONDS, rules.round_seconds / 4)
 
 
 @dataclass(frozen=True)

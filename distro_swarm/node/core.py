@@ -88,8 +88,8 @@ class Core:
             self.downloads,
             lambda checkpoint, now: self._sync.anchor_at(checkpoint, now),
             now,
+            max_leases=profile.leases,
         )
-        keeper.max_leases = profile.leases
         blobs.sweep(sparing=(*keeper.blobs_in_use, *manifest.assets, *manifest.shards))
         self._supply = supply = Supply(manifest, profile, blobs, self.downloads, random, now)
         seeds = frozenset(seed.key for seed in profile.seeds)
@@ -136,6 +136,9 @@ class Core:
         if part := self._gossip.streamed(id_):
             return messages.Data(part)
         return answer(id_, self.log, self._blobs)
+
+    def upload_pace(self, peer: bytes) -> float | None:
+        return self._gossip.upload_pace(peer)
 
     def frame_limit(self, peer: bytes) -> int:
         is_linked = peer in self.neighbours.by_key

@@ -43,12 +43,14 @@ class Keeper:
         downloads: Downloads,
         on_jump: Callable[[Checkpoint, float], None],
         now: float,
+        *,
+        max_leases: int,
     ) -> None:
         self._manifest, self._me, self._ledger = manifest, me, ledger
         self._log, self._blobs = log, blobs
         self._fetcher, self._downloads, self._on_jump = fetcher, downloads, on_jump
         self._kept = {kept.checkpoint.id: kept for kept in log.checkpoints()}
-        self.max_leases = 0
+        self._max_leases = max_leases
         self._goal: _Goal | None = None
         self._jumped: bytes | None = None
         self._tried_at: dict[bytes, float] = {}  # goals that stalled; infinity for those that are invalid
@@ -193,7 +195,7 @@ class Keeper:
         return Offer(checkpoint, tuple(witnesses[: self._ledger.rules.faults + 1]))
 
     def lease(self, blob: bytes, now: float) -> None:
-        if blob in self.blobs_in_use and (blob in self._leases or len(self._leases) < self.max_leases):
+        if blob in self.blobs_in_use and (blob in self._leases or len(self._leases) < self._max_leases):
             self._leases[blob] = now + LEASE_SECONDS
 
     def collect(self, log_budget: int, now: float) -> None:

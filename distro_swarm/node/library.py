@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..protocol.address import parse_addresses, parse_endpoint
 from ..protocol.errors import FormatError, UserError
 from ..protocol.manifest import Manifest, Rules
 from ..store.blobs import BlobMissing
-from ..store.home import Home, explaining_disk_errors
+from ..store.home import Home, open_home
 from ..train.loop import LoopReplica, check_is_loop, device_of, loop_settings
 from ..train.prepare import assemble
 from ..train.spec import LoopSpec, TaskSpec
@@ -67,7 +67,7 @@ class _BackgroundNode:
             await running
 
         try:
-            with closing(Home(folder)) as home, explaining_disk_errors(home.folder):
+            with open_home(folder) as home:
                 self.momentum_path = home.momentum_path
                 found(home)
                 event_loop.run(until_told_to_leave(home))

@@ -17,7 +17,7 @@ from ..net.introduction import Introduction, turned_away
 from ..net.meter import Meter
 from ..net.neighbours import Dial, Drop, Send
 from ..net.placement import Placement
-from ..net.presence import STATUS_SECONDS
+from ..net.presence import status_seconds
 from ..net.transport import Stream, Transport
 from ..protocol import reports
 from ..protocol.address import Address
@@ -299,4 +299,4 @@ class Node:
     async def _share_status(self) -> None:
         while not self._has_said_farewell:
             self._tell_status()
-            await asyncio.sleep(max(STATUS_SECONDS, self.core.manifest.rules.round_seconds / 4))
+            await asyncio.sleep(status_seconds(self.core.manifest.rules))

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ..net.presence import STATUS_SECONDS
+from ..net.presence import status_seconds
 from ..protocol.stats import EventKind, PeerState
 from ..protocol.status import Status
 from ..store.history import History, PeerRecord
@@ -71,7 +71,7 @@ class Roster:
     ) -> None:
         self._core, self._history, self._tell = core, history, tell
         self._me = core.overlay.contact.author
-        self._status_seconds = max(STATUS_SECONDS, core.manifest.rules.round_seconds / 4)
+        self._status_seconds = status_seconds(core.manifest.rules)
         self._changes: dict[bytes, PeerRecord | None] = {}
         self._saved_at = now
         self.members = {record.key: Member(record, -math.inf) for record in history.peers()}

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from .core import Core
 
 ADDRESS_SECONDS = 15.0
 DISCOVERY_SECONDS = 120.0
+RELIST_SECONDS = 300.0  # for a well-linked node; a listing lasts three times as long
 
 
 class Reach:
@@ -47,17 +49,19 @@ class Reach:
                 self._dispatch(events.Reachable(tuple(addresses)))
 
     async def discover(self, core: Core) -> None:
-        seconds = 0.0
+        seconds, listed, listed_at = 0.0, None, 0.0
         while True:
             await asyncio.sleep(seconds)
             seconds = min(3 * seconds + 5, DISCOVERY_SECONDS)
             peers = list(core.neighbours.by_key)
+            contact, lacks_links = core.overlay.contact, len(peers) < DEGREE
+            if contact == listed and not lacks_links and time.monotonic() - listed_at < RELIST_SECONDS:
+                continue
             random.shuffle(peers)
             with suppress(TimeoutError):
                 async with asyncio.timeout(DISCOVERY_SECONDS):
-                    found = await self._transport.discover(
-                        core.overlay.contact, peers, search=len(peers) < DEGREE
-                    )
+                    found = await self._transport.discover(contact, peers, search=lacks_links)
+                listed, listed_at = None if lacks_links else contact, time.monotonic()
                 some = random.sample(found, min(len(found), MAX_CONTACTS_PER_MESSAGE))
                 self._dispatch(events.Discovered(tuple(some)))
 

@@ -16,7 +16,7 @@ from ..protocol.manifest import Manifest
 from ..protocol.records import Checkpoint
 from ..protocol.standing import Standing
 from ..store.blobs import BlobMissing, BlobStore
-from ..store.home import Home, explaining_disk_errors
+from ..store.home import Home, open_home
 from ..store.office import issued_invitations
 from ..train.device import pick_device
 from ..train.learner import Learner
@@ -93,23 +93,20 @@ class _Replay:
 
 @contextmanager
 def _replaying(folder: Path, device: str, private_data: Path | None = None) -> Iterator[_Replay]:
-    home = Home(folder, writing=False)
-    assert home.manifest is not None
-    try:
-        with explaining_disk_errors(home.folder):
+    with open_home(folder, writing=False) as home:
+        assert home.manifest is not None
+        try:
             yield _Replay(home, home.manifest, device, private_data)
-    except BlobMissing:
-        raise UserError(
-            f"{home.folder} does not hold all of the model's weights and files.",
-            "Run the node again until it has caught up; it fetches what is missing or damaged.",
-        ) from None
-    except FormatError as error:
-        raise UserError(
-            f"The run in {home.folder} does not check out: {error}.",
-            "Move log.db* out of that folder and join again: the node keeps its identity.",
-        ) from None
-    finally:
-        home.close()
+        except BlobMissing:
+            raise UserError(
+                f"{home.folder} does not hold all of the model's weights and files.",
+                "Run the node again until it has caught up; it fetches what is missing or damaged.",
+            ) from None
+        except FormatError as error:
+            raise UserError(
+                f"The run in {home.folder} does not check out: {error}.",
+                "Move log.db* out of that folder and join again: the node keeps its identity.",
+            ) from None
 
 
 def open_newest(home: Path, device: str = "cpu", private_data: Path | None = None) -> tuple[Learner, int]:

@@ -187,7 +187,7 @@ class Switchboard:
                 elif line.outbox.has_blobs:
                     line.has_mail.set()
             try:
-                await line.link.write(bytes(batch))
+                await line.link.write_paced(bytes(batch), lambda: self._core.upload_pace(line.link.peer))
             except CLOSED:
                 line.link.close()
                 return

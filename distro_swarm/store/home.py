@@ -4,7 +4,7 @@ import errno
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -152,3 +152,9 @@ class Home:
     def close(self) -> None:
         self.log.close()
         self._lock.release()
+
+
+@contextmanager
+def open_home(folder: Path, *, writing: bool = True) -> Iterator[Home]:
+    with closing(Home(folder, writing=writing)) as home, explaining_disk_errors(home.folder):
+        yield home

@@ -1,9 +1,7 @@
 """From a run file's bytes to its settings, or to a message that names the mistake."""
 
-import codecs
 import difflib
 import math
-import re
 import shlex
 import tomllib
 from pathlib import Path
@@ -14,6 +12,7 @@ import msgspec
 from ...protocol.errors import UserError
 from ...protocol.limits import KIB
 from ...protocol.manifest import Rules
+from ...protocol.written import decoded, with_plain_keys
 from .conflicts import check_data, check_model
 from .settings import (
     RUN_FILE_VERSION,
@@ -61,19 +60,12 @@ def _read(path: Path) -> str:
             f"{path} is over {MAX_RUN_FILE_BYTES // KIB} KiB, too large for a run file.",
             "Pass the TOML file that `distro-bootstrap init` wrote.",
         )
-    try:
-        text = raw.decode(
-            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}, is not UTF-8 text.", "Save the file as UTF-8.") from None
-    return re.sub(r"\r+\n|\r", "\n", text)
+    return decoded(path, raw)
 
 
 def parse_run_file(path: Path, text: str) -> RunFile:
     try:
-        document = _lowered(path, tomllib.loads(text))
+        document = with_plain_keys(path, tomllib.loads(text))
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"{path} is not valid TOML: {error}.",
@@ -103,19 +95,9 @@ def parse_run_file(path: Path, text: str) -> RunFile:
     return run_file
 
 
-def _lowered(path: Path, table: dict[str, Any]) -> dict[str, Any]:
-    lowered: dict[str, Any] = {}
-    for key, value in table.items():
-        plain = key.strip().lower().replace("-", "_")
-        if plain in lowered:
-            raise UserError(f"{path}: {key!r} is set twice, in different spellings.", "Remove one.")
-        lowered[plain] = value
-    return lowered
-
-
 def _section(path: Path, section: str, table: dict[str, Any]) -> dict[str, Any]:
     values = {}
-    for key, value in _lowered(path, table).items():
+    for key, value in with_plain_keys(path, table).items():
         if key not in _KEYS[section]:
             raise UserError(f"{path}: [{section}] has no key {key!r}.", _suggestion(key, section))
         if key in _LIST_KEYS and isinstance(value, str):
