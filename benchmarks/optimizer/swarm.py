@@ -9,10 +9,12 @@ from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_r
 from .problems import Problem
 
 
-def distro(problem: Problem, lr: float, overlap: bool = True, slow_by: int = 0, **settings) -> float:
+def distro(
+    problem: Problem, lr: float, overlap: bool = True, look_ahead: bool = True, slow_by: int = 0, **settings
+) -> float:
     """Trains `problem.model` and returns the bytes of the largest payload.
 
-    With `overlap`, a peer computes on the weights of one round earlier, with look-ahead. The updates of
+    With `overlap`, a peer computes on the weights of one round earlier. The updates of
     every second peer arrive `slow_by` rounds later still.
     """
     setting = problem.setting
@@ -25,7 +27,7 @@ def distro(problem: Problem, lr: float, overlap: bool = True, slow_by: int = 0, 
     largest = 0
     for round in range(1, setting.rounds + 1):
         for peer, compressor in enumerate(compressors):
-            if overlap:
+            if look_ahead:
                 compressor.look_ahead(weights, model, recipe.rate(round - 1, setting.rounds))
             else:
                 torch._foreach_copy_(list(model.values()), list(weights.values()))

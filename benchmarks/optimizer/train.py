@@ -29,6 +29,7 @@ METHODS: dict[str, Callable[[Problem, float], float]] = {
     "distro-857-stateless": partial(distro, compression=857, stateless=True),
     "distro-857-unwhitened": partial(distro, compression=857, whiten=False),
     "distro-857-no-overlap": partial(distro, compression=857, overlap=False),
+    "distro-857-no-look-ahead": partial(distro, compression=857, overlap=False, look_ahead=False),
     "distro-857-slow-half": partial(distro, compression=857, slow_by=7),
 }
 

@@ -36,6 +36,11 @@ BATCHES_PER_GRACE = 16
 HUB_BATCHES_PER_GRACE = 6  # most neighbours have heard from a hub already
 
 
+def most_pending(payload_bytes: int) -> int:
+    """Updates that a node holds while they wait for a seal."""
+    return min(MAX_PENDING_UPDATES, max(256, MAX_PENDING_BYTES // max(payload_bytes, 1)))
+
+
 class Gossip:
     def __init__(
         self,
@@ -56,7 +61,7 @@ class Gossip:
         self._incoming: dict[bytes, Incoming] = {}
         self._streamed: dict[bytes, bytes] = {}  # by hash: the parts that a hub serves before they are whole
         self._size = min(manifest.payload_bytes, PIECE_BYTES) + RECORD_BYTES
-        self._most_pending = min(MAX_PENDING_UPDATES, max(256, MAX_PENDING_BYTES // manifest.payload_bytes))
+        self._most_pending = most_pending(manifest.payload_bytes)
         self._opened: Counter[bytes] = Counter()  # unfinished fetches, by their opener
         self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
         self._tell_at = self._hubs_busy_at = -float("inf")

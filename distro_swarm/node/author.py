@@ -69,7 +69,6 @@ class Author:
             if self._skips
             else key,  # others, after a failure
             slot=slot,
-            look_ahead=self._rules.overlap,  # also for the next round: such an update often lands late
             put_back=self.own.take_lost(),
             landed=landed,
             barred=frozenset(head.standing.bar_on if self._rules.audits else ()),

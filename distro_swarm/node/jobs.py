@@ -72,7 +72,6 @@ class Measure:
 class Train:
     sample_seed: bytes
     slot: int
-    look_ahead: bool
     put_back: tuple[bytes, ...]  # payloads that never landed
     landed: tuple[Evidence, ...] = ()  # since the last one, in a run with audits
     barred: frozenset[bytes] = frozenset()

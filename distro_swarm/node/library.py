@@ -226,7 +226,7 @@ class SwarmOptimizer:
             return False
         for payload in job.put_back:
             replica.put_back(payload)
-        replica.begin(job.slot, look_ahead=job.look_ahead)
+        replica.begin(job.slot)
         self._deadline = time.monotonic() + replica.manifest.rules.round_seconds
         return True
 

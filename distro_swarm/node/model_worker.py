@@ -175,7 +175,7 @@ class ModelWorker:
             update = learner.compute(
                 job.sample_seed,
                 job.slot,
-                look_ahead=job.look_ahead,
+                look_ahead=True,
                 should_stop=lambda: self._wrap_up.is_set() or time.monotonic() >= deadline,
             )
         except NonFiniteGradient as error:

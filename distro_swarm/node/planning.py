@@ -4,7 +4,8 @@ import math
 
 import msgspec
 
-from ..net.overlay import MAX_LINKS
+from ..net.gossip import most_pending
+from ..net.overlay import MAX_LINKS, SOUGHT_BOOTSTRAPS
 from ..protocol.limits import MAX_UPDATES_PER_SEAL, PIECE_BYTES
 from ..train.arrangement import ARRANGEMENTS
 from .budget import PROCESS_BYTES, RECORD_BYTES
@@ -59,20 +60,26 @@ def _exchange(update: float, peers: int, links: Links, *, through_hub: bool) -> 
     return update, received, HUB_SLACK * max(update / links.upload, received / links.download, fan_out)
 
 
-def _way(update: float, peers: int, links: Links, compute_seconds: float, *, through_hub: bool) -> Way:
+def _way(payload: int, peers: int, links: Links, compute_seconds: float, *, through_hub: bool) -> Way:
+    update = WIRE_SHARE * (payload + RECORD_BYTES)
     sent, received, seconds = _exchange(update, peers, links, through_hub=through_hub)
-    sizes = range(2, MAX_UPDATES_PER_SEAL + 1)
+    sizes = range(2, min(MAX_UPDATES_PER_SEAL, most_pending(payload)) + 1)
     fitting = (n for n in sizes if _exchange(update, n, links, through_hub=through_hub)[2] <= compute_seconds)
     rounds = MONTH_SECONDS / (round_seconds := max(compute_seconds, seconds))
     monthly = round(sent * rounds), round(received * rounds)
     return Way(round(sent), round(received), seconds, round_seconds, *monthly, max(fitting, default=1))
 
 
+def _hubs_for(peers: int) -> int:
+    """Where there are several, each peer takes a place at more than one."""
+    places = MAX_LINKS["bootstrap"]
+    return 1 if peers <= places else math.ceil(SOUGHT_BOOTSTRAPS * peers / places)
+
+
 def plan(parameters: int, compression: float, peers: int, links: Links, compute_seconds: float) -> Plan:
     payload = int(2 * parameters / compression)
-    update = WIRE_SHARE * (payload + RECORD_BYTES)
-    gossip = _way(update, peers, links, compute_seconds, through_hub=False)
-    hub = _way(update, peers, links, compute_seconds, through_hub=True) if payload > PIECE_BYTES else None
+    gossip = _way(payload, peers, links, compute_seconds, through_hub=False)
+    hub = _way(payload, peers, links, compute_seconds, through_hub=True) if payload > PIECE_BYTES else None
     best = min(filter(None, (hub, gossip)), key=lambda way: way.exchange_seconds)
     seconds = min(math.ceil(best.round_seconds), 20_000)
     grace = min(math.ceil(max(seconds / 5, GRACE_EXCHANGES * best.exchange_seconds)), 15_000)
@@ -94,7 +101,7 @@ def plan(parameters: int, compression: float, peers: int, links: Links, compute_
         hub=hub,
         hub_upload_needed=peers * min(links.download, (peers - 1) * links.upload),
         hub_monthly_sent=peers * hub.monthly_received if hub else 0,
-        hubs_needed=math.ceil(peers / MAX_LINKS["bootstrap"]) if hub else 0,
+        hubs_needed=_hubs_for(peers) if hub else 0,
         settings={
             "round_seconds": seconds,
             "grace_seconds": grace,

@@ -65,9 +65,8 @@ class LoopReplica(Replica):
         self._sums: dict[str, Tensor] = {}
         self._loss, self.steps = 0.0, 0
 
-    def begin(self, slot: int, *, look_ahead: bool) -> None:
-        if look_ahead:
-            self._update.enter_context(lent(self.parameters, self.looked_ahead(slot)))
+    def begin(self, slot: int) -> None:
+        self._update.enter_context(lent(self.parameters, self.looked_ahead(slot)))
 
     def take_gradients(self, loss: float) -> None:
         for name, parameter in self.parameters.items():
