@@ -31,7 +31,7 @@ def wire_bytes(node):
 def measure(peers, scale, slowdown, rounds, *, hub, compute=None, delay=0.0):
     payload, down, up = UPDATE_BYTES // scale, DOWN / scale / slowdown, UP / scale / slowdown
     floor = max((peers - 1) * payload / down, payload / up) if hub else (peers - 1) * payload / up
-    grace = 1.6 * floor
+    grace = (1.6 if hub else 2) * floor
     rules = {"rounds": 1_000, "round_seconds": max(60, 2 * floor), "token_cap": 1, "grace_seconds": grace}
     rules |= {"patience_seconds": 4 * grace + 60, "min_peers": peers, "overlap": compute is not None}
     with (
@@ -66,18 +66,19 @@ def measure(peers, scale, slowdown, rounds, *, hub, compute=None, delay=0.0):
         spans = list(zip(nodes, first, last, strict=True))
         updates = (last[0]["updates"] - first[0]["updates"]) / rounds
         seconds = median(end["at"] - begin["at"] for _, begin, end in spans) / rounds
-        sent, received = (
-            fmean(b[key] - a[key] for _, a, b in spans) / rounds for key in ("sent", "received")
+        sent, received, distinct = (
+            fmean(b[key] - a[key] for _, a, b in spans) / rounds for key in ("sent", "received", "distinct")
         )
         result = {"peers": peers, "delay": 2 * delay, "updates": updates, "round_seconds": seconds}
+        if hub:  # without one, peers end a round too far apart to read their interfaces at one time
+            result["sent_on_the_wire"] = wire / payload
         if compute:
             result["busy"] = fmean(busy_share(node, a["at"], b["at"]) for node, a, b in spans)
         else:
             result |= {"exchange_seconds": seconds - 1, "exchange_over_floor": (seconds - 1) / floor}
         result |= {
             "sent_over_update": sent / payload,
-            "sent_on_the_wire": wire / payload,
-            "received_over_needed": received / (payload * updates * (peers - 1) / peers),
+            "received_over_needed": received / distinct,
             "peer_cpu_seconds": peer_cpu,
             "host_cpu_seconds": host_cpu,
         }

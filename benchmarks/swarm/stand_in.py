@@ -16,6 +16,7 @@ import msgspec
 
 from distro_swarm.console.serving import serve
 from distro_swarm.net import link
+from distro_swarm.net.fetcher import Fetcher
 from distro_swarm.node import jobs
 from distro_swarm.node.launch import Network, build_node
 from distro_swarm.node.profile import Profile
@@ -82,6 +83,18 @@ def delay_writes(seconds):
     link.Link.__init__ = init
 
 
+def count_distinct_data():
+    """Returns the sizes, by hash, of what this node has fetched at least once."""
+    sizes, on_data = {}, Fetcher.on_data
+
+    def counting(self, peer, data, now):
+        sizes[hash(data.body)] = len(data.body)
+        on_data(self, peer, data, now)
+
+    Fetcher.on_data = counting
+    return sizes
+
+
 def found(home, rules, payload_bytes):
     weights = put_weights(home.blobs, bytes(32), WEIGHT_BYTES)
     manifest = Manifest("links", os.urandom(32), rules, {}, {}, 250, payload_bytes, weights, (), ())
@@ -101,6 +114,7 @@ def main(arguments):
     args = parser.parse_args(arguments)
     if args.delay:
         delay_writes(args.delay)
+    distinct = count_distinct_data()
     here = Endpoint(args.host, PORT)
     network = Network(listen=here, announce=(here,), port_map=False, hub=args.hub)
     if args.join:
@@ -112,5 +126,5 @@ def main(arguments):
         profile = Profile(worker is not None, seeds=network.seeds)
         serve(
             lambda report: build_node(home, network, profile, worker, report),
-            lambda report: say(**msgspec.to_builtins(report)),
+            lambda report: say(**msgspec.to_builtins(report), distinct=sum(distinct.values())),
         )

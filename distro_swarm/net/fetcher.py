@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..protocol.codec import digest
 from ..protocol.errors import FormatError
-from ..protocol.limits import CHUNK_BYTES, MAX_IDS_PER_MESSAGE, MIB
+from ..protocol.limits import CHUNK_BYTES, MAX_IDS_PER_MESSAGE, MIB, PIECE_BYTES
 from ..protocol.messages import Data, Want
 from .neighbours import Neighbours
 
@@ -16,6 +16,8 @@ TARGET_DELAY_SECONDS = 0.5  # a longer queue at the sender would hold up gossip
 HUB_DELAY_SECONDS = 4.0  # requests wait behind this node's own upload, and the downlink must not run dry
 MAX_WINDOW_BYTES = 8 * MIB
 SPEED_MEMORY = 0.98  # for each answer
+USUAL_WAITS = 4  # before a piece is asked of another; a second copy only adds to a congestion
+MOST_STALLS = 6  # how far slow pieces can stretch the stall time
 
 Receiver = Callable[[Data, float], None]
 
@@ -34,6 +36,7 @@ class _Lane:
     delivered_bytes: float = 0.0  # lately
     busy_seconds: float = 0.0
     waiting_since: float = 0.0  # for the oldest in flight
+    trickled_at: float = 0.0  # when part of a long message last came
     stalled: bool = False
     absent_until: dict[bytes | None, float] = field(default_factory=dict)  # by blob
 
@@ -71,6 +74,7 @@ class Fetcher:
         self._urgent: dict[bytes, _Lane] = {}
         self._bulk: dict[bytes, _Lane] = {}
         self._changed: dict[_Lane, None] = {}
+        self._usual_wait = 0.0  # for a whole piece, from any neighbour
         self._bulk_sources = 2  # at once; on a slow downlink, more would make each of them look stalled
 
     def link_up(self, peer: bytes) -> None:
@@ -129,6 +133,8 @@ class Fetcher:
             self._bulk_sources = max(
                 1, min(self._bulk_sources + (1 if is_quick else -1), len(self._bulk) + 1)
             )
+        elif len(data.body) == PIECE_BYTES:
+            self._usual_wait += (now - self._urgent[peer].waiting_since - self._usual_wait) / 8
         self._settle(peer, id_, now)
         if request := self._requests.pop(id_, None):
             for receiver in request.receivers.values():
@@ -175,7 +181,7 @@ class Fetcher:
 
     def tick(self, now: float) -> None:
         for lane in (*self._urgent.values(), *self._bulk.values()):
-            if lane.flight and not lane.stalled and now - lane.waiting_since > lane.stall_seconds:
+            if lane.flight and not lane.stalled and now > self._stalls_at(lane):
                 lane.stalled = True
                 for id_ in reversed(lane.flight):
                     if request := self._requests.get(id_):
@@ -185,11 +191,17 @@ class Fetcher:
                 lane.absent_until = {blob: at for blob, at in lane.absent_until.items() if at > now}
                 self._offer_blobs(lane)
 
+    def _stalls_at(self, lane: _Lane) -> float:
+        usual = USUAL_WAITS * self._usual_wait if lane is self._urgent[lane.peer] else 0
+        quiet_until = max(lane.waiting_since, lane.trickled_at) + max(lane.stall_seconds, usual)
+        return min(quiet_until, lane.waiting_since + MOST_STALLS * lane.stall_seconds)
+
     def awaits_blob(self, peer: bytes) -> bool:
         return bool(self._bulk[peer].flight)
 
     def is_slowly_receiving(self, peer: bytes, now: float) -> bool:
         """Notes that a long message is coming in, and says whether that can be part of a blob."""
+        self._urgent[peer].trickled_at = now
         lane = self._bulk[peer]
         lane.waiting_since, lane.stalled = now, False
         return bool(lane.flight)

@@ -15,6 +15,7 @@ from .transport import Stream
 
 GREETING_SECONDS = 10.0
 PACED_BYTES = 8_192
+LULL_SECONDS = 0.3
 CLOSED = (OSError, EOFError, RuntimeError)  # uvloop raises RuntimeError on writing to a closed stream
 
 
@@ -27,6 +28,11 @@ class Link:
     def __init__(self, stream: Stream, meter: Meter) -> None:
         self.peer = stream.peer
         self._reader, self._writer, self._meter = stream.reader, stream.writer, meter
+        self._bulk_read_at = -float("inf")
+
+    @property
+    def is_downloading(self) -> bool:
+        return time.monotonic() - self._bulk_read_at < LULL_SECONDS
 
     async def write(self, frames: bytes) -> None:
         step = SLICE_BYTES if self._meter.upload.rate else max(len(frames), 1)
@@ -56,6 +62,8 @@ class Link:
         for start in range(0, size, SLICE_BYTES):
             parts.append(await self._reader.readexactly(min(SLICE_BYTES, size - start)))
             self._meter.received += len(parts[-1])
+            if len(parts[-1]) == SLICE_BYTES:
+                self._bulk_read_at = time.monotonic()
             await self._meter.download.spend(len(parts[-1]))
             if on_progress and time.monotonic() - told_at > 1:
                 told_at = time.monotonic()

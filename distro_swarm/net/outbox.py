@@ -86,5 +86,9 @@ class Outbox:
         return None
 
     @property
+    def has_messages(self) -> bool:
+        return bool(self._messages)
+
+    @property
     def has_blobs(self) -> bool:
         return bool(self._bulk)

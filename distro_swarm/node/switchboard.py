@@ -174,6 +174,10 @@ class Switchboard:
             del self._lines[peer]
             self._dispatch(events.LinkDown(peer, misbehaved or line.has_overflowed))
 
+    def _pace(self, line: _Line) -> float | None:
+        holds_up_requests = line.outbox.has_messages and not line.link.is_downloading
+        return None if holds_up_requests else self._core.upload_pace(line.link.peer)
+
     async def _write(self, line: _Line) -> None:
         while True:
             await line.has_mail.wait()
@@ -187,7 +191,7 @@ class Switchboard:
                 elif line.outbox.has_blobs:
                     line.has_mail.set()
             try:
-                await line.link.write_paced(bytes(batch), lambda: self._core.upload_pace(line.link.peer))
+                await line.link.write_paced(bytes(batch), lambda: self._pace(line))
             except CLOSED:
                 line.link.close()
                 return

@@ -16,11 +16,11 @@ from .layout import Layout, Slot
 from .whitening import whiten
 
 MOMENTUM_DECAY = 0.99
-UNWHITENED_DECAY = 0.8  # steep directions soon turn round, so old gradients overshoot
+UNWHITENED_DECAY = 0.95  # steep directions soon turn round, so old gradients overshoot
 RECENT_DECAY = 0.5  # whitening lifts noise too, so it does better on the last few gradients than on one
 SENT_SHARE = 0.7  # of a sent coefficient's size, taken out of the momentum
 LOOK_AHEAD = 3.0  # steps
-UNWHITENED_LOOK_AHEAD = 0.45  # that momentum points down the steepest walls, so a long stride overshoots
+UNWHITENED_LOOK_AHEAD = 0.9  # that momentum points down the steepest walls, so a long stride overshoots
 MAX_SHARE = 3  # a tensor gets at most this multiple of its share of a payload
 ACTIVE_REACH = 4  # and that share counts at most this multiple of its active lines
 SPARE_CANDIDATES = 16  # so that a tensor with a share under one is heard too

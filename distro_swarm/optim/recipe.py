@@ -51,7 +51,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """For adapting a trained model. `None` takes the default."""
         return cls._chosen(
             compression=compression,
-            lr=3e-4 if lr is None else lr,
+            lr=5e-4 if lr is None else lr,
             weight_decay=0.0 if weight_decay is None else weight_decay,
             whiten=False if whiten is None else whiten,
             stateless=stateless,

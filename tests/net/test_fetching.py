@@ -6,7 +6,7 @@ from distro_swarm.net.neighbours import Answer, Neighbours
 from distro_swarm.net.outbox import Outbox
 from distro_swarm.protocol.codec import digest
 from distro_swarm.protocol.errors import FormatError
-from distro_swarm.protocol.limits import CHUNK_BYTES, MAX_QUEUED_ITEMS
+from distro_swarm.protocol.limits import CHUNK_BYTES, MAX_QUEUED_ITEMS, PIECE_BYTES
 from distro_swarm.protocol.messages import Data, Have, Missing, Want
 from distro_swarm.sim.model import MemoryBlobs, put_weights
 
@@ -90,3 +90,27 @@ def test_a_link_sends_gossip_then_payloads_then_blobs():
     assert [outbox.pop() for _ in range(4)] == [Have(()), Missing(b"piece"), Missing(b"chunk"), None]
     outbox.push(Answer(Want((ID,) * (MAX_QUEUED_ITEMS + 1))))
     assert outbox.is_overflowing
+
+
+def test_a_source_that_trickles_is_waited_for_but_not_for_ever():
+    bench, second_asked = Bench(b"a", b"b"), []
+    bench.want(b"a", b"b")
+    bench.asked(0.0)
+
+    for now in (step / 2 for step in range(1, 20)):
+        bench.fetcher.is_slowly_receiving(b"a", now)
+        second_asked += [now] * len(bench.asked(now))
+
+    assert second_asked == [6.5]
+
+
+def test_where_pieces_are_slow_a_quiet_source_gets_longer():
+    bench = Bench(b"a", b"b")
+    for number in range(20):
+        piece = bytes([number]) * PIECE_BYTES
+        bench.fetcher.fetch(digest(piece), PIECE_BYTES, [b"a"], "test", lambda *_: None)
+        bench.asked(number)
+        bench.fetcher.on_data(b"a", Data(piece), number + 0.9)
+    bench.want(b"a", b"b")
+
+    assert [bench.asked(now) for now in (20, 22, 24)] == [[(b"a", ID)], [], [(b"b", ID)]]
