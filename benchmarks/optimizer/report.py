@@ -71,7 +71,7 @@ def plot(summary: dict[tuple[str, str], Best], path: Path) -> None:
     axes.set_title("Loss against bytes: 0.49M parameters, 4 peers, 500 steps")
     axes.margins(0.15)
     for (setting, method), best in summary.items():
-        if setting == "tiny":
+        if setting == "tiny" and not method.startswith("distro-857-"):  # variants would overlap
             point = (2000 / best.ratio, best.loss)
             axes.plot(*point, "o", color="tab:blue" if method.startswith("distro") else "tab:gray")
             axes.annotate(method, point, xytext=(6, 4), textcoords="offset points")

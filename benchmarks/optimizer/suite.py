@@ -1,4 +1,4 @@
-"""Every run of the table that has no result yet: three rates for each method, then more seeds at the best.
+"""Every run of the table that has no result yet: some rates for each method, then more seeds at the best.
 
 python -m benchmarks.optimizer.suite --text FILE [--only SETTING ...]
 """
@@ -10,24 +10,25 @@ from pathlib import Path
 from .problems import SETTINGS
 from .train import RESULTS, measure
 
-DISTRO_RATES = (3e-3, 4.5e-3, 2e-3)
+DEFAULT_RATE = (3e-3,)
 PLAN = (  # setting, method, rates, seeds
-    ("tiny", "adamw", (1.5e-3, 1e-3, 2.5e-3), 3),
-    ("tiny", "distro-857", DISTRO_RATES, 3),
-    ("tiny", "distro-3000", DISTRO_RATES, 3),
-    ("wide", "adamw", (1.5e-3, 8e-4, 3e-3), 1),
-    ("wide", "distro-857", DISTRO_RATES[:1], 1),  # the default, untuned
-    ("crowd", "adamw", (2e-3, 4e-3, 1e-3), 1),
-    ("crowd", "distro-857", DISTRO_RATES[:1], 1),
-    ("finetune", "adamw", (5e-4, 2.5e-4, 1e-3), 1),
-    ("finetune", "distro-10000", (3e-4, 4.5e-4, 2e-4), 1),
-    ("tiny", "distro-857-stateless", (3e-3, 1.5e-3, 6e-3), 1),
-    ("tiny", "muon", (4e-3, 2e-3, 8e-3), 1),
-    ("tiny", "demo", (1.5e-3, 8e-4, 3e-3), 1),
+    ("tiny", "adamw", (1e-3, 1.5e-3, 2.5e-3), 3),
+    ("tiny", "distro-857", (2e-3, 3e-3, 4.5e-3), 3),
+    ("tiny", "distro-3000", (3e-3, 4.5e-3), 3),
+    ("wide", "adamw", (8e-4, 1.1e-3, 1.5e-3), 1),
+    ("wide", "distro-857", DEFAULT_RATE, 1),
+    ("crowd", "adamw", (5e-4, 1e-3, 2e-3, 4e-3), 1),
+    ("crowd", "distro-857", DEFAULT_RATE, 1),
+    ("finetune", "adamw", (6e-5, 1.2e-4, 2.5e-4, 5e-4, 1e-3), 1),
+    ("finetune", "distro-10000", (5e-4, 7.5e-4), 1),
+    ("tiny", "muon", (2e-3, 4e-3, 8e-3), 1),
+    ("tiny", "demo", (8e-4, 1.5e-3, 3e-3), 1),
     ("tiny", "local-steps", (1.5e-3, 3e-3, 6e-3), 1),
-    ("tiny", "distro-857-unwhitened", (1.5e-3, 8e-4, 3e-3), 1),
-    ("tiny", "distro-857-no-overlap", DISTRO_RATES[:1], 1),
-    ("tiny", "distro-857-slow-half", DISTRO_RATES[:1], 1),
+    ("tiny", "distro-857-stateless", (3e-3, 6e-3), 1),
+    ("tiny", "distro-857-unwhitened", DEFAULT_RATE, 1),
+    ("tiny", "distro-857-no-overlap", DEFAULT_RATE, 1),
+    ("tiny", "distro-857-no-look-ahead", DEFAULT_RATE, 1),
+    ("tiny", "distro-857-slow-half", DEFAULT_RATE, 1),
 )
 
 
