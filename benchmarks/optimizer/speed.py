@@ -47,14 +47,15 @@ def squares(count: int, device: torch.device) -> Tensors:
     return random_tensors({str(index): (SIDE, SIDE) for index in range(count)}, device)
 
 
-def compressor_for(grads: Tensors, whiten: bool) -> Compressor:
+def compressor_for(grads: Tensors, whiten: bool, damp: bool = False) -> Compressor:
     shapes = {name: tuple(grad.shape) for name, grad in grads.items()}
-    return Compressor(Layout(shapes, Recipe.pretraining(whiten=whiten)), next(iter(grads.values())).device)
+    recipe = replace(Recipe.pretraining(whiten=whiten), damp=damp)
+    return Compressor(Layout(shapes, recipe), next(iter(grads.values())).device)
 
 
-def distro_step(grads: Tensors, updates: int) -> Callable[[], None]:
+def distro_step(grads: Tensors, updates: int, damp: bool = False) -> Callable[[], None]:
     """Compress and code one update, then decode and apply `updates` different ones."""
-    compressor = compressor_for(grads, whiten=False)
+    compressor = compressor_for(grads, whiten=False, damp=damp)
     weights = {name: torch.randn_like(grad) for name, grad in grads.items()}
     others = [Contribution(compressor.compress(grads), 1, 0) for _ in range(updates - 1)]
     return lambda: apply_round(
@@ -100,6 +101,7 @@ def compare_steps(device: torch.device) -> None:
     adamw = report("Fused AdamW, 8 matrices", grads, adamw_step(grads))
     ours = report(f"DisTrO, 8 matrices, {UPDATES} updates", grads, distro_step(grads, UPDATES))
     print(f"DisTrO is {demo / ours:.1f}× as fast as DeMo and takes {ours / adamw:.1f}× AdamW's time")
+    report("The same with damping", grads, distro_step(grads, UPDATES, damp=True))
     report("Checksum, 8 matrices", grads, partial(checksum, grads))
     report(
         "Look-ahead, 8 matrices",

@@ -12,6 +12,7 @@ from torch import Tensor
 from .backend import backend_for
 from .balancing import balance
 from .basis import BASES, RUN
+from .damping import damp
 from .layout import Layout, Slot
 from .whitening import whiten
 
@@ -190,8 +191,13 @@ class Compressor:
             columns, lines = self._backend.energies(tall.T.float().contiguous())
         return lines, columns
 
+    def _evened_out(self, slot: Slot, grad: _Gradient) -> Tensor:
+        if self.layout.recipe.whiten:
+            return whiten(self._smoothed(slot, grad))
+        return damp(self._smoothed(slot, grad), grad.energies[0]) if self.layout.recipe.damp else grad.tall
+
     def _smoothed(self, slot: Slot, grad: _Gradient) -> Tensor:
-        """The running mean of gradients of norm 1."""
+        """A copy of the gradient at norm 1, or the running mean of those if one is kept."""
         tall = grad.tall.to(self._device, torch.float32, copy=True).div_(grad.norm)
         if len(self._recent):
             recent = self._recent[slot.start : slot.start + slot.size].view(tall.shape)
@@ -208,7 +214,7 @@ class Compressor:
             tall, lines = grad.tall, self._zeros(slot.lines) + 1
             columns = self._zeros(1) + math.sqrt(slot.size) / grad.norm
         else:
-            tall = whiten(self._smoothed(slot, grad)) if self.layout.recipe.whiten else grad.tall
+            tall = self._evened_out(slot, grad)
             energies = grad.energies if tall is grad.tall else self._energies(tall)
             lines, columns = balance(*energies, self._histories[slot.name], self.layout.recipe.whiten)
         count = min(count + SPARE_CANDIDATES, slot.end - slot.start)

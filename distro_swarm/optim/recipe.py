@@ -20,6 +20,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     weight_decay: Annotated[float, Meta(ge=0, le=1)]
     whiten: bool
     stateless: bool  # keep no momentum between rounds
+    damp: bool = False  # shrink the steepest directions, where whitening does not
 
     @classmethod
     def pretraining(
@@ -51,10 +52,11 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """For adapting a trained model. `None` takes the default."""
         return cls._chosen(
             compression=compression,
-            lr=5e-4 if lr is None else lr,
+            lr=7.5e-4 if lr is None else lr,
             weight_decay=0.0 if weight_decay is None else weight_decay,
             whiten=False if whiten is None else whiten,
             stateless=stateless,
+            damp=True,
         )
 
     @classmethod

@@ -6,8 +6,11 @@ from distro_swarm import UserError
 from distro_swarm.optim import (
     Compressor,
     Contribution,
+    Layout,
     NonFiniteGradient,
+    Recipe,
     apply_round,
+    damping,
     fast,
     plain,
     whitening,
@@ -150,11 +153,46 @@ def test_whitening_levels_singular_values_block_by_block(device, monkeypatch):
         assert torch.linalg.matrix_norm(after - left @ right, 2) < 0.35
 
 
+def test_damping_shrinks_only_the_steepest_directions(device):
+    torch.manual_seed(0)
+    left, right = (torch.linalg.qr(torch.randn(lines, 60)).Q for lines in (200, 60))
+    sizes = torch.cat([torch.linspace(0.5, 0.2, 8), torch.full((52,), 0.005)])
+    steep = ((left * sizes) @ right.T).to(device)
+    damped = damping.damp(steep, steep.square().sum(1)).cpu()
+    sizes[:8] *= 0.3
+    torch.testing.assert_close(damped, (left * sizes) @ right.T, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("factor", [2.0**-40, 1, 2.0**40])
+def test_damping_keeps_the_direction_of_a_gradient_with_one_line(device, factor):
+    grad = torch.zeros(64, 64, device=device)
+    grad[5] = factor
+    compressor = Compressor(Layout({"matrix": (64, 64)}, Recipe.finetuning(100)), device)
+    compressor.compress({"matrix": grad})
+    assert momentum_of(compressor).count_nonzero() == 64 and momentum_of(compressor)[5].mean() > 0
+    assert grad[5].eq(factor).all()
+
+
+def test_fine_tuning_sends_what_a_steep_direction_would_drown(device):
+    shapes = {"matrix": (512, 64)}
+    rest, other = (tensors(label, device, shapes)["matrix"] for label in ("rest", "steep"))
+    grad = rest + 4 * other[:, 0].sign().outer(other[0])
+
+    def agreement(recipe):
+        layout, weights = Layout(shapes, recipe), {"matrix": torch.zeros_like(grad)}
+        payload = Compressor(layout, device).compress({"matrix": grad})
+        apply_round(layout, weights, [Contribution(payload, 1, 0)], 0.01)
+        return F.cosine_similarity(-weights["matrix"].flatten(), rest.flatten(), 0)
+
+    assert agreement(Recipe.finetuning(50)) > 1.25 * agreement(Recipe.pretraining(50, whiten=False)) > 0
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_waits_no_more_often_for_more_tensors(recwarn):
+@pytest.mark.parametrize("recipe", [Recipe.pretraining(200), Recipe.finetuning(200)])
+def test_cuda_waits_no_more_often_for_more_tensors(recwarn, recipe):
     def waits(tensor_count):
         shapes = {str(n): (128, 64) for n in range(tensor_count)}
-        layout, weights = layout_of(shapes), tensors("weights", "cuda", shapes)
+        layout, weights = Layout(shapes, recipe), tensors("weights", "cuda", shapes)
         compressor = Compressor(layout, "cuda")
         recwarn.clear()
         torch.cuda.set_sync_debug_mode("warn")
