@@ -31,7 +31,7 @@ def wire_bytes(node):
 def measure(peers, scale, slowdown, rounds, *, hub, compute=None, delay=0.0):
     payload, down, up = UPDATE_BYTES // scale, DOWN / scale / slowdown, UP / scale / slowdown
     floor = max((peers - 1) * payload / down, payload / up) if hub else (peers - 1) * payload / up
-    grace = (1.6 if hub else 2) * floor
+    grace = max((1.6 if hub else 2) * floor, 3 * payload / up)
     rules = {"rounds": 1_000, "round_seconds": max(60, 2 * floor), "token_cap": 1, "grace_seconds": grace}
     rules |= {"patience_seconds": 4 * grace + 60, "min_peers": peers, "overlap": compute is not None}
     with (

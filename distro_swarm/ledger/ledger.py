@@ -52,6 +52,9 @@ class Ledger:
     def has_unspread(self) -> bool:
         return bool(self._unspread)
 
+    def count_unspread(self, since: float) -> int:
+        return sum(self.pool.since[id_] >= since for id_ in self._unspread)
+
     def hold(self, update: Update, now: float) -> None:
         if update.author == self._identity.key and update.id not in self.pool.updates:
             self._unspread.add(update.id)

@@ -31,6 +31,7 @@ from .neighbours import Neighbours
 MOST_RIVALS = 4  # for one author and slot; an honest peer redoes a slot only after a reorganisation
 RECORD_BYTES = 320
 UPLOAD_LEAD = 1.6
+MOST_UNSPREAD = 2
 CROWD = 64  # updates that wait for a seal; with more, announcing each one alone would outweigh them
 BATCHES_PER_GRACE = 16
 HUB_BATCHES_PER_GRACE = 6  # most neighbours have heard from a hub already
@@ -77,6 +78,11 @@ class Gossip:
     def is_exchanging(self) -> bool:
         """Updates are on their way to this node, or its own has yet to get out."""
         return bool(self._incoming) or self._ledger.has_unspread
+
+    def is_backed_up(self, now: float) -> bool:
+        """More own updates would only queue behind these. Bounded, as neighbours may never take them."""
+        since = now - self._ledger.rules.patience_seconds / 2
+        return bool(self._neighbours.by_key) and self._ledger.count_unspread(since) >= MOST_UNSPREAD
 
     def streamed(self, id_: bytes) -> bytes | None:
         return self._streamed.get(id_)

@@ -60,7 +60,7 @@ class Author:
         """For weights that are at the head."""
         head, key = self._ledger.head, self._identity.key
         slot = self._ledger.open_slot(now, self._orders.unapplied(head.standing))
-        if slot is None or now < self._rest_until:
+        if slot is None or now < self._rest_until or self._gossip.is_backed_up(now):
             return None
         landed = tuple(self._evidence)
         self._evidence.clear()

@@ -71,6 +71,26 @@ def test_a_trainer_knows_when_the_network_keeps_it_idle(upload, is_limited):
     assert [peer.core.idleness.share > 0.2 for peer in peers] == [is_limited] * 4
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("hubs", [0, 1])
+def test_nobody_leaves_the_others_behind_when_the_grace_time_is_too_short(hubs, overlap):
+    rules = Rules(30, 1.0, 800, 2.0, 120.0, min_peers=4, overlap=overlap)
+    world = World(1, rules, payload_bytes=PAYLOAD)
+    world.add(FAST if hubs else Hardware(upload=1e5), trains=False)
+    peers = [world.add(Hardware(batch_seconds=0.2, upload=1e5)) for _ in range(4)]
+    leads = []
+
+    def is_over():
+        rounds = [peer.core.ledger.head.round if peer.core else 0 for peer in peers]
+        leads.append(max(rounds) - min(rounds))
+        return max(rounds) == rules.rounds
+
+    world.run(is_over)
+
+    assert max(leads) < rules.staleness
+    assert share_landed(peers, world.finish()) > 0.85
+
+
 def test_a_joiner_gets_a_fifth_of_a_busy_uplink_and_all_of_an_idle_one():
     now = 0.0
     uplink = Uplink(lambda: now)
