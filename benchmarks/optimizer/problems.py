@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from distro_swarm.train.llama import PRESETS, Llama
 from distro_swarm.train.stdlib_text import stdlib_files
 
-FINETUNED_MODEL = "distilbert/distilgpt2"
-
 
 @dataclass(frozen=True)
 class Setting:
@@ -24,17 +22,23 @@ class Setting:
     width: int = 128
     layers: int = 2
     own_text: bool = False  # a text file of the user's instead of the standard library
-    finetune: bool = False
+    finetune: str = ""  # a Hugging Face model to start from
     held_out_sequences: int = 1024
+
+
+def _finetuning(model: str) -> Setting:
+    return Setting(
+        peers=2, sequences=2, context=128, rounds=30, own_text=True, finetune=model, held_out_sequences=32
+    )
 
 
 SETTINGS = {
     "tiny": Setting(peers=4, sequences=8, context=64, rounds=500),
     "wide": Setting(peers=8, sequences=8, context=64, rounds=200, width=256, layers=4, own_text=True),
     "crowd": Setting(peers=32, sequences=8, context=64, rounds=200),
-    "finetune": Setting(
-        peers=2, sequences=2, context=128, rounds=30, own_text=True, finetune=True, held_out_sequences=32
-    ),
+    "finetune": _finetuning("distilbert/distilgpt2"),
+    "finetune-12": _finetuning("openai-community/gpt2"),
+    "finetune-30": _finetuning("HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
 
 
@@ -43,7 +47,7 @@ class Problem:
         self.setting = setting
         self.seed = seed
         torch.manual_seed(seed)
-        self.model = _pretrained_model() if setting.finetune else _fresh_model(setting)
+        self.model = _pretrained_model(setting) if setting.finetune else _fresh_model(setting)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._train, self._held_out = _tokens(setting, text)
 
@@ -77,13 +81,13 @@ def _fresh_model(setting: Setting) -> nn.Module:
     return Llama(replace(PRESETS["tiny"], width=width, feed_forward=3 * width, layers=setting.layers))
 
 
-def _pretrained_model() -> nn.Module:
-    """distilgpt2 without dropout. Its blocks' matrices train."""
+def _pretrained_model(setting: Setting) -> nn.Module:
+    """Without dropout. Its blocks' matrices train."""
     from transformers import AutoModelForCausalLM
 
-    model: nn.Module = AutoModelForCausalLM.from_pretrained(FINETUNED_MODEL).eval()
+    model: nn.Module = AutoModelForCausalLM.from_pretrained(setting.finetune).float().eval()
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(".h." in name and parameter.ndim == 2)
+        parameter.requires_grad_((".h." in name or ".layers." in name) and parameter.ndim == 2)
     return model
 
 
@@ -98,7 +102,7 @@ def _tokens(setting: Setting, text: Path | None) -> tuple[np.ndarray, np.ndarray
     if setting.finetune:
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(FINETUNED_MODEL)
+        tokenizer = AutoTokenizer.from_pretrained(setting.finetune)
         tokens = np.array(tokenizer(text.read_text(encoding="utf-8"), verbose=False).input_ids)
     else:
         tokens = np.fromfile(text, np.uint8)

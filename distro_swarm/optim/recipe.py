@@ -48,11 +48,12 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         weight_decay: float | None = None,
         whiten: bool | None = None,
         stateless: bool = False,
+        layers: int = 24,
     ) -> Self:
-        """For adapting a trained model. `None` takes the default."""
+        """For adapting a trained model. `None` takes the default, whose rate falls with the `layers`."""
         return cls._chosen(
             compression=compression,
-            lr=7.5e-4 if lr is None else lr,
+            lr=4.5e-3 / max(layers, 6) if lr is None else lr,
             weight_decay=0.0 if weight_decay is None else weight_decay,
             whiten=False if whiten is None else whiten,
             stateless=stateless,

@@ -12,7 +12,7 @@ from ..optim import NonFiniteGradient, Recipe
 from ..protocol.errors import FormatError, UserError
 from ..protocol.manifest import Manifest, Rules
 from ..store.blobs import BlobSource
-from .parameters import fixed, lent, trained
+from .parameters import count_layers, fixed, lent, trained
 from .replica import LocalUpdate, Replica
 from .runfile.rules import derive_rules
 from .spec import LoopSpec, TaskSpec
@@ -37,7 +37,8 @@ def loop_settings(
     if swarm.get("invite_only") or swarm.get("audits"):
         raise UserError("A SwarmOptimizer run has no invitations or audits.", "Make the model a task.")
     chosen = {key: value for key, value in optimizer.items() if value is not None}
-    recipe = Recipe.finetuning(**chosen) if finetuning else Recipe.pretraining(**chosen)
+    layers = count_layers(model)
+    recipe = Recipe.finetuning(**chosen, layers=layers) if finetuning else Recipe.pretraining(**chosen)
     size = sum(parameter.numel() for parameter in model.parameters())
     try:
         return derive_rules(rounds, size, 1, {"token_cap": 1, **swarm}), recipe

@@ -24,6 +24,12 @@ def trained(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+def count_layers(model: nn.Module) -> int:
+    """The longest stack of blocks."""
+    stacks = (one for one in model.modules() if isinstance(one, nn.ModuleList | nn.Sequential))
+    return max(map(len, stacks), default=1)
+
+
 @contextmanager
 def lent(parameters: Mapping[str, nn.Parameter], weights: Weights) -> Iterator[None]:
     """Points the parameters at other weights for a while, in their own type and on their own device."""

@@ -14,7 +14,7 @@ from ..protocol.manifest import Manifest, Rules
 from ..store.blobs import BlobStore
 from .data.shards import encode_shard
 from .data.sources import Progress, Source, no_progress
-from .parameters import fixed, freeze, trained
+from .parameters import count_layers, fixed, freeze, trained
 from .runfile import RunFile
 from .spec import AssetName, TaskSpec
 from .stdlib_text import stdlib_files
@@ -139,7 +139,9 @@ def _recipe(run_file: RunFile, draft: Draft) -> Recipe:
     chosen = msgspec.to_builtins(run_file.optimizer)
     if run_file.model.lora_rank:
         chosen.setdefault("compression", LORA_COMPRESSION)
-    return Recipe.finetuning(**chosen) if draft.pretrained else Recipe.pretraining(**chosen)
+    if draft.pretrained:
+        return Recipe.finetuning(**chosen, layers=count_layers(draft.model))
+    return Recipe.pretraining(**chosen)
 
 
 def _layout(model: nn.Module, recipe: Recipe) -> Layout:

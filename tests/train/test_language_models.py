@@ -25,6 +25,15 @@ def assert_same_logits(learner, model):
     torch.testing.assert_close(learner.objective.logits(TOKENS), model(TOKENS).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("layers", "settings", "lr"), [(1, "", 7.5e-4), (30, "", 1.5e-4), (30, "lora_rank = 4", 1.5e-4)]
+)
+def test_a_deeper_model_is_fine_tuned_at_a_lower_rate(tmp_path, layers, settings, lr):
+    save_model(tmp_path, "llama", num_hidden_layers=layers)
+    manifest, _ = build_from_base(tmp_path, settings)
+    assert manifest.optimizer["lr"] == pytest.approx(lr)
+
+
 @pytest.mark.parametrize("vocabulary", [256, 300])
 def test_the_built_in_llama_exports_to_transformers_and_starts_new_runs(tmp_path, vocabulary):
     shape = f"{MINI_LLAMA}\nvocabulary = {vocabulary}"
