@@ -12,6 +12,7 @@ from .budget import PROCESS_BYTES, RECORD_BYTES
 
 WIRE_SHARE = 1.06  # TCP, encryption and framing
 HUB_SLACK = 1.15  # an exchange against its slowest link's time
+HUB_SHARE_OF_BOTH = 0.9  # and against its upload's and download's together, which overlap little
 GOSSIP_SLACK = 1.3
 GRACE_EXCHANGES = 1.5
 MONTH_SECONDS = 30 * 86_400
@@ -57,7 +58,8 @@ def _exchange(update: float, peers: int, links: Links, *, through_hub: bool) -> 
     if not through_hub:
         return received, received, GOSSIP_SLACK * received / min(links.upload, links.download)
     fan_out = peers * received / links.hub_upload if links.hub_upload else 0
-    return update, received, HUB_SLACK * max(update / links.upload, received / links.download, fan_out)
+    up, down = update / links.upload, received / links.download
+    return update, received, max(HUB_SLACK * max(up, down, fan_out), HUB_SHARE_OF_BOTH * (up + down))
 
 
 def _way(payload: int, peers: int, links: Links, compute_seconds: float, *, through_hub: bool) -> Way:
