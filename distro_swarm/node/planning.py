@@ -12,7 +12,7 @@ from .budget import PROCESS_BYTES, RECORD_BYTES
 
 WIRE_SHARE = 1.06  # TCP, encryption and framing
 HUB_SLACK = 1.15  # an exchange against its slowest link's time
-HUB_SHARE_OF_BOTH = 0.9  # and against its upload's and download's together, which overlap little
+HUB_SHARE_OF_BOTH = 0.88  # and against its upload's and download's together, which overlap little
 GOSSIP_SLACK = 1.3
 GRACE_EXCHANGES = 1.5
 MONTH_SECONDS = 30 * 86_400

@@ -18,7 +18,7 @@ def test_the_reports_case(capsys):
     plan = planned(capsys, *REPORT)
 
     assert plan["update_bytes"] == pytest.approx(2.8e6, 0.01)
-    assert 6.94 < plan["hub"]["exchange_seconds"] < 69.4 < plan["gossip"]["exchange_seconds"]
+    assert 6.94 < plan["hub"]["exchange_seconds"] < 1.25 * 6.94 < 69.4 < plan["gossip"]["exchange_seconds"]
     assert plan["gossip"]["most_peers"] < 32 < plan["hub"]["most_peers"]
     assert plan["hub"]["monthly_received"] == pytest.approx(plan["hub"]["received"] * 30 * 24 * 60)
     assert plan["memory"]["offloaded"]["gpu"] < 8e9
@@ -28,7 +28,7 @@ def test_the_reports_case(capsys):
 def test_it_matches_the_exchanges_of_real_nodes_on_links_five_times_slower(capsys, peers, measured):
     plan = planned(capsys, *REPORT, "--peers", str(peers))
 
-    assert 5 * plan["hub"]["exchange_seconds"] == pytest.approx(measured, rel=0.06)
+    assert 5 * plan["hub"]["exchange_seconds"] == pytest.approx(measured, rel=0.04)
 
 
 def test_a_slow_hub_is_no_help_and_small_updates_need_none(capsys):
