@@ -211,11 +211,8 @@ class Node:
         texts = list(map(str, self.addresses))
         self._report(reports.Listening(texts[0], self._identity.peer_id, dashboard, texts))
         rounds = last_round(core.ledger.head.standing, manifest.rules)
-        self._report(
-            reports.Joined(
-                manifest.id.hex(), manifest.name, rounds, manifest.parameters, manifest.payload_bytes
-            )
-        )
+        sizes, kernels = (manifest.parameters, manifest.payload_bytes), self.hardware.kernels
+        self._report(reports.Joined(manifest.id.hex(), manifest.name, rounds, *sizes, kernels(sizes[0])))
         if needs:
             self._report(needs)
         self.dispatch(events.Reachable(tuple(self.addresses)))

@@ -18,6 +18,7 @@ from .core import Core
 class Hardware:
     device: str = ""
     joules: Callable[[], float | None] = lambda: None
+    kernels: Callable[[int], str | None] = lambda parameters: None  # by the model's size
 
 
 class SelfReport:

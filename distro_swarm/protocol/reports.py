@@ -23,6 +23,7 @@ class Joined(Report, frozen=True, tag="joined"):
     rounds: int
     parameters: int
     payload_bytes: int
+    kernels: str | None = None  # those that step the weights; a bootstrap has none
 
 
 class Needs(Report, frozen=True, tag="needs"):

@@ -29,18 +29,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
-        self.heads = shape.heads
+        self.head_width = shape.head_width
         self.q_proj = nn.Linear(shape.width, shape.width, bias=False)
-        self.k_proj = nn.Linear(shape.width, shape.width, bias=False)
-        self.v_proj = nn.Linear(shape.width, shape.width, bias=False)
+        self.k_proj = nn.Linear(shape.width, shape.kv_width, bias=False)
+        self.v_proj = nn.Linear(shape.width, shape.kv_width, bias=False)
         self.o_proj = nn.Linear(shape.width, shape.width, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         q, k, v = (  # each (batch, heads, length, head_width)
-            projection(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            projection(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed = F.scaled_dot_product_attention(rotate(q, cos, sin), rotate(k, cos, sin), v, is_causal=True)
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        if (group := q.shape[1] // k.shape[1]) > 1:
+            # With enable_gqa, cards older than Ampere fall back to a kernel that holds every score.
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return output
 
@@ -74,7 +78,7 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, shape: LlamaShape) -> None:
         super().__init__()
-        self.head_width = shape.width // shape.heads
+        self.head_width = shape.head_width
         self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.width, eps=NORM_EPSILON)

@@ -9,21 +9,33 @@ BYTE_VOCABULARY = 256
 MAX_CONTEXT = 1 << 17
 
 
-class LlamaShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class LlamaShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     layers: Annotated[int, Meta(ge=1, le=256)]
     width: Annotated[int, Meta(ge=2, le=1 << 15)]
     feed_forward: Annotated[int, Meta(ge=1, le=1 << 17)]
     heads: Annotated[int, Meta(ge=1, le=256)]
     vocabulary: Annotated[int, Meta(ge=2, le=1 << 20)]
     context: Annotated[int, Meta(ge=2, le=MAX_CONTEXT)]
+    kv_heads: Annotated[int, Meta(ge=1, le=256)] | None = None  # None: one for each query head
 
     def __post_init__(self) -> None:
         if self.width % (2 * self.heads):
             raise ValueError(f"width ({self.width}) must be a multiple of twice the heads ({self.heads})")
+        if self.kv_heads and self.heads % self.kv_heads:
+            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def kv_width(self) -> int:
+        """Of the keys, and of the values."""
+        return (self.kv_heads or self.heads) * self.head_width
 
     @property
     def parameters(self) -> int:
-        block = self.width * (4 * self.width + 3 * self.feed_forward + 2)
+        block = self.width * (2 * self.width + 2 * self.kv_width + 3 * self.feed_forward + 2)
         return self.layers * block + self.width * (2 * self.vocabulary + 1)
 
 

@@ -10,7 +10,7 @@ from ..protocol.errors import FormatError, VersionError
 from ..protocol.manifest import Manifest
 from .presets import MAX_CONTEXT, LlamaShape, UNetShape
 
-TASK_VERSION = 1
+TASK_VERSION = 2  # added kv_heads
 
 Word = Annotated[str, Meta(min_length=1, max_length=200)]
 # What may follow `pip install` in a message: a bare project name, never a URL, path or option.
@@ -76,18 +76,25 @@ class TaskSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def to_wire(self) -> dict[str, Any]:
         plain = msgspec.msgpack.decode(msgspec.msgpack.encode(self))  # lists, as the wire gives back
-        return {"version": TASK_VERSION, **plain}
+        return {"version": self._version, **plain}
+
+    @property
+    def _version(self) -> int:
+        """The oldest that can say this task, so that earlier releases join whatever they can train."""
+        return 2 if isinstance(self.model, LlamaSpec) and self.model.shape.kv_heads else 1
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         fields = dict(manifest.task)
         version = fields.pop("version", None)
-        if type(version) is not int or version != TASK_VERSION:
+        if type(version) is not int or not 1 <= version <= TASK_VERSION:
             raise VersionError("the run's task", version, TASK_VERSION)
         try:
             spec = msgspec.convert(fields, cls, builtin_types=(bytes,))
         except msgspec.ValidationError as error:
             raise FormatError(f"the run's task is not valid: {error!s:.200}") from None
+        if version < spec._version:
+            raise FormatError(f"the run's task has settings that version {version} lacks")
         if not set(spec.assets.values()) <= set(manifest.assets):
             raise FormatError("the run's task names an asset that its manifest lacks")
         if len(manifest.shards) != (spec.extent.shards if spec.extent else 0):

@@ -34,10 +34,11 @@ def test_a_deeper_model_is_fine_tuned_at_a_lower_rate(tmp_path, layers, settings
     assert manifest.optimizer["lr"] == pytest.approx(lr)
 
 
-@pytest.mark.parametrize("vocabulary", [256, 300])
-def test_the_built_in_llama_exports_to_transformers_and_starts_new_runs(tmp_path, vocabulary):
-    shape = f"{MINI_LLAMA}\nvocabulary = {vocabulary}"
+@pytest.mark.parametrize("sizes", ["vocabulary = 256", "vocabulary = 300", "kv_heads = 2"])
+def test_the_built_in_llama_exports_to_transformers_and_starts_new_runs(tmp_path, sizes):
+    shape = f"{MINI_LLAMA}\n{sizes}"
     learner = opened(*build(tmp_path, shape))
+    assert learner.manifest.parameters == learner.objective.model.shape.parameters
     train(learner, rounds=3)
     learner.export(tmp_path / "out")
     assert_same_logits(learner, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"))

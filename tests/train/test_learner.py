@@ -162,7 +162,8 @@ def test_a_run_that_cannot_be_built_says_why(tmp_path, model, data, message):
 @pytest.mark.parametrize(
     ("change", "error"),
     [
-        (lambda task: task.update(version=2), VersionError),
+        (lambda task: task.update(version=3), VersionError),
+        (lambda task: task["model"]["shape"].update(kv_heads=4), FormatError),
         (lambda task: task.update(command="ls"), FormatError),
         (lambda task: task["model"]["shape"].update(width=32_768, layers=256), FormatError),
         (lambda task: task["model"]["shape"].update(width=16), FormatError),

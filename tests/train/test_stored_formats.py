@@ -1,4 +1,4 @@
-"""Files written by version 1 of each format. They must stay readable: add new samples, never change these."""
+"""Files written by each version of each format. They must stay readable: add samples, never change these."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -51,6 +51,18 @@ def test_task_map():
     for task, expected in zip(msgpack.unpackb((SAMPLES / "tasks-1.bin").read_bytes()), TASKS, strict=True):
         manifest = SimpleNamespace(task=task, assets=[ASSET], shards=[ASSET] if task["extent"] else [])
         assert spec.TaskSpec.of(manifest) == expected
+
+
+def test_a_task_that_version_1_can_say_is_still_written_so():
+    assert [task.to_wire() for task in TASKS] == msgpack.unpackb((SAMPLES / "tasks-1.bin").read_bytes())
+
+
+def test_version_2_has_grouped_query_attention():
+    shape = LlamaShape(2, 8, 16, 2, 256, 4, kv_heads=1)
+    wire = msgpack.unpackb((SAMPLES / "task-2.bin").read_bytes())
+    assert wire["version"] == 2 and wire == spec.TaskSpec(spec.LlamaSpec(shape)).to_wire()
+    assert spec.TaskSpec.of(SimpleNamespace(task=wire, assets=[], shards=[])).model.shape == shape
+    assert load_run_file(SAMPLES / "run-2.toml").shape.kv_width == 64
 
 
 def test_tokenizer():

@@ -72,9 +72,9 @@ def parse_run_file(path: Path, text: str) -> RunFile:
             "Write each setting as key = value, with text in straight quotes ('...' around a Windows path).",
         ) from None
     version = document.pop("version", RUN_FILE_VERSION)
-    if str(version).strip().removesuffix(".0") != str(RUN_FILE_VERSION):
+    if str(version).strip().removesuffix(".0") not in map(str, range(1, RUN_FILE_VERSION + 1)):
         raise UserError(
-            f"{path} has version {version!r:.20}, and this release reads version {RUN_FILE_VERSION}.",
+            f"{path} has version {version!r:.20}, and this release reads up to version {RUN_FILE_VERSION}.",
             "Upgrade distro-swarm, or write a new file with `distro-bootstrap init`.",
         )
     for name, table in document.items():

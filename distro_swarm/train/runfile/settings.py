@@ -17,7 +17,7 @@ from ..presets import MAX_CONTEXT, PRESETS, UNET_PRESETS, LlamaShape, UNetShape
 from ..spec import ProjectName, Word
 from .rules import derive_rules
 
-RUN_FILE_VERSION = 1
+RUN_FILE_VERSION = 2  # it only adds keys, so version 1 is read the same way
 DEFAULT_ROUNDS = 1_000
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -50,6 +50,7 @@ class ModelSection(_Section, frozen=True):
     width: int | None = None
     feed_forward: int | None = None
     heads: int | None = None
+    kv_heads: int | None = None
     vocabulary: int | None = None
     image_size: int | None = None
     channels: int | None = None

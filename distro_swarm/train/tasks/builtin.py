@@ -88,7 +88,7 @@ class LlamaObjective(LanguageObjective):
             "intermediate_size": shape.feed_forward,
             "num_hidden_layers": shape.layers,
             "num_attention_heads": shape.heads,
-            "num_key_value_heads": shape.heads,
+            "num_key_value_heads": shape.kv_heads or shape.heads,
             "max_position_embeddings": shape.context,
             "hidden_act": "silu",
             "rms_norm_eps": NORM_EPSILON,
