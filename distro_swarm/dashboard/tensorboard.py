@@ -3,22 +3,18 @@
 import os
 import time
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 from ..protocol.errors import UserError
 from ..store.history import RoundRecord
+from ..train.extras import require
 
 QUEUED_EVENTS = 65_536  # the writer has its own thread, and makes the caller wait only when this is full
 FLUSH_SECONDS = 5
 
 
 def check_tensorboard(folder: Path) -> None:
-    if find_spec("tensorboard") is None:
-        raise UserError(
-            "--tensorboard needs the Python package tensorboard, which is not installed.",
-            'In the distro-swarm checkout, run: pip install ".[tensorboard]"',
-        )
+    require("tensorboard", "--tensorboard")
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.access(path, os.F_OK))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(

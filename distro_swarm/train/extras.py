@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from ..protocol.errors import UserError
+from .installation import extra_command
 
 _EXTRAS = {
     "transformers": "hf",
@@ -15,6 +16,7 @@ _EXTRAS = {
     "PIL": "diffusion",
     "lm_eval": "eval",
     "accelerate": "eval",
+    "tensorboard": "tensorboard",
 }
 
 
@@ -22,5 +24,5 @@ def require(module: str, purpose: str) -> None:
     if find_spec(module) is None:
         raise UserError(
             f"{purpose} needs the Python package {module}, which is not installed.",
-            f'In the distro-swarm checkout, run: pip install ".[{_EXTRAS[module]}]"',
+            f"Run: {extra_command(_EXTRAS[module])}",
         )
