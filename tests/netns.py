@@ -1,10 +1,14 @@
 """A small internet of network namespaces, with no route out: a bridge, public hosts and home routers."""
 
+import ctypes
+import json
 import os
 import secrets
 import shutil
 import subprocess
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 WAN_PREFIX = "192.0.0."  # 192.0.0.64/27 is reserved, yet go-libp2p takes it for public
 FIRST_HOST = 65
@@ -23,6 +27,22 @@ def why_unavailable():
             return None
     except subprocess.CalledProcessError as error:
         return f"cannot make a network namespace: {error.stderr.strip()}"
+
+
+@contextmanager
+def entered(namespace):
+    """This thread's new sockets and child processes are in the namespace."""
+
+    def enter(file):
+        if ctypes.CDLL(None).setns(file.fileno(), 0):
+            raise OSError(f"cannot enter the namespace {file.name}")
+
+    with Path("/proc/thread-self/ns/net").open() as outside, Path("/run/netns", namespace).open() as inside:
+        enter(inside)
+        try:
+            yield
+        finally:
+            enter(outside)
 
 
 class Internet:
@@ -77,6 +97,11 @@ class Internet:
             burst = max(3_200, int(rate / 100))
             limits = f"rate {int(8 * rate)}bit burst {burst} limit {max(24_000, int(rate / 10))}"
             self.inside(where, "tc", "qdisc", "replace", "dev", device, "root", "tbf", *limits.split())
+
+    def received(self, namespace):
+        """Bytes that a host has received."""
+        [link] = json.loads(self.inside(namespace, "ip", "-json", "-stats", "link", "show", "eth0"))
+        return link["stats64"]["rx"]["bytes"]
 
     def home_host(self, *, symmetric=False, forwarded_port=None):
         """Every home uses the same private addresses, as real ones do."""

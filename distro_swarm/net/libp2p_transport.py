@@ -12,12 +12,14 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
 from libp2p import new_host
 from libp2p.crypto import ed25519, x25519
 from libp2p.network.config import ConnectionConfig
+from libp2p.network.connection.raw_connection import RawConnection
 from libp2p.peer.id import ID
 from libp2p.peer.peerinfo import PeerInfo
 from libp2p.security.noise import transport as noise
@@ -62,6 +64,15 @@ async def _splice(stream: Any, end: socket.socket) -> None:
         await stream.reset()
 
 
+async def _hold_connection(swarm: Any, accepted: Any, listener: Any, _: object) -> None:
+    """Replaces py-libp2p's handler, which keeps one of 300 places for a connection until the swarm stops."""
+    connection = RawConnection(accepted, False)
+    with suppress(Exception):  # each layer of the handshake has its own errors
+        await (await swarm.upgrade_inbound_raw_conn(connection, listener)).event_closed.wait()
+    with suppress(Exception):
+        await connection.close()
+
+
 class Libp2pTransport:
     def __init__(self, identity: Identity, placement: Placement) -> None:
         self._identity, self._placement = identity, placement
@@ -102,6 +113,8 @@ class Libp2pTransport:
             # Or it would dial, by itself, addresses that strangers have named.
             connection_config=ConnectionConfig(min_connections=0, low_watermark=0),
         )
+        swarm: Any = host.get_network()
+        swarm._do_handle_inbound_connection = partial(_hold_connection, swarm)
         host.set_stream_handler(PROTOCOL, self._on_stream)
         sockets = [Multiaddr(endpoint.multiaddr) for endpoint in self._placement.sockets]
         async with host.run(sockets), trio.open_nursery() as self._nursery:

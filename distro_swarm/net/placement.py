@@ -18,7 +18,7 @@ class Placement:
     port_map: bool = True
     is_bootstrap: bool = False
     seeds: tuple[Address, ...] = ()
-    relays: bool = True  # for others; the daemon does that alone, so no traffic cap could hold it
+    relays: bool = True  # for others, if it is public; no traffic cap counts that
 
     @property
     def sockets(self) -> list[Endpoint]:
@@ -47,15 +47,26 @@ class Placement:
         has_global = any(one.ip and one.ip.version == 4 and one.ip.is_global for one in self.endpoints())
         return self.is_bootstrap or self.listen.is_loopback or bool(self.announce) or has_global
 
+    @property
+    def wanted_relays(self) -> dict[bytes, list[Endpoint]]:
+        """By key: the nodes that a home peer was told to dial, or to dial through."""
+        relays: dict[bytes, list[Endpoint]] = {}
+        for seed in () if self.is_public else self.seeds:
+            relays.setdefault(seed.relay or seed.key, []).append(seed.endpoint)
+        return relays
+
     def ranked(self, addresses: Iterable[Address]) -> list[Address]:
-        """Those that most others can reach come first."""
+        """Those that most others can reach come first.
+
+        A relay is known to work. A home's global address may only be where its router was seen.
+        """
 
         def remoteness(address: Address) -> tuple[int, int]:
             endpoint, ip = address.endpoint, address.endpoint.ip
             if endpoint in self.announce and not address.relay:
                 return 0, self.announce.index(endpoint)
             is_global = ip is None or ip.is_global
-            kind = 4 if endpoint.is_loopback else 2 if address.relay else 1 if is_global else 3
+            kind = 4 if endpoint.is_loopback else 1 if address.relay else 2 if is_global else 3
             return kind, ip.version if ip else 0
 
         return sorted(dict.fromkeys(addresses), key=remoteness)

@@ -19,6 +19,7 @@ from distro_swarm.protocol.address import Address, Endpoint
 from distro_swarm.protocol.identity import Identity
 
 SIZE = 3_000_000
+PLACES = 3  # for inbound connections to py-libp2p, whose 300 would take a minute to use up
 
 
 class End:
@@ -72,6 +73,13 @@ async def hanging_up_ends_streams_and_dialling_again_works(one, other):
     await one.stream_to(other)
 
 
+async def it_accepts_more_connections_in_its_life_than_at_once(one, other):
+    for _ in range(PLACES + 1):
+        await one.stream_to(other)
+        await one.transport.hang_up(other.key)
+    await one.stream_to(other)
+
+
 async def it_starts_again_after_closing(one, other):
     near, _ = await one.stream_to(other)
     await other.transport.close()
@@ -86,10 +94,13 @@ async def check(name):
         try:
             for end in ends:
                 await end.transport.start(end.accept)
+            if name == "libp2p":
+                ends[1].transport._host.get_network()._inbound_limiter.total_tokens = PLACES
             for case in (
                 a_wrong_identity_is_refused,
                 streams_name_their_peers_and_carry_much_both_ways,
                 hanging_up_ends_streams_and_dialling_again_works,
+                it_accepts_more_connections_in_its_life_than_at_once,
                 it_starts_again_after_closing,
             ):
                 await asyncio.wait_for(case(*ends), 60)

@@ -1,9 +1,8 @@
 """Partitions and home routers, in network namespaces."""
 
-import re
-
 import pytest
 
+from benchmarks.swarm import relay
 from tests import faults, netns
 from tests.harness import agreed_round, small_run, until
 
@@ -41,24 +40,11 @@ def test_splits_heal_into_one_chain(internet, swarm):
     assert peers[3].events("reorg")
 
 
-def test_peers_behind_routers_train_and_reach_each_other(internet, swarm):
-    at_host = internet.home_host(forwarded_port=31337)
-    host = swarm.host(
-        small_run(ENDLESS), "--announce", f"{internet.addresses[at_host]}:31337", namespace=at_host
-    )
-    assert internet.addresses[at_host] in host.address
-    peers = [
-        swarm.peer(
-            name,
-            host.address,
-            namespace=internet.home_host(symmetric=name == "symmetric"),
-            prepare=faults.paced,
-        )
-        for name in ("cone", "symmetric")
-    ]
-    assert agreed_round(peers)
-    peers[0].wait_for("neighbours", lambda linked: peers[1].peer_id in linked["peers"])
+def test_a_checkpoint_crosses_the_relay_between_two_homes(internet, swarm):
+    start = relay.Start(internet, swarm, round_seconds=0.1)
+    start.join_through(start.peers[0], "symmetric")
 
-    relayed = until(lambda: re.search(r"/ip4/[\w./]+/p2p-circuit/p2p/\w+", peers[1].stdout), "a relay")[0]
-    newcomer = swarm.peer("newcomer", relayed, namespace=internet.home_host(), prepare=faults.paced)
-    assert agreed_round([*peers, newcomer])
+    cone, symmetric = start.peers
+    assert symmetric.chain()[symmetric.round]["received"] > start.checkpoint_bytes > 1_000_000
+    assert cone.wait_for("neighbours", lambda linked: symmetric.peer_id in linked["peers"])
+    assert until(lambda: "p2p-circuit" in relay.advertised(symmetric), "the joiner's own relay address")

@@ -11,7 +11,7 @@ ROOT = {"PYTHONPATH": str(Path(__file__).parents[2])}
 
 @pytest.mark.parametrize("transport", ["hivemind", "libp2p"])
 def test_a_transport_keeps_the_contract(swarm, transport):
-    assert len(swarm.command(transport, module="tests.net.transport_suite", env=ROOT).stdout.split()) == 4
+    assert len(swarm.command(transport, module="tests.net.transport_suite", env=ROOT).stdout.split()) == 5
 
 
 def test_a_mixed_swarm_ends_with_identical_weights(swarm):
