@@ -3,9 +3,9 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from distro_swarm.console.flags import add_json, one_of, whole_number
+from distro_swarm.console.flags import add_json, one_of
 from distro_swarm.console.text import size
-from distro_swarm.console.units import parse_rate
+from distro_swarm.console.units import parse_rate, ratio, seconds, whole_number
 from distro_swarm.protocol.limits import MAX_UPDATES_PER_SEAL
 from distro_swarm.train.presets import PRESETS
 
@@ -29,7 +29,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     model = parser.add_mutually_exclusive_group(required=True)
     model.add_argument("--preset", type=one_of(*PRESETS), help=", ".join(PRESETS))
     model.add_argument("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
-    model.add_argument("--parameters", type=whole_number(10_000, 15 * 10**9), metavar="N", help="any other")
+    model.add_argument(
+        "--parameters", type=whole_number(10_000, 15 * 10**9), metavar="N", help="any other, such as 7B"
+    )
     parser.add_argument("--peers", type=whole_number(2, MAX_UPDATES_PER_SEAL), default=8, metavar="N")
     for flag, default in (("--upload", "10Mbit"), ("--download", "100Mbit")):
         parser.add_argument(
@@ -38,13 +40,13 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser.add_argument("--hub-upload", type=parse_rate, metavar="RATE", help="of all hubs (default: enough)")
     parser.add_argument(
         "--compression",
-        type=whole_number(16, 10**6),
+        type=ratio(8, 10**6),
         metavar="RATIO",
-        help="default: 857; 10,000 for --model",
+        help="default: a run's own, for fine-tuning a --model and for pre-training any other",
     )
     parser.add_argument(
         "--round-seconds",
-        type=whole_number(1, 20_000),
+        type=seconds(1, 20_000),
         metavar="N",
         help="of compute (default: fits the model)",
     )
@@ -64,17 +66,34 @@ def run(args: argparse.Namespace) -> None:
     import msgspec
 
     from distro_swarm.node.planning import Links, plan
+    from distro_swarm.optim.recipe import Recipe
     from distro_swarm.train.runfile.rules import derive_rules
 
     parameters = _parameters(args)
     planned = plan(
         parameters,
-        args.compression or (10_000 if args.model else 857),
+        args.compression or (Recipe.finetuning() if args.model else Recipe.pretraining()).compression,
         args.peers,
         Links(args.upload, args.download, args.hub_upload),
         args.round_seconds or derive_rules(1, parameters, 1, {}).round_seconds,
     )
-    print(msgspec.json.encode(planned).decode() if args.json else _describe(planned))
+    print(
+        msgspec.json.encode(planned).decode()
+        if args.json
+        else _describe(planned, _assumptions(planned, args))
+    )
+
+
+def _assumptions(plan: "Plan", args: argparse.Namespace) -> list[str]:
+    purpose = "fine-tuning every weight" if args.model else "training from random weights"
+    default = "" if args.compression else f", the default for {purpose}"
+    links = f"{args.upload * 8 / 1e6:,g} Mbit/s up and {args.download * 8 / 1e6:,g} down"
+    return [
+        "This assumes:",
+        f"  {plan.compression:,.0f}× compression{default} (--compression)",
+        f"  {plan.compute_seconds:,g} s of compute a round (--round-seconds)",
+        f"  {links} at each peer (--upload, --download)",
+    ]
 
 
 def _row(label: str, *cells: str) -> str:
@@ -86,12 +105,13 @@ def _cells(way: "Way") -> list[str]:
     return [*traffic, f"{way.exchange_seconds:,.1f} s", f"{way.round_seconds:,.1f} s", f"{way.most_peers:,}"]
 
 
-def _describe(plan: "Plan") -> str:
+def _describe(plan: "Plan", assumptions: list[str]) -> str:
     ways = {"gossip": plan.gossip} | ({"with a hub": plan.hub} if plan.hub else {})
     labels = ("Sent a round", "Received a round", "Sent a month", "Received a month", "Exchange", "Round")
     lines = [
         f"{plan.parameters:,} parameters, {plan.peers:,} peers, updates of {size(plan.update_bytes)}.",
         f"A joiner first downloads {size(plan.checkpoint_bytes)}, in {plan.first_download_seconds:,.0f} s.",
+        *assumptions,
         "",
         _row("Memory, before activations", "GPU", "+ host", "CPU alone"),
         *(_row(name, *map(size, amounts.values())) for name, amounts in plan.memory.items()),
@@ -107,5 +127,6 @@ def _describe(plan: "Plan") -> str:
         )
     if plan.peers > max(way.most_peers for way in ways.values()):
         lines.append("The network would limit this run, so these settings lengthen its rounds.")
-    lines += ["Recommended for the run file:", "", "[swarm]"]
+    lines += ["Recommended for the run file:", "", "[optimizer]", f"compression = {plan.compression:.0f}"]
+    lines += ["", "[swarm]"]
     return "\n".join([*lines, *(f"{key} = {value}" for key, value in plan.settings.items())])

@@ -36,10 +36,12 @@ ARG EXTRAS=hf
 RUN pip install ".${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE_IMAGE} AS node
-RUN useradd --uid 10001 --no-log-init --create-home --home-dir /data distro
+# Without the base image's UTC, --hours asks for a time zone. TZDIR has the zones that TZ may name.
+RUN useradd --uid 10001 --no-log-init --create-home --home-dir /data distro && rm -f /etc/localtime
 COPY docker/ask_node.py /opt/ask_node.py
 ENV PATH=/opt/distro-swarm/bin:$PATH \
     PYTHONUNBUFFERED=1 \
+    TZDIR=/opt/distro-swarm/share/zoneinfo \
     DISTRO_HOME=/data/home \
     DISTRO_LISTEN=0.0.0.0:31337
 USER 10001:10001

@@ -41,7 +41,8 @@ def _read(path: Path, section: str) -> dict[str, object]:
         raise UserError(f"Cannot read the config file {path}: {error.strerror}.", "Check --config.") from None
     except (ValueError, RecursionError) as error:
         raise UserError(
-            f"{path} is not a valid config file: {error}.", 'Write UTF-8 lines like max_upload = "5Mbit".'
+            f"{path} is not a valid config file: {error}.",
+            r"""Write lines like max_upload = "5Mbit", hub = true or home = 'C:\swarm'.""",
         ) from None
     if str(document.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise UserError(f"{path} is not of version {CONFIG_VERSION}.", "Upgrade distro-swarm.")
@@ -52,19 +53,56 @@ def _read(path: Path, section: str) -> dict[str, object]:
             )
     table = document.get(section, {})
     assert isinstance(table, dict)
-    return with_plain_keys(path, table)
+    return _with_usual_names(path, with_plain_keys(path, table))
+
+
+def _truth(value: object) -> bool | None:
+    return _TRUTH.get(str(value).strip().lower())
+
+
+def _with_usual_names(path: Path, table: dict[str, object]) -> dict[str, object]:
+    for other, usual in (("addresses", "address"), ("port_map", "no_port_map")):
+        if other in table:
+            if usual in table:
+                raise UserError(f"{path} sets both {other} and {usual}.", "Remove one.")
+            value = table.pop(other)
+            is_negated = other == "port_map" and _truth(value) is not None
+            table[usual] = not _truth(value) if is_negated else value
+    return table
+
+
+def _as_typed(name: str, value: object) -> str:
+    """A TOML value as it would follow the flag."""
+    match name, value:
+        case ("hub", _) | ("dashboard", bool()) if _truth(value) is not None:
+            return "on" if _truth(value) else "off"
+        case "listen", str() | int() if str(value).isdecimal():
+            return f":{value}"
+        case "hours" | "device", list(parts) if all(isinstance(part, str) for part in parts):
+            return ",".join(parts)
+        case _, bool():
+            raise argparse.ArgumentTypeError("it takes a value, not true or false")
+        case _, float(number) if number.is_integer():
+            return str(int(number))
+        case _, str() | int() | float():
+            return str(value)
+    raise argparse.ArgumentTypeError("write one value, in quotes")
 
 
 def _converted(action: argparse.Action, value: object) -> object:
     if action.nargs == 0:
-        if (truth := _TRUTH.get(str(value).strip().lower())) is None:
+        if (truth := _truth(value)) is None:
             raise argparse.ArgumentTypeError("write true or false")
         return truth
+    if value is False and not action.default and action.dest != "hub":
+        return action.default
     takes_list = isinstance(action.default, list)
-    values = value if isinstance(value, list) and takes_list else [value]
-    if not all(type(one) in (str, int, float) for one in values):
-        raise argparse.ArgumentTypeError("write one value, in quotes")
-    converted = [action.type(str(one)) if callable(action.type) else str(one) for one in values]
+    texts = [
+        _as_typed(action.dest, one) for one in (value if isinstance(value, list) and takes_list else [value])
+    ]
+    if action.type is Path and min(texts[0]) < " ":
+        raise argparse.ArgumentTypeError("in double quotes a backslash is an escape; use single quotes")
+    converted = [action.type(text) if callable(action.type) else text for text in texts]
     return converted if takes_list else converted[0]
 
 
@@ -103,7 +141,7 @@ def fill_in(
         source, value = (
             (variable, os.environ[variable]) if os.environ.get(variable) else (path, table.get(name))
         )
-        if value is None:
+        if value in (None, "", []):
             continue
         try:
             value = _converted(action, value)

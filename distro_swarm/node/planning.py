@@ -51,6 +51,8 @@ class Plan(msgspec.Struct, frozen=True, tag="plan", tag_field="event"):
     hub_monthly_sent: int
     hubs_needed: int
     settings: dict[str, float]  # for the run file's [swarm]
+    compression: float = 0
+    compute_seconds: float = 0
 
 
 def _exchange(update: float, peers: int, links: Links, *, through_hub: bool) -> tuple[float, float, float]:
@@ -109,4 +111,6 @@ def plan(parameters: int, compression: float, peers: int, links: Links, compute_
             "grace_seconds": grace,
             "patience_seconds": math.ceil(max(2.5 * seconds, seconds + 4 * grace)),
         },
+        compression=compression,
+        compute_seconds=compute_seconds,
     )

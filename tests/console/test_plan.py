@@ -46,3 +46,27 @@ def test_its_recommendation_is_a_valid_run_file_section(capsys, extra):
 
     assert Rules(rounds=1, token_cap=1, **tomllib.loads(text[text.index("[swarm]") :])["swarm"])
     assert ("network would limit" in text) == bool(extra)
+
+
+def test_numbers_may_be_written_as_people_say_them(capsys):
+    plan = planned(capsys, "plan", "--parameters", "7B", "--compression", "1,000x", "--round-seconds", "2m")
+
+    assert (plan["parameters"], plan["update_bytes"], plan["compute_seconds"]) == (7e9, 14e6, 120)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said", "compression"),
+    [
+        (["--model", "any"], "10,000× compression, the default for fine-tuning", 10_000),
+        (["--parameters", "1B"], "857× compression, the default for training from random", 857),
+        (["--model", "any", "--compression", "500"], "500× compression (", 500),
+    ],
+)
+def test_it_names_the_compression_that_it_assumes(capsys, monkeypatch, flags, said, compression):
+    monkeypatch.setattr("distro_bootstrap.plan._parameters", lambda _: 10**9)
+    assert main(["plan", *flags]) == 0
+    text = capsys.readouterr().out
+
+    assert said in text
+    assert tomllib.loads(text[text.index("[optimizer]") :])["optimizer"] == {"compression": compression}
+    assert planned(capsys, "plan", *flags)["compression"] == compression

@@ -1,16 +1,22 @@
+import asyncio
 import subprocess
 import sys
 from argparse import ArgumentTypeError
-from datetime import time
+from datetime import UTC, datetime, time
 from pathlib import Path
 
 import pytest
 
 from distro_peer import export, join
 from distro_peer.main import main
-from distro_swarm.console.units import parse_hours, parse_rate, parse_size
+from distro_swarm.console import shifts
+from distro_swarm.console.serving import network_from
+from distro_swarm.console.units import parse_hours, parse_rate, parse_size, ratio, seconds, whole_number
+from distro_swarm.protocol.address import Endpoint
+from distro_swarm.protocol.errors import UserError
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "v1" / "config.toml"
+COUNT, RATIO, SECONDS = (kind(1, 10**10) for kind in (whole_number, ratio, seconds))
 
 
 @pytest.mark.parametrize(
@@ -23,6 +29,16 @@ SAMPLE = Path(__file__).parents[1] / "formats" / "v1" / "config.toml"
         (parse_size, "2G", 2e9),
         (parse_size, "2 gb", 2e9),
         (parse_size, "1GiB", 2**30),
+        (parse_size, ".5 terabytes", 5e11),
+        (parse_size, "2e9 bytes", 2e9),
+        (parse_rate, "8 Megabits per second", 1e6),
+        (parse_rate, "2 MB / sec", 2e6),
+        *((COUNT, text, 7 * 10**9) for text in ("7B", "7 billion", "7e9", "7,000,000,000", "7_000_000_000")),
+        (COUNT, "1.1b", 1_100_000_000),
+        (COUNT, "350M", 350_000_000),
+        (COUNT, "10\u202f000", 10_000),
+        *((RATIO, text, 10_000) for text in ("10,000×", "10000x", "10k", "10000:1")),
+        *((SECONDS, text, 90) for text in ("90", "90s", "1.5m", "1.5 Minutes")),
     ],
 )
 def test_units(parse, text, value):
@@ -38,6 +54,10 @@ def test_units(parse, text, value):
         (parse_rate, "1kbit", "too slow"),
         (parse_size, "1,5GB", "not a number"),
         (parse_size, "5Gbit", "not a size"),
+        *((COUNT, text, "whole number") for text in ("10.000", "1,5B", "1,200M", "1.5", "7GB", "1e99", "")),
+        (parse_size, "1" * 38 + "GB/s", "not a number"),
+        (parse_hours, "22-7 Europe/Berln", "not a known time zone"),
+        (parse_hours, "22-7 EST", "like Europe/Berlin"),
         (parse_hours, "25:00-07:00", "22:00-07:00"),
         (parse_hours, "10-7am", "22:00-07:00"),
     ],
@@ -47,10 +67,27 @@ def test_unclear_values_are_refused(parse, text, cause):
         parse(text)
 
 
-@pytest.mark.parametrize("text", ["22:00-07:00", "22 – 7", "10pm-7AM", "22:00-24:00, 0:00-7:00"])
+@pytest.mark.parametrize(
+    "text", ["22:00-07:00", "22 – 7", "10pm-7AM", "10 pm to 7 am", "22:00-24:00, 0:00-7:00"]
+)
 def test_hours_run_past_midnight(text):
     moments = [time(21, 59), time(22), time(3), time(6, 59), time(7)]
     assert list(map(parse_hours(text).include, moments)) == [False, True, True, True, False]
+
+
+def test_hours_are_in_the_zone_that_they_name_and_never_in_an_unknown_one(monkeypatch, tmp_path):
+    def reason(hours):
+        return asyncio.run(shifts.Shifts(parse_hours(hours), tmp_path / "pause", None).reason_to_pause())
+
+    monkeypatch.setattr(shifts, "MACHINE_ZONE", tmp_path / "absent")
+    monkeypatch.delenv("TZ", raising=False)
+    in_tokyo = datetime.now(UTC).hour + 9
+    span = f"{(in_tokyo - 1) % 24}-{(in_tokyo + 2) % 24}"
+
+    assert reason(f"{span} asia/tokyo") is None
+    assert reason(f"{span} UTC").endswith(" UTC")
+    with pytest.raises(UserError, match="no time zone"):
+        reason(span)
 
 
 @pytest.fixture
@@ -79,6 +116,35 @@ def test_a_flag_beats_the_environment_which_beats_the_file(parsed, monkeypatch):
     assert parsed("export", "out").home == args.home == SAMPLE.parent / "state"
 
 
+@pytest.mark.parametrize(
+    ("line", "flags"),
+    [
+        ("hub = true", "--hub on"),
+        ("hub = false", "--hub off"),
+        ("hub = 'Yes'", "--hub on"),
+        ("dashboard = true", "--dashboard"),
+        ("dashboard = false", "--dashboard off"),
+        ("dashboard = 8000", "--dashboard 8000"),
+        ("threads = 2.0\nwait = 1e3", "--threads 2 --wait 1000"),
+        ("hours = ['22-7', '12-13']", "--hours 22-7,12-13"),
+        ("device = ['cuda:0', 'cuda:1']", "--device cuda:0,cuda:1"),
+        ("port_map = false", "--no-port-map"),
+        ("addresses = ['a', 'b']", "a b"),
+        ("max_upload = false\ntensorboard = false\nannounce = false", ""),
+        ("data = ''\nhours = []\nport_map = true", ""),
+    ],
+)
+def test_a_setting_in_its_natural_toml_form_means_its_flag(parsed, tmp_path, line, flags):
+    (path := tmp_path / "config.toml").write_text(f"[peer]\n{line}")
+    written, typed = parsed("join", "--config", path), parsed("join", *flags.split())
+    assert vars(written) == vars(typed) | {"config": str(path), "run": written.run}
+
+
+def test_a_bare_port_to_listen_on(parsed, tmp_path):
+    (path := tmp_path / "config.toml").write_text("[peer]\nlisten = 4000")
+    assert network_from(parsed("join", "--config", path), []).listen == Endpoint("0.0.0.0", 4000)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_file_from_windows(parsed, tmp_path, encoding):
     (path := tmp_path / "config.toml").write_bytes('\r\n[Peer]\r\nMax-Disk = "1 GB"\r\n'.encode(encoding))
@@ -93,6 +159,9 @@ def test_a_config_file_from_windows(parsed, tmp_path, encoding):
         ("[peer]\nmax_upload = 10", "needs a unit"),
         ("[peer]\njson = 'perhaps'", "true or false"),
         ("[peer]\nname = ['a']", "one value"),
+        ("[peer]\ntensorboard = true", "takes a value"),
+        ("[peer]\nport_map = true\nno_port_map = true", "sets both"),
+        ('[peer]\nhome = "D:\\temp"', "single quotes"),
         ("[peer", "not a valid config file"),
         ("#" * 100_000, "over 64 KiB"),
         ("version = 2", "Upgrade"),
