@@ -6,19 +6,17 @@ from pathlib import Path
 
 from ..protocol.errors import UserError
 from ..protocol.identity import Identity
+from ..train.installation import extra_command
 from .placement import Placement
 from .transport import Transport
-
-_REMEDIES = {
-    "hivemind": "Reinstall distro-swarm; on Windows, pass --transport libp2p.",
-    "libp2p": "Install distro-swarm with its extra: pip install '.[libp2p]'",
-}
 
 
 def chosen_transport(name: str | None = None) -> str:
     name = name or ("hivemind" if find_spec("hivemind") and "libp2p" not in sys.modules else "libp2p")
     if not find_spec(name):
-        raise UserError(f"The {name} transport is not installed.", _REMEDIES[name])
+        reinstall = "Reinstall distro-swarm; on Windows, pass --transport libp2p."
+        remedy = reinstall if name == "hivemind" else f"Run: {extra_command('libp2p')}"
+        raise UserError(f"The {name} transport is not installed.", remedy)
     return name
 
 
