@@ -7,6 +7,7 @@ from ..protocol.errors import UserError
 from ..protocol.manifest import Manifest
 from .data.sources import Source
 from .extras import require
+from .installation import install_command
 from .spec import LoopSpec, PluginSpec, TaskSpec, TransformersSpec, UNetSpec
 
 ENTRY_POINT_GROUP = "distro_swarm.tasks"
@@ -55,7 +56,7 @@ def installed_task(spec: PluginSpec) -> EntryPoint:
     return find_task(
         spec.entry_point,
         f"It comes in the package {spec.package}. That is code: if you trust the run's author, "
-        f"ask where to get it, then run: pip install {spec.package}",
+        f"ask where to get it, then run: {install_command(spec.package)}",
     )
 
 

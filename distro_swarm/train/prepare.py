@@ -12,14 +12,16 @@ from ..protocol.errors import FormatError, UserError
 from ..protocol.limits import GIB, MAX_BLOB_BYTES, MAX_PAYLOAD_BYTES, MIB
 from ..protocol.manifest import Manifest, Rules
 from ..store.blobs import BlobStore
+from .data.downloads import CUT_SHORT, check_download
+from .data.notes import warned
 from .data.shards import encode_shard
-from .data.sources import Progress, Source, no_progress
+from .data.sources import Progress, no_progress
 from .parameters import count_layers, fixed, freeze, trained
+from .run_data import encode, note_idle_settings, sources_of
 from .runfile import RunFile
 from .spec import AssetName, TaskSpec
-from .stdlib_text import stdlib_files
 from .tasks.catalog import draft_model
-from .tasks.objective import Draft, Encoder
+from .tasks.objective import Draft
 from .tensorfile import decode_tensors, encode_tensors
 
 # Adapters are already a small share of a model; at the usual ratio their update would be a few bytes.
@@ -29,14 +31,11 @@ _WEIGHT_FILES = ("model.safetensors", "unet/diffusion_pytorch_model.safetensors"
 
 def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_progress) -> Manifest:
     data = run_file.data
-    source = _training_source(run_file)
-    held_out = _files(run_file, data.held_out) if data.held_out else None
-    for given in filter(None, (source, held_out)):
-        given.files()  # a wrong path should not wait for a model's download
+    sources = sources_of(run_file)
     _check_size(getattr(run_file.shape, "parameters", 0))
 
     progress("Building the model", 0, None)
-    draft = draft_model(run_file, source, progress)
+    draft = draft_model(run_file, sources.training, progress)
     if run_file.model.weights:
         _load_earlier_weights(run_file, run_file.resolve(run_file.model.weights), draft.model)
     for pattern in freeze(draft.model, run_file.model.freeze):
@@ -55,12 +54,12 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
 
     assets = {name: blobs.put(content) for name, content in draft.assets.items()}
     sharded = None
-    if draft.encoder and held_out:
-        assets["held_out"] = blobs.put(_held_out_shard(held_out, draft.encoder))
-    if draft.encoder and source:
-        sharded = draft.encoder.write(source, blobs.put, progress, hold_out=held_out is None)
-        if sharded.held_out is not None:
-            assets["held_out"] = blobs.put(encode_shard(sharded.held_out))
+    with warned() as notes:
+        if draft.encoder:
+            sharded, held_out = encode(sources, draft.encoder, blobs.put, progress)
+            if held_out is not None:
+                assets["held_out"] = blobs.put(encode_shard(held_out))
+        note_idle_settings(run_file, notes)
     spec = TaskSpec(
         model=draft.spec,
         assets=assets,
@@ -108,33 +107,6 @@ def assemble(
     )
 
 
-def _files(run_file: RunFile, paths: tuple[str, ...]) -> Source:
-    data = run_file.data
-    return Source(
-        tuple(map(run_file.resolve, paths)),
-        column=data.column,
-        encoding=data.encoding,
-        token_type=data.token_type,
-    )
-
-
-def _training_source(run_file: RunFile) -> Source | None:
-    data = run_file.data
-    if data.private or run_file.model.task:
-        return None
-    if data.dataset:
-        name = run_file.folder_or_name(data.dataset)
-        return Source(dataset=name, subset=data.subset, split=data.split, column=data.column)
-    return _files(run_file, data.path) if data.path else Source(tuple(stdlib_files()))
-
-
-def _held_out_shard(source: Source, encoder: Encoder) -> bytes:
-    """The first shard's worth."""
-    for block in encoder.blocks(source, only_first=True):
-        return encode_shard(block[: encoder.per_shard])
-    raise UserError(f"The held-out data in {source} is empty.", "Fill it, or remove [data] held_out.")
-
-
 def _recipe(run_file: RunFile, draft: Draft) -> Recipe:
     chosen = msgspec.to_builtins(run_file.optimizer)
     if run_file.model.lora_rank:
@@ -167,10 +139,12 @@ def _load_earlier_weights(run_file: RunFile, path: Path, model: nn.Module) -> No
         raise run_file.error(
             f"there are no weights at {path}.", "Name a folder that `distro-peer export` wrote."
         )
+    check_download(found)
     try:
         with found.open("rb") as file:
             decode_tensors(iter(lambda: file.read(MIB), b""), {**trained(model), **fixed(model)})
     except (OSError, FormatError) as error:
         raise run_file.error(
-            f"{found} does not fit this model: {error}.", "Use the [model] settings of the run that wrote it."
+            f"{found} does not fit this model: {error}.",
+            f"Use the [model] settings of the run that wrote it. {CUT_SHORT}",
         ) from None

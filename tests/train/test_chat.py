@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from distro_swarm.protocol.errors import UserError
+from distro_swarm.train.data.notes import warned
 from distro_swarm.train.data.records import Conversation, row_record
 from distro_swarm.train.data.sampling import Draw
 from distro_swarm.train.data.shards import NOT_SCORED, TOKEN_BITS
@@ -22,9 +23,10 @@ def talk(*texts):
     return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
 
 
-def scored_text(messages, template=TEMPLATE, context=200):
+def scored_text(messages, template=TEMPLATE, context=400, **fields):
     tokenizer = msgspec.structs.replace(Tokenizer.learned_from(["say yes no"], 270), chat_template=template)
-    flagged = conversation_tokens(Conversation("here", messages), tokenizer, context)
+    conversation = row_record({"messages": messages, **fields}, ["messages"], "here")
+    flagged = conversation_tokens(conversation, tokenizer, context)
     if flagged is None:
         return None
     ids = (flagged & TOKEN_BITS)[flagged & NOT_SCORED == 0].tolist()
@@ -34,6 +36,97 @@ def scored_text(messages, template=TEMPLATE, context=200):
 def test_only_replies_and_their_end_markers_are_scored():
     messages = [{"role": "system", "content": "yes"}, *talk("say yes", "yes", "say nö", "nö")]
     assert scored_text(messages) == "yes<|endoftext|>nö<|endoftext|>"
+
+
+END = "<|endoftext|>"
+# As reasoning models' templates do, it respaces the last reply's thoughts and drops the earlier ones.
+THINKING = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}[{{ m.role }}]\n"
+    "{% set parts = m.content.split('</think>') %}"
+    "{% set thought = m.reasoning_content or (parts[0].replace('<think>', '') if parts[1:] else '') %}"
+    "{% if m.role == 'assistant' and loop.last %}<think>\n{{ thought | trim }}\n</think>\n\n{% endif %}"
+    "{{ parts[-1] | trim }}{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>"
+    "{% endfor %}{{ eos_token }}\n{% endfor %}{% if add_generation_prompt %}[assistant]\n{% endif %}"
+)
+# It refuses a result that follows no call.
+STRICT = (
+    "{% for m in messages if m.role == 'tool' and not messages[1].tool_calls %}"
+    "{{ raise_exception('no call') }}{% endfor %}" + THINKING
+)
+FUNCTION = {"name": "add", "arguments": '{"a": 2}'}
+CALLED = '{"name": "add", "arguments": {"a": 2}}'
+
+
+def calling(**call):
+    result = {"role": "tool", "content": "five"}
+    reply = {"role": "assistant", "content": None, **(call or {"tool_calls": [{"function": FUNCTION}]})}
+    return [*talk("sum?"), reply, result, *talk("", "5")[1:], *talk("bye")]
+
+
+@pytest.mark.parametrize("field", [{"weight": 0}, {"Train": False}, {"loss": False}, {"masked": True}])
+def test_a_reply_that_is_switched_off_is_context_only(field):
+    messages = talk("a", "A bad reply", "b", "yes")
+    messages[1] |= field
+    messages[3] |= {"weight": 1}
+    assert scored_text(messages) == f"yes{END}"
+
+
+def test_a_weight_that_cannot_be_honoured_is_refused():
+    with pytest.raises(UserError, match=r"here: message 2 has the weight 0.5"):
+        scored_text([*talk("a"), {"role": "assistant", "content": "b", "weight": 0.5}])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"content": "<think>hm</think>yes"},
+        {"content": "yes", "reasoning_content": "hm"},
+        {"content": "yes", "thinking": "hm"},
+        {"content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "yes"}]},
+    ],
+)
+def test_reasoning_is_trained_as_the_template_lays_it_out(reply):
+    messages = [*talk("say yes"), {"role": "assistant", **reply}]
+    assert scored_text(messages, THINKING) == f"<think>\nhm\n</think>\n\nyes{END}"
+
+
+@pytest.mark.parametrize("template", [THINKING, STRICT])
+@pytest.mark.parametrize("call", [{}, {"function_call": FUNCTION}])
+def test_a_tool_call_is_trained_and_its_result_is_not(template, call):
+    assert scored_text(calling(**call), template) == f"<call>{CALLED}</call>{END}5{END}"
+
+
+def test_the_plain_template_lays_out_reasoning_and_tool_calls():
+    messages = calling()
+    messages[3]["reasoning_content"] = "hm"
+    assert scored_text(messages, None) == f"<tool_call>{CALLED}</tool_call>{END}<think>hm</think>5{END}"
+
+
+def test_a_rows_tools_and_template_settings_reach_the_template():
+    template = "{{ raise_exception(tools[0].name ~ mode) }}"
+    with pytest.raises(UserError, match="addfast"):
+        scored_text(
+            talk("a", "b"), template, tools='[{"name": "add"}]', chat_template_kwargs={"mode": "fast"}
+        )
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "scored", "named"),
+    [
+        (calling(), {}, f"5{END}", "tool calls"),
+        (talk("a", "b"), {"tools": [{"name": "add"}]}, f"b{END}", "'tools'"),
+        ([{"role": "user", "content": "a", "mood": "x"}, *talk("a", "b")], {}, f"b{END}", "'mood'"),
+        ([*talk("a"), {"role": "assistant", "content": "b", "reasoning": "hm"}], {}, f"b{END}", "reasoning"),
+        (talk("a", "<think>hm</think>b", "c"), {"template": THINKING}, f"b{END}", "in part or whole"),
+        (talk("a", "b", "c" * 99, "d"), {"context": 60}, f"b{END}", "cut at the context"),
+        ([*talk("", "hi")[1:], *talk("a", "b")], {}, f"b{END}", "nothing before"),
+    ],
+)
+def test_what_a_conversation_loses_is_named(caplog, messages, options, scored, named):
+    with warned():
+        assert scored_text(messages, **options) == scored
+    (message,) = caplog.messages
+    assert named in message and "here" in message
 
 
 def test_a_conversation_whose_reply_is_out_of_reach_is_left_out():

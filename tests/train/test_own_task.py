@@ -75,7 +75,7 @@ def test_a_private_task_gets_the_peers_path(installed, tmp_path):
 def test_a_peer_that_lacks_the_task_is_told_what_to_install(installed, tmp_path):
     manifest, _ = build_far(tmp_path)
     (installed / "entry_points.txt").unlink()
-    with pytest.raises(UserError, match=r"'far' is not installed.*pip install far-tasks$"):
+    with pytest.raises(UserError, match=r"'far' is not installed.*pip install .*far-tasks$"):
         check_can_train(manifest, None)
 
 

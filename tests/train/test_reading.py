@@ -42,9 +42,9 @@ def write(path, content):
     return path
 
 
-def tokens_of(*paths, tokenizer=None, progress=no_progress, **options):
+def tokens_of(*paths, tokenizer=None, progress=no_progress, context=64, **options):
     tokenizer = tokenizer or Tokenizer()
-    pieces = tokenize(read_records(Source(paths, **options), progress), tokenizer, tokenizer.size, 64)
+    pieces = tokenize(read_records(Source(paths, **options), progress), tokenizer, tokenizer.size, context)
     return [token for _, piece in pieces for token in piece.tolist()]
 
 
@@ -154,12 +154,11 @@ def test_a_dolma_folder_gives_only_its_documents_and_reports_progress(tmp_path):
     assert reports[-1] == ("Reading data", size, size)
 
 
-def test_files_come_in_order_once_each_and_binary_ones_are_reported(tmp_path, caplog):
+def test_files_come_in_order_once_each_without_the_binary_ones(tmp_path):
     for name in ("b.txt", "a/z.txt", "c.md"):
         write(tmp_path / name, name)
     write(tmp_path / "logo.png", b"\x89PNG\0\0\0\1")
     assert bytes(tokens_of(tmp_path, tmp_path / "b.txt")) == b"a/z.txt\0b.txt\0c.md\0"
-    assert "logo.png" in caplog.text
     assert bytes(tokens_of(tmp_path / "**/*.txt")) == b"a/z.txt\0b.txt\0"
 
 
@@ -174,5 +173,5 @@ def test_a_hugging_face_data_set_is_read_by_split(tmp_path, monkeypatch):
 
 def test_a_missing_extra_gives_its_install_line(tmp_path, monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r'pyarrow.*pip install ".\[data\]"'):
+    with pytest.raises(UserError, match=r"pyarrow.*pip install .*'pyarrow>="):
         tokens_of(write(tmp_path / "a.parquet", SAME["a.parquet"]))

@@ -1,6 +1,5 @@
 """A folder of pictures to square arrays."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,28 +8,31 @@ import numpy as np
 from ...protocol.errors import UserError
 from ..extras import require
 from ..presets import UNetShape
+from .downloads import CUT_SHORT, check_download
+from .notes import count, note
 from .shards import Items
-from .sources import Progress, Source
-
-log = logging.getLogger(__name__)
+from .sources import PAST_LIMIT, Progress, Source
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm"}
 
 
 def read_images(source: Source, progress: Progress, shape: UNetShape) -> Iterator[tuple[int, Items]]:
     require("PIL", "Reading pictures")
-    files = source.files()
+    files = source.files(note)
     paths = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if not paths:
         raise UserError(f"{source} holds no pictures.", "Use a folder of PNG, JPEG or WebP files.")
-    if others := sorted(set(files) - set(paths)):
-        log.warning(
-            "Skipped %d files that are not in a known picture format, such as %r.",
-            len(others),
-            str(others[0]),
-        )
+    for path in files:
+        is_picture = path.suffix.lower() in IMAGE_SUFFIXES
+        check_download(path, may_be_html=not is_picture)
+        if not is_picture:
+            note("Files left out because they are not in a known picture format", path)
+    if source.limit and len(paths) > source.limit:
+        note(PAST_LIMIT, source)
+        del paths[source.limit :]
     for number, path in enumerate(paths):
         yield number, _pixels(path, shape)
+        count("pictures")
         progress("Reading pictures", number + 1, len(paths))
 
 
@@ -41,6 +43,8 @@ def _pixels(path: Path, shape: UNetShape) -> Items:
     size = shape.image_size
     try:
         with Image.open(path) as opened:
+            if getattr(opened, "is_animated", False):
+                note("Pictures whose later frames are left out", path)
             opened.draft(None, (2 * size, 2 * size))  # lets JPEG skip the detail that resizing would drop
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
@@ -48,7 +52,7 @@ def _pixels(path: Path, shape: UNetShape) -> Items:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(
-            f"{path} is not a readable picture: {error!s:.200}.", "Replace or remove it."
+            f"{path} is not a readable picture: {error!s:.200}.", f"Replace or remove it. {CUT_SHORT}"
         ) from None
     fitted = ImageOps.fit(
         image.convert("RGB" if shape.channels == 3 else "L"), (size, size), Image.Resampling.LANCZOS

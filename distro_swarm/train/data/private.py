@@ -14,8 +14,11 @@ from ...protocol.errors import UserError
 from ...store.blobs import BlobStore
 from ...store.files import write_atomically
 from ..spec import Extent, TaskSpec
+from .notes import warned
 from .shards import SHARD_VERSION, Sharded, decode_shard, encode_shard
 from .sources import Source
+
+READING_VERSION = 2  # raise it when the same files give other tokens
 
 
 def own_source(spec: TaskSpec, path: Path) -> Source:
@@ -24,21 +27,23 @@ def own_source(spec: TaskSpec, path: Path) -> Source:
 
 @contextmanager
 def run_settings_fixed(spec: TaskSpec) -> Iterator[None]:
-    """Replaces advice to edit the run file, which a peer cannot follow."""
+    """For reading a peer's own files. Names what is left out, and replaces advice to edit the run file."""
     try:
-        yield
+        with warned():
+            yield
     except UserError as error:
         if "[data]" not in error.remedy and "[model]" not in error.remedy:
             raise
         raise UserError(
             error.cause,
             f"The run's settings are fixed, so change the data: this run reads UTF-8 text, tables with one "
-            f"{spec.column or 'text'!r} column or with 'messages', and its own model's token ids as .npy.",
+            f"{spec.column or 'text'!r} column, with 'messages' or with 'prompt' and 'completion', "
+            "and its own model's token ids as .npy.",
         ) from None
 
 
 class _Index(msgspec.Struct):
-    stamp: Hash  # of the run, the shard format and the files; an index with another stamp is made again
+    stamp: Hash  # of the run, the versions and the files; an index with another stamp is made again
     shards: tuple[Hash, ...]
     extent: Extent
     held_out: Hash | None
@@ -60,7 +65,7 @@ class PrivateShards(BlobStore):
         files = [
             (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files()
         ]
-        stamp = digest(run + ascii((SHARD_VERSION, files)).encode())
+        stamp = digest(run + ascii((SHARD_VERSION, READING_VERSION, files)).encode())
         if kept := self._kept(stamp):
             return kept
         for chunk in self.all_chunks():

@@ -1,10 +1,10 @@
 """A source's records, one at a time, in constant memory."""
 
 import io
-import logging
 import math
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,13 +14,30 @@ from numpy.typing import NDArray
 from ...protocol.errors import UserError
 from ...protocol.limits import MIB
 from .decoding import BLOCK, READ_ERRORS, NotText, TextFile, decompressed
-from .records import Document, Record, TokenIds, without_leading_blank_lines
-from .sources import JSON_SUFFIXES, TABLE_SUFFIXES, TOKEN_SUFFIXES, Progress, Source, suffix_of
-from .tables import csv_records, dataset_records, json_records, parquet_records
+from .downloads import CUT_SHORT, check_download, unreadable
+from .fields import without_leading_blank_lines
+from .notes import count, note
+from .records import EMPTY, Document, Record, TokenIds
+from .sources import (
+    ARROW_SUFFIXES,
+    COMPRESSIONS,
+    JSON_SUFFIXES,
+    NOT_TEXT,
+    PAST_LIMIT,
+    RECORD_SUFFIXES,
+    TABLE_SUFFIXES,
+    TOKEN_SUFFIXES,
+    Progress,
+    Source,
+    is_saved_dataset,
+    suffix_of,
+)
+from .tables import arrow_records, csv_records, dataset_records, json_records
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+TEXT_FILES = "files of text, JSON or CSV"
+BARE_TOKEN_FILES = "token files with no header"
 _LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}  # llm.c and modded-nanogpt, before a 1 KiB header
 
@@ -33,51 +50,63 @@ class _Watched(io.FileIO):
         self._on_read = on_read
 
     def readinto(self, buffer: Any) -> int:
-        count = super().readinto(buffer) or 0
-        self._on_read(count)
-        return count
+        size = super().readinto(buffer) or 0
+        self._on_read(size)
+        return size
 
 
 def read_records(source: Source, progress: Progress, label: str = "Reading data") -> Iterator[Record]:
     """Use up a record's pieces before asking for the next record."""
+    for number, record in enumerate(_all_records(source, progress, label)):
+        if number == source.limit:
+            note(PAST_LIMIT, source)
+            return
+        yield record
+
+
+def _all_records(source: Source, progress: Progress, label: str) -> Iterator[Record]:
+    if source.dataset and is_saved_dataset(Path(source.dataset)):
+        source = replace(source, dataset=None, paths=(Path(source.dataset),))
     if source.dataset:
         for number, record in enumerate(dataset_records(source)):
             if number % 256 == 0:
                 progress(f"{label} (rows)", number, None)
             yield record
         return
-    sizes = {path: path.stat().st_size for path in source.files()}
+    sizes = {path: path.stat().st_size for path in source.files(note)}
+    for path in sizes:  # before the hours that the first files may take
+        is_text = suffix_of(path) not in RECORD_SUFFIXES and path.suffix.lower() not in COMPRESSIONS
+        check_download(path, may_be_html=is_text or "htm" in suffix_of(path))
+    has_tables = any(suffix_of(path) in RECORD_SUFFIXES for path in sizes)
+    named = set(source.paths)
     total, done, finished = sum(sizes.values()), 0, 0
 
-    def on_read(count: int) -> None:
+    def on_read(size: int) -> None:
         nonlocal done
-        done += count
+        done += size
         progress(label, min(done, total), total)
 
-    skipped = []
     for path, size in sizes.items():
         try:
             raw: io.BufferedReader = io.BufferedReader(_Watched(path, on_read), BLOCK)
             with raw:
                 yield from _file_records(raw, path, source)
         except READ_ERRORS as error:
-            raise _unreadable(path, error) from None
+            raise unreadable(path, error) from None
         except NotText:
-            if path in source.paths or suffix_of(path) in JSON_SUFFIXES | TABLE_SUFFIXES:
+            if path in named or suffix_of(path) in JSON_SUFFIXES | TABLE_SUFFIXES:
                 raise UserError(
                     f"{path} is not text: it is a PDF, or holds NUL bytes.",
                     "Use text, JSON Lines, CSV, Parquet or token files; unpack an archive.",
                 ) from None
-            skipped.append(path)
+            note(NOT_TEXT, path)
+        else:
+            if not size and suffix_of(path) in JSON_SUFFIXES | TABLE_SUFFIXES:
+                note(EMPTY, path)
+            elif size and has_tables and suffix_of(path) not in RECORD_SUFFIXES and path not in named:
+                note("Files read as plain text beside tables", path)
         done = finished = finished + size
     progress(label, total, total)
-    if skipped:
-        log.warning("Skipped %d files that are not text, such as %r.", len(skipped), str(skipped[0]))
-
-
-def _unreadable(path: Path, error: BaseException) -> UserError:
-    reason = getattr(error, "strerror", None) or error
-    return UserError(f"Cannot read {path}: {reason}.", "Check its permissions, or download it again.")
 
 
 def _guarded(pieces: Iterator[T], path: Path) -> Iterator[T]:
@@ -85,23 +114,25 @@ def _guarded(pieces: Iterator[T], path: Path) -> Iterator[T]:
     try:
         yield from pieces
     except READ_ERRORS as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
 
 
 def _file_records(raw: io.BufferedReader, path: Path, source: Source) -> Iterator[Record]:
     suffix = suffix_of(path)
-    if suffix == ".parquet":
-        yield from parquet_records(raw, path, source.column)
+    if suffix in ARROW_SUFFIXES:
+        yield from arrow_records(raw, path, source)
     elif suffix in TOKEN_SUFFIXES:
+        count("token files")
         yield TokenIds(
             str(path), _guarded(_token_pieces(decompressed(raw, path), path, source.token_type), path)
         )
     else:
         file = TextFile(raw, path, source.encoding)
+        count(TEXT_FILES)
         if suffix in JSON_SUFFIXES:
-            yield from json_records(file, source.column)
+            yield from json_records(file, source)
         elif suffix in TABLE_SUFFIXES:
-            yield from csv_records(file, source.column)
+            yield from csv_records(file, source)
         else:
             yield Document(str(path), _guarded(_text_pieces(file), path))
 
@@ -134,7 +165,7 @@ def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -
             )
             shape, by_column, dtype = read_header(stream)
         except ValueError as error:
-            raise UserError(f"{path} is not a valid NumPy file: {error!s:.100}.", "Write it again.") from None
+            raise UserError(f"{path} is not a valid NumPy file: {error!s:.100}.", CUT_SHORT) from None
         if dtype.kind not in "iu" or (by_column and len(shape) > 1):
             raise UserError(f"{path} does not hold rows of token ids.", "Save a C-ordered array of integers.")
         promised = math.prod(shape)
@@ -143,6 +174,7 @@ def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -
         dtype = np.dtype(kind)
     elif declared:
         dtype = np.dtype(declared)
+        count(BARE_TOKEN_FILES)
     else:
         raise UserError(
             f"{path} does not say how wide its token ids are.",
@@ -150,7 +182,9 @@ def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -
         )
     while data := stream.read(MIB):
         if len(data) % dtype.itemsize:
-            raise UserError(f"{path} ends in the middle of a {dtype} token.", "Check [data] token_type.")
+            raise UserError(
+                f"{path} ends in the middle of a {dtype} token.", f"Check [data] token_type. {CUT_SHORT}"
+            )
         promised -= len(data) // dtype.itemsize
         yield np.frombuffer(data, dtype)
     if promised > 0:

@@ -12,22 +12,31 @@ from ...protocol.errors import UserError
 from ...protocol.limits import MIB
 from ..extras import require
 from .decoding import MAX_RECORD_CHARS, TextFile
-from .records import Record, choose_columns, find_columns, plain_name, row_record
+from .downloads import CUT_SHORT
+from .fields import plain_name
+from .notes import count, note
+from .records import SIDE_COLUMNS, Record, choose_columns, find_columns, note_unused, row_record
 from .sources import Source, suffix_of
 
+TABLES = "tables"
 DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 MAX_TITLE_LINES = 20
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
-def _records(rows: Iterable[tuple[str, Any]], wanted: str | None) -> Iterator[Record]:
+def _columns(names: list[str], source: Source, place: str) -> list[str]:
+    return choose_columns(names, source.column, place, source.prompt_column)
+
+
+def _records(rows: Iterable[tuple[str, Any]], source: Source) -> Iterator[Record]:
+    count(TABLES)
     columns = None
     for place, row in rows:
         if isinstance(row, str | list):  # a bare text, or a bare list of messages
             record = row_record({"record": row}, ["record"], place)
         elif isinstance(row, dict):
-            columns = columns or choose_columns(list(row), wanted, place)
+            columns = columns or _columns(list(row), source, place)
             record = row_record(row, columns, place)
         else:
             raise UserError(f"{place}: {row!r:.40} is not a record.", 'Write each as {"text": "..."}.')
@@ -35,8 +44,8 @@ def _records(rows: Iterable[tuple[str, Any]], wanted: str | None) -> Iterator[Re
             yield record
 
 
-def json_records(file: TextFile, column: str | None) -> Iterator[Record]:
-    return _records(_json_rows(file), column)
+def json_records(file: TextFile, source: Source) -> Iterator[Record]:
+    return _records(_json_rows(file), source)
 
 
 def _json_rows(file: TextFile) -> Iterator[tuple[str, Any]]:
@@ -85,50 +94,88 @@ def _json_document(file: TextFile, lines: Iterable[str]) -> Iterator[tuple[str, 
 
 def _bad_json(path: Path, line: int, error: Exception) -> UserError:
     reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else f"{error!s:.80}"
-    return UserError(f"{path}, line {line}, is not valid JSON: {reason}.", "Correct or remove that record.")
+    return UserError(
+        f"{path}, line {line}, is not valid JSON: {reason}.", f"Correct or remove that record. {CUT_SHORT}"
+    )
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _csv_header(file: TextFile, lines: Iterator[str], column: str | None) -> tuple[list[str], str] | None:
+def _csv_header(file: TextFile, lines: Iterator[str], source: Source) -> tuple[list[str], str] | None:
     """The first line that names the column, and the delimiter under which it does."""
     delimiters = "\t" + DELIMITERS if suffix_of(file.path) == ".tsv" else DELIMITERS
     first: tuple[list[str], str] | None = None
+    titles = 0
     for line in itertools.islice(filter(str.strip, lines), MAX_TITLE_LINES):
         if declared := re.fullmatch(r'"?sep=(.)"?\s*', line):  # Excel's hint
             delimiters = declared[1]
             continue
         splits = sorted(((_cells(line, mark), mark) for mark in delimiters), key=lambda split: -len(split[0]))
         for names, delimiter in splits:
-            if find_columns(names, column):
+            if find_columns(names, source.column, source.prompt_column):
+                if first:
+                    note("Lines above the header left out", first[1], titles)
                 return names, delimiter
         first = first or (splits[0][0], f"{file.path}, line {file.line}")
+        titles += 1
     if first:
-        choose_columns(first[0], column, first[1])  # raises, listing what the first line holds
+        _columns(first[0], source, first[1])  # raises, listing what the first line holds
     return None
 
 
-def csv_records(file: TextFile, column: str | None) -> Iterator[Record]:
+def _pairs_its_quotes(lines: Iterable[str]) -> bool:
+    try:
+        return all(True for _ in csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+
+
+def _is_plain_tsv(file: TextFile, source: Source, width: int) -> bool:
+    """Spreadsheets quote cells, and other programs write a row to a line, with quotes as mere text.
+
+    It is the second kind if every line is a whole row, and some line makes no sense as the first kind.
+    """
+    with file.path.open("rb") as raw:
+        lines = itertools.islice(TextFile(raw, file.path, source.encoding).lines(), file.line, None)
+        if width == 1:
+            return not _pairs_its_quotes(lines)
+        has_stray_quote = False
+        for line in filter(str.strip, lines):
+            if line.count("\t") != width - 1:
+                return False
+            has_stray_quote = has_stray_quote or ('"' in line and not _pairs_its_quotes([line]))
+        return has_stray_quote
+
+
+def csv_records(file: TextFile, source: Source) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = file.lines()
-    if not (header := _csv_header(file, lines, column)):
+    if not (header := _csv_header(file, lines, source)):
         return
+    count(TABLES)
     names, delimiter = header
+    is_tsv = suffix_of(file.path) == ".tsv" if len(names) == 1 else delimiter == "\t"
+    if is_plain := is_tsv and _is_plain_tsv(file, source, len(names)):
+        note("Tab-separated files whose quotes do not pair up on each line, and are read as text", file.path)
     if len(names) == 1:
         delimiter = _NO_DELIMITER  # which one the writer had in mind does not show, so each is just text
-    columns = choose_columns(names, column, f"{file.path}, line {file.line}")
+    columns = _columns(names, source, f"{file.path}, line {file.line}")
     fewest = max(index for index, name in enumerate(names) if name in columns) + 1
     plain_names = list(map(plain_name, names))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        lines, delimiter=delimiter, quotechar=None if is_plain else '"', skipinitialspace=True, strict=True
+    )
     while True:
-        place = f"{file.path}, line {file.line + 1}"
+        first_line = file.line + 1
+        place = f"{file.path}, line {first_line}"
         try:
             cells = next(reader, None)
         except csv.Error as error:
             raise UserError(
-                f"{place}: the quotes do not pair up ({error}).", 'Inside a quoted cell, write " as "".'
+                f"{place}: the quotes do not pair up ({error}).",
+                f'Inside a quoted cell, write " as "". {CUT_SHORT}',
             ) from None
         if cells is None:
             return
@@ -139,28 +186,55 @@ def csv_records(file: TextFile, column: str | None) -> Iterator[Record]:
                 f"{place} has {len(cells)} cells, and the header has {len(names)}.",
                 f"Put quotes around text that holds {delimiter!r} or a line break, or remove the line.",
             )
+        if is_tsv and file.line > first_line:
+            note("Tab-separated rows that a quote carries over several lines", place)
         if record := row_record(dict(zip(names, cells, strict=False)), columns, place):
             yield record
 
 
-def parquet_records(raw: BinaryIO, path: Path, column: str | None) -> Iterator[Record]:
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each message and tool call the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return list(map(_without_nulls, value))
+    return value
+
+
+def _arrow_row(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: _without_nulls(value) for name, value in row.items()}
+
+
+def arrow_records(raw: BinaryIO, path: Path, source: Source) -> Iterator[Record]:
+    """Parquet, or the Arrow files of a saved data set."""
     require("pyarrow", f"Reading {path}")
     import pyarrow
     import pyarrow.parquet
 
+    is_parquet = suffix_of(path) == ".parquet"
+
     def rows() -> Iterator[tuple[str, Any]]:
         try:
-            table = pyarrow.parquet.ParquetFile(raw, buffer_size=MIB, pre_buffer=False)
-            columns = choose_columns(table.schema_arrow.names, column, str(path))
-            batches = table.iter_batches(256, columns=columns, use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{path}, row {number}", row
-        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-            raise UserError(
-                f"{path} is not valid Parquet: {error!s:.200}", "Download or write it again."
-            ) from None
+            if is_parquet:
+                table = pyarrow.parquet.ParquetFile(raw, buffer_size=MIB, pre_buffer=False)
+            else:
+                table = pyarrow.ipc.open_stream(raw)
+            names = (table.schema_arrow if is_parquet else table.schema).names
+            columns = _columns(names, source, str(path))
+            read = [name for name in names if name in columns or plain_name(name) in SIDE_COLUMNS]
+            number = 0
+            for batch in table.iter_batches(256, columns=read, use_threads=False) if is_parquet else table:
+                for name in names:
+                    if name not in read:
+                        note_unused(name, str(path), len(batch))
+                for row in batch.select(read).to_pylist():
+                    number += 1
+                    yield f"{path}, row {number}", _arrow_row(row)
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            kind = "Parquet" if is_parquet else "Arrow"
+            raise UserError(f"{path} is not valid {kind}: {error!s:.200}", CUT_SHORT) from None
 
-    return _records(rows(), column)
+    return _records(rows(), source)
 
 
 def dataset_records(source: Source) -> Iterator[Record]:
@@ -171,11 +245,11 @@ def dataset_records(source: Source) -> Iterator[Record]:
         try:
             stream = datasets.load_dataset(source.dataset, source.subset, split=source.split, streaming=True)
             for number, row in enumerate(stream, 1):
-                yield f"{source.dataset}, row {number}", row
+                yield f"{source.dataset}, row {number}", _arrow_row(row)
         except Exception as error:  # datasets passes on the errors of a dozen libraries
             raise UserError(
                 f"Cannot read the data set {source.dataset}: {' '.join(str(error).split()):.300}.",
                 "Check [data] dataset, subset and split, and for a gated one run `hf auth login`.",
             ) from None
 
-    return _records(rows(), source.column)
+    return _records(rows(), source)

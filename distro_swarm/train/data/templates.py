@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 MOST_SECONDS = 10.0
 MOST_BYTES = 512 * 2**20
@@ -35,9 +36,9 @@ class Renderer:
     def render(
         self,
         template: str,
-        messages: Sequence[Mapping[str, str]],
+        messages: Sequence[Mapping[str, Any]],
         invite_reply: bool,
-        names: Mapping[str, str],
+        names: Mapping[str, Any],
     ) -> str:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
@@ -54,7 +55,7 @@ class Renderer:
         timer.start()
         try:
             with suppress(OSError):
-                process.stdin.write(json.dumps(request).encode() + b"\n")
+                process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
                 process.stdin.flush()
                 line = process.stdout.readline()
         finally:

@@ -1,7 +1,7 @@
 """A run's tokenizer as plain data, so that peers get it from the swarm."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -20,7 +20,10 @@ TokenId = Annotated[int, Meta(ge=0, lt=1 << 24)]
 SpecialName = Literal["bos_token", "eos_token", "pad_token", "unk_token"]
 END_OF_TEXT = "<|endoftext|>"
 PLAIN_CHAT_TEMPLATE = (
-    "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
+    "{% if tools %}Tools:\n{{ tools | tojson }}{{ '\n\n' }}{% endif %}"
+    "{% for m in messages %}{{ m.role | capitalize }}:\n"
+    "{{ '<think>' ~ m.reasoning_content ~ '</think>' if m.reasoning_content }}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "{{ eos_token if m.role == 'assistant' else '\n\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
@@ -100,10 +103,10 @@ class Tokenizer(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=Tr
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], *, with_markers: bool = False) -> str:
         if self.definition is None:
             return bytes(tokens).decode(errors="replace")
-        return str(self.backend.decode(tokens))
+        return str(self.backend.decode(tokens, skip_special_tokens=not with_markers))
 
     @cached_property
     def markers(self) -> frozenset[int]:
@@ -115,10 +118,16 @@ class Tokenizer(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=Tr
     def _special_tokens(self) -> dict[SpecialName, str]:
         return self.specials if self.definition else {"eos_token": "\0"}
 
-    def render_chat(self, messages: Sequence[dict[str, str]], *, invite_reply: bool = False) -> str:
-        """Raises `TemplateFailure`."""
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        invite_reply: bool = False,
+        settings: Mapping[str, Any] | None = None,
+    ) -> str:
+        """`settings` are the template's variables, such as `tools`. Raises `TemplateFailure`."""
         require("transformers", "Chat data")
-        names = {str(name): token for name, token in self._special_tokens.items()}
+        names = {str(name): token for name, token in self._special_tokens.items()} | dict(settings or {})
         return RENDERER.render(self.chat_template or PLAIN_CHAT_TEMPLATE, messages, invite_reply, names)
 
     def save(self, folder: Path, context: int) -> None:

@@ -52,6 +52,13 @@ def check_data(run_file: RunFile) -> None:
         )
     if not data.dataset and (data.subset or data.split != "train"):
         raise run_file.error("[data] subset and split apply only to a dataset.", "Remove them.")
+    if data.prompt_column and data.private:
+        raise run_file.error(
+            "[data] prompt_column does not reach the peers of a private run.",
+            "Remove it and column, and have peers name their columns prompt and completion.",
+        )
+    if data.prompt_column and not data.column:
+        raise run_file.error("[data] has prompt_column but no column.", "Name the replies as column.")
     if run_file.model.task and (data.path or data.dataset or data.held_out):
         raise run_file.error(
             "your own task finds its own data, so [data] cannot name any.",

@@ -64,6 +64,7 @@ class DataSection(_Section, frozen=True):
     subset: Text | None = None
     split: Text = "train"
     column: Word | None = None
+    prompt_column: Word | None = None
     encoding: Text | None = None
     token_type: Literal["uint16", "uint32"] | None = None
     private: bool = False
