@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,49 +12,22 @@ import torch
 from torch import Tensor
 
 from ...protocol.errors import FormatError, UserError
+from ..data.replies import reply_ends
 from ..data.tokenizer import Tokenizer
+from ..device import is_out_of_memory
 from ..extras import require
+from ..installation import install_command
 from ..parameters import fixed
 from ..runfile import RunFile
 from ..spec import Lora, TransformersSpec
-from .hub import import_transformers, load_config, load_model, load_tokenizer
+from .description import Facts, describe, inert, read_description, shapes_of, version_mismatch
+from .hub import import_transformers, load_config, load_generation_config, load_model, load_tokenizer
 from .language import LanguageObjective, text_encoder
-from .objective import Draft, Opening
+from .objective import Draft, Encoder, Opening
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 512
-MAX_REPEATS = 1_024  # layers or experts; each costs memory even as a shape
-# Through these a config can name code, a kernel or a model to download. So can any key that starts with "_".
-_ACTIVE_KEYS = (
-    "auto_map",
-    "custom_",
-    "implementation",
-    "backbone",
-    "quantization",
-    "name_or_path",
-    "transformers_",
-)
-
-
-def inert(value: Any) -> Any:
-    """A config with only the keys that describe an architecture."""
-    if isinstance(value, list):
-        return [inert(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    for key, item in value.items():
-        if (
-            type(item) is int
-            and item > MAX_REPEATS
-            and key.endswith(("layer", "layers", "experts", "blocks", "labels"))
-        ):
-            raise FormatError(f"the model's {key!r:.40} is over the limit of {MAX_REPEATS}")
-        if key == "model_type" and "timm" in str(item):
-            raise FormatError("the model wraps a timm model, which may download files")
-    return {
-        key: inert(item)
-        for key, item in value.items()
-        if not (key.startswith("_") or any(word in key for word in _ACTIVE_KEYS))
-    }
 
 
 def _positions(config: Any) -> int | None:
@@ -103,14 +77,44 @@ def _with_lora(model: Any, lora: Lora | None) -> Any:
         )
 
 
-def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
-    section, name = run_file.model, run_file.folder_or_name(name)
+def _merged(adapted: Any) -> Any:
+    """A copy, because merging in place would round the frozen weights."""
+    model = copy.deepcopy(adapted).to("cpu", torch.float32)
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    embedding, head = (getattr(layer, "base_layer", layer) for layer in ends)
+    is_tied = head is not None and head.weight is embedding.weight
+    if is_tied and any(hasattr(layer, "base_layer") for layer in ends):
+        # An adapter changed only one of the two uses of this matrix, so each now needs its own.
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def _text_settings(run_file: RunFile, name: str) -> tuple[Any, int, Tokenizer]:
+    """The config, the context and the tokenizer."""
+    section = run_file.model
     config = load_config(name)
     positions = _positions(config)
     context = section.context or min(positions or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
     if positions and context > positions:
         raise run_file.error(f"{name} reads at most {positions} tokens at once.", "Lower [model] context.")
     tokenizer = load_tokenizer(run_file.folder_or_name(section.tokenizer) if section.tokenizer else name)
+    return config, context, tokenizer
+
+
+def preview_causal_lm(run_file: RunFile, name: str) -> tuple[Encoder, Tokenizer, int]:
+    """With the context. Needs no weights."""
+    config, context, tokenizer = _text_settings(run_file, run_file.folder_or_name(name))
+    return (
+        text_encoder(tokenizer, max(tokenizer.size, config.get_text_config().vocab_size), context),
+        tokenizer,
+        context,
+    )
+
+
+def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
+    section, name = run_file.model, run_file.folder_or_name(name)
+    config, context, tokenizer = _text_settings(run_file, name)
     model = _blank_model(config) if section.from_scratch else load_model(name, config)
     with torch.device("meta"):
         kept_fixed = fixed(_blank_model(copy.deepcopy(config)))
@@ -127,7 +131,7 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
             f"{name} sees the tokens after the one it predicts, so it is not a causal language model.",
             "Choose a decoder, such as a GPT-2, Llama or Qwen.",
         )
-    described = json.dumps(inert(json.loads(json.dumps(model.config.to_dict())))).encode()
+    settings = model.config.to_dict()
     rank = section.lora_rank
     lora = Lora(rank, section.lora_alpha or rank, section.lora_targets) if rank else None
     try:
@@ -137,8 +141,21 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
             f"LoRA cannot adapt {list(section.lora_targets)}: {error!s:.200}",
             "Correct or remove lora_targets.",
         ) from None
+    adapted = [f".{key}" for key, layer in model.named_modules() if hasattr(layer, "base_layer")]
+    for target in section.lora_targets:
+        if not any(key.endswith(f".{target}") for key in adapted):
+            log.warning("[model] lora_targets names %r, which the model lacks.", target)
+    spec = TransformersSpec(context, lora)
+    described = describe(settings, load_generation_config(name, config), model)
+    try:
+        _checked_config(spec, *read_description(described), lambda parameters: None)
+    except Exception as error:  # a model's constructor can fail in any way
+        raise run_file.error(
+            f"peers could not rebuild {name} from the settings that a swarm passes on: {error!s:.200}.",
+            "Choose another model, or install this one as a task (docs/own-task.md).",
+        ) from None
     return Draft(
-        TransformersSpec(context, lora),
+        spec,
         model,
         {"config": described, "tokenizer": tokenizer.to_bytes()},
         text_encoder(tokenizer, vocabulary, context),
@@ -147,26 +164,48 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
     )
 
 
-def _rebuild(spec: TransformersSpec, opening: Opening) -> Any:
-    transformers = import_transformers("This run's model")
+def _upgrade() -> str:
+    return install_command("--upgrade", "transformers")
+
+
+def _checked_config(
+    spec: TransformersSpec, fields: dict[str, Any], facts: Facts, check_size: Callable[[int], None]
+) -> Any:
+    """Tries it out without allocating any weights."""
+    kinds, kind = import_transformers("This run's model").CONFIG_MAPPING, fields["model_type"]
+    if kind not in kinds:
+        raise version_mismatch(facts, ["transformers"], f"it does not know {kind!r:.40} models") or UserError(
+            f"This release of transformers does not know the run's {kind!r:.40} model.",
+            f"Run: {_upgrade()}",
+        )
+    config = kinds[kind].from_dict(fields)
+    with torch.device("meta"):
+        model = _blank_model(copy.deepcopy(config))
+        check_size(sum(parameter.numel() for parameter in model.parameters()))
+        if facts.shapes and facts.shapes != shapes_of(_with_lora(model, spec.lora)):
+            raise FormatError("the model that is built here has other parameters than the run's")
+    if spec.context > (_positions(config) or spec.context):
+        raise FormatError("the run's context is longer than its model's")
+    return config
+
+
+def _rebuild(spec: TransformersSpec, fields: dict[str, Any], facts: Facts, opening: Opening) -> Any:
     try:
-        fields = inert(json.loads(opening.asset("config")))
-        kind = fields["model_type"]
-        if kind not in transformers.CONFIG_MAPPING:
-            raise UserError(
-                f"This release of transformers does not know the run's {kind!r:.40} model.",
-                "Run: pip install --upgrade transformers",
-            )
-        config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-        with torch.device("meta"):
-            opening.check_size(sum(parameter.numel() for parameter in _blank_model(config).parameters()))
-        if spec.context > (_positions(config) or spec.context):
-            raise FormatError("the run's context is longer than its model's")
-        return _with_lora(_blank_model(config), spec.lora)
-    except (UserError, FormatError, MemoryError):
+        return _with_lora(_blank_model(_checked_config(spec, fields, facts, opening.check_size)), spec.lora)
+    except (UserError, MemoryError):
         raise
     except Exception as error:  # a model's constructor can fail in any way on a config from a stranger
-        raise FormatError(f"the run's model cannot be built: {error!r:.200}") from None
+        if is_out_of_memory(error):
+            raise
+        reason = (
+            str(error)
+            if isinstance(error, FormatError)
+            else f"the run's model cannot be built: {error!r:.200}"
+        )
+        libraries = ["transformers", "peft"] if spec.lora else ["transformers"]
+        if not facts.versions:
+            reason += f" (if the host has a later transformers, run: {_upgrade()})"
+        raise version_mismatch(facts, libraries, reason) or FormatError(reason) from None
 
 
 class CausalLMObjective(LanguageObjective):
@@ -174,12 +213,24 @@ class CausalLMObjective(LanguageObjective):
 
     def __init__(self, spec: TransformersSpec, opening: Opening) -> None:
         self._lora = spec.lora
-        model = _rebuild(spec, opening)
+        fields, facts = read_description(opening.asset("config"))
+        model = _rebuild(spec, fields, facts, opening)
         tokenizer = Tokenizer.from_bytes(opening.asset("tokenizer"))
         vocabulary = model.get_input_embeddings().weight.shape[0]
         corpus = opening.corpus(text_encoder(tokenizer, vocabulary, spec.context))
         super().__init__(model, tokenizer, vocabulary, spec.context, corpus)
         self._window = _positions(model.config) or spec.context
+        self._generation = facts.generation
+        given = facts.generation.get("eos_token_id", model.generation_config.eos_token_id)
+        stops = [
+            one
+            for one in (given if isinstance(given, list) else [given])
+            if type(one) is int and 0 <= one < vocabulary
+        ]
+        # Training may have taught it others: a new tokenizer's, or those of a chat template.
+        self._stops = list(
+            dict.fromkeys([*stops, tokenizer.end, *sorted(reply_ends(corpus.held_out, tokenizer))])
+        )
 
     def logits(self, tokens: Tensor) -> Tensor:
         # A mask of ones, or some models would guess one from their padding token.
@@ -207,16 +258,23 @@ class CausalLMObjective(LanguageObjective):
             max_new_tokens=min(most, room),
             do_sample=False,
             num_beams=1,
-            eos_token_id=list(stops),
+            eos_token_id=[*stops, *self._stops],
             pad_token_id=self.tokenizer.end,
             forced_eos_token_id=None,
         )
-        return list(written[0, seen.shape[1] :].tolist())
+        new = written[0, seen.shape[1] :].tolist()
+        return [self.tokenizer.end if token in self._stops else token for token in new]
 
     def export(self, folder: Path) -> None:
         model = self.model
         if self._lora:
             model.save_pretrained(str(folder / "adapter"), save_embedding_layers=False)
-            model = copy.deepcopy(model).merge_and_unload()  # merging in place would round the frozen weights
+            model = _merged(model)
         model.save_pretrained(folder)
+        generation = self._generation or model.generation_config.to_diff_dict()
+        stops = self._stops if len(self._stops) > 1 else self._stops[0]
+        # Not through transformers, which refuses to save some settings that it loads.
+        (folder / "generation_config.json").write_text(
+            json.dumps(inert(generation) | {"eos_token_id": stops}, indent=2)
+        )
         self.tokenizer.save(folder, self._window)
