@@ -1,8 +1,10 @@
 PYTHON ?= python3
 FUZZ_SECONDS ?= 300
 BIN := .venv/bin
+FLOORS ?= .venv/floors
+FLOOR_TESTS ?= tests --ignore tests/shipping
 
-.PHONY: install demo test lint simulate fuzz
+.PHONY: install demo test lint simulate fuzz floors gpu-check
 
 install: .venv/installed
 
@@ -24,6 +26,18 @@ simulate: install
 fuzz: install
 	$(BIN)/python -m pip install --quiet atheris
 	$(BIN)/python fuzz/decoders.py -max_total_time=$(FUZZ_SECONDS) -rss_limit_mb=1500
+
+gpu-check: install
+	$(BIN)/python -m pip install --quiet pytest pytest-timeout
+	$(BIN)/python -m benchmarks.gpu.check
+
+# Tests the oldest release that pyproject.toml allows of each dependency, in an environment of its own.
+floors:
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/python -m pip install --quiet uv
+	$(FLOORS)/bin/uv pip install --python $(FLOORS)/bin/python --resolution lowest-direct \
+		--requirements pyproject.toml --extra dev --editable .
+	$(FLOORS)/bin/pytest $(FLOOR_TESTS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "distro-swarm needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
