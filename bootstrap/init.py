@@ -47,4 +47,5 @@ def run(args: argparse.Namespace) -> None:
         invite_only=args.invite_only,
     )
     path = printable(shlex.quote(str(args.run_file)))
-    print(f"Wrote {path}. Start the run with:\n  distro-bootstrap host {path}")
+    print(f"Wrote {path}. Check its data, then start the run:")
+    print(f"  distro-bootstrap preview {path}\n  distro-bootstrap host {path}")

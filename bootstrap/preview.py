@@ -1,0 +1,67 @@
+"""`distro-bootstrap preview`: a run's data as its model will see it."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from distro_swarm.console.flags import add_json
+from distro_swarm.console.text import printable
+from distro_swarm.protocol.errors import UserError
+
+if TYPE_CHECKING:
+    from distro_swarm.train.preview import Preview
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "preview",
+        help="show the data as the model will see it",
+        description="Shows a few samples with the trained tokens marked, and what was used and left out.",
+    )
+    parser.add_argument("run_file", type=Path, metavar="RUN.toml")
+    parser.add_argument("--samples", type=int, default=3, metavar="N", help="how many to show (default: 3)")
+    parser.add_argument("--limit", type=int, metavar="N", help="read only the first N records")
+    parser.add_argument("--data", type=Path, metavar="PATH", help="a peer's own data, for a private run")
+    add_json(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from rich.console import Console
+
+    from distro_swarm.console.bars import Bars
+    from distro_swarm.train.runfile import load_run_file
+
+    if args.samples < 1 or (args.limit is not None and args.limit < 1):
+        raise UserError("--samples and --limit are counts.", "Give a number of 1 or more.")
+    run_file = load_run_file(args.run_file)
+    from distro_swarm.train.preview import preview
+
+    bars = Bars(Console(stderr=True))
+    with bars.view:
+        found = preview(run_file, bars.show, samples=args.samples, limit=args.limit, private_data=args.data)
+    print(json.dumps(_event(found)) if args.json else printable("\n".join(_lines(found)), keep="\n"))
+
+
+def _event(found: "Preview") -> dict[str, object]:
+    return {
+        "event": "preview",
+        **vars(found),
+        "samples": [[{"text": text, "trained": trained} for text, trained in one] for one in found.samples],
+        "notes": [note._asdict() for note in found.notes],
+    }
+
+
+def _lines(found: "Preview") -> list[str]:
+    lines = ["The model learns to write what is between ⟦ and ⟧.", ""] if found.samples else []
+    for number, sample in enumerate(found.samples, 1):
+        marked = "".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in sample)
+        lines += [f"Sample {number}:", *(f"  | {line}" for line in marked.split("\n")), ""]
+    lines += [f"{kind[0].upper()}{kind[1:]} used: {number:,}." for kind, number in sorted(found.used.items())]
+    lines.append(
+        f"{found.unit.capitalize()}: {found.training:,} for training, and {found.held_out:,} held out."
+    )
+    if found.samples:
+        lines.append(f"Training tokens that the loss covers: {found.trained:,}.")
+    return [*lines, *(map(str, found.notes) if found.notes else ["Nothing was left out."])]
