@@ -1,7 +1,6 @@
 """The default transport: hivemind's go-libp2p daemon."""
 
 import asyncio
-import itertools
 import logging
 import os
 import sys
@@ -144,7 +143,7 @@ class HivemindTransport:
         best = self._placement.ranked(own)[:RELAY_ENDPOINTS]
         return [Multiaddr(str(address)).to_bytes() for address in best]
 
-    async def _relayed_addresses(self, relay: bytes, given: Sequence[Endpoint]) -> list[Address]:
+    async def _relayed_addresses(self, relay: bytes, *given: Endpoint) -> list[Address]:
         if not await self.is_connected(relay):
             self._reservations.pop(relay, None)
             return []
@@ -159,10 +158,14 @@ class HivemindTransport:
             Address(endpoint, self._identity.key, relay) for endpoint in endpoints if _is_global(endpoint)
         ]
 
-    async def addresses(self) -> list[Address]:
-        relays = self._placement.wanted_relays.items()
-        relayed = await asyncio.gather(*(self._relayed_addresses(*relay) for relay in relays))
-        return [*itertools.chain(*relayed), *await self._direct_addresses()]
+    async def addresses(self, bootstraps: Sequence[bytes] = ()) -> list[Address]:
+        relayed = []
+        if not self._placement.is_public:
+            for seed in self._placement.seeds:
+                relayed += await self._relayed_addresses(seed.relay or seed.key, seed.endpoint)
+            for key in bootstraps:
+                relayed = relayed or await self._relayed_addresses(key)
+        return [*dict.fromkeys(relayed), *await self._direct_addresses()]
 
     async def _direct_addresses(self) -> list[Address]:
         """With mapped ports, and where four other nodes have seen this one."""

@@ -166,7 +166,7 @@ class Libp2pTransport:
             raise Unreachable(problem) from None
         return await asyncio.wrap_future(outcome)
 
-    async def addresses(self) -> list[Address]:
+    async def addresses(self, bootstraps: Sequence[bytes] = ()) -> list[Address]:
         return []  # none beyond those of the placement
 
     async def is_connected(self, peer: bytes) -> bool:

@@ -47,14 +47,6 @@ class Placement:
         has_global = any(one.ip and one.ip.version == 4 and one.ip.is_global for one in self.endpoints())
         return self.is_bootstrap or self.listen.is_loopback or bool(self.announce) or has_global
 
-    @property
-    def wanted_relays(self) -> dict[bytes, list[Endpoint]]:
-        """By key: the nodes that a home peer was told to dial, or to dial through."""
-        relays: dict[bytes, list[Endpoint]] = {}
-        for seed in () if self.is_public else self.seeds:
-            relays.setdefault(seed.relay or seed.key, []).append(seed.endpoint)
-        return relays
-
     def ranked(self, addresses: Iterable[Address]) -> list[Address]:
         """Those that most others can reach come first.
 

@@ -29,8 +29,11 @@ class Transport(Protocol):
     async def start(self, accept: Acceptor) -> None:
         """May be called again after `close`."""
 
-    async def addresses(self) -> list[Address]:
-        """Where this node can be dialled, mapped ports and relays included."""
+    async def addresses(self, bootstraps: Sequence[bytes] = ()) -> list[Address]:
+        """Where this node can be dialled, mapped ports and relays included.
+
+        A home peer asks the `bootstraps` to relay for it when none of the nodes that its user named does.
+        """
 
     async def is_connected(self, peer: bytes) -> bool: ...
 

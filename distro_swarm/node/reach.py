@@ -32,10 +32,17 @@ class Reach:
         self._me, self._placement, self._transport = me, placement, transport
         self._dispatch, self._report = dispatch, report
         self.addresses: list[Address] = []
+        self._core: Core | None = None  # once it runs
+
+    def _linked_bootstraps(self) -> list[bytes]:
+        if self._core is None:
+            return []
+        contacts = map(self._core.overlay.contact_of, self._core.neighbours.by_key)
+        return [contact.author for contact in contacts if contact and contact.role == "bootstrap"]
 
     async def find_addresses(self) -> list[Address]:
         own = [Address(endpoint, self._me) for endpoint in self._placement.endpoints()]
-        return self._placement.ranked([*own, *await self._transport.addresses()])
+        return self._placement.ranked([*own, *await self._transport.addresses(self._linked_bootstraps())])
 
     async def follow_addresses(self) -> None:
         """A relay or a mapped port comes soon after the start; a laptop changes networks at any time."""
@@ -49,6 +56,7 @@ class Reach:
                 self._dispatch(events.Reachable(tuple(addresses)))
 
     async def discover(self, core: Core) -> None:
+        self._core = core
         seconds, listed, listed_at = 0.0, None, 0.0
         while True:
             await asyncio.sleep(seconds)

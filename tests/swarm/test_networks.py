@@ -48,3 +48,7 @@ def test_a_checkpoint_crosses_the_relay_between_two_homes(internet, swarm):
     assert symmetric.chain()[symmetric.round]["received"] > start.checkpoint_bytes > 1_000_000
     assert cone.wait_for("neighbours", lambda linked: symmetric.peer_id in linked["peers"])
     assert until(lambda: "p2p-circuit" in relay.advertised(symmetric), "the joiner's own relay address")
+
+    cone.kill()
+    back = swarm.peer("cone", namespace=internet.home_host(), prepare=faults.paced)  # given no address
+    assert until(lambda: "p2p-circuit" in relay.advertised(back), "a relay among the nodes it remembers")
