@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"  Held-out loss {measured[1]:.4f} at round {measured[0]:,}")
     for node in nodes[:LISTED]:
         speed = f"{node['tokens_per_second']:,.0f} tokens/s" if node["tokens_per_second"] else ""
-        name = printable(node["name"]) or node["peer_id"][-8:]
-        print(f"  {name:20} {node['activity']:12} {printable(node['device']):24} {speed}".rstrip())
+        name = f"{node['peer_id'][-6:]} {printable(node['name'])}"  # two may have one name
+        print(f"  {name:27} {node['activity']:12} {printable(node['device']):24} {speed}".rstrip())
     if len(nodes) > LISTED:
         print(f"  and {len(nodes) - LISTED} more")

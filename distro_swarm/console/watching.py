@@ -12,6 +12,16 @@ LOOPBACK = "127.0.0.1"
 DASHBOARD_PORT = 8337
 
 
+def _source(text: str) -> str:
+    from ..train.installation import as_source
+
+    if source := as_source(text.strip()):
+        return source
+    raise argparse.ArgumentTypeError(
+        "give a public URL with no ?query, such as git+https://HOST/PATH@COMMIT or that of a wheel"
+    )
+
+
 def add_watching(parser: argparse.ArgumentParser, role: str) -> None:
     parser.add_argument(
         "--dashboard",
@@ -21,6 +31,12 @@ def add_watching(parser: argparse.ArgumentParser, role: str) -> None:
         default="on" if role == "bootstrap" else "off",
         help=f"serve the web dashboard there; also on ({LOOPBACK}:{DASHBOARD_PORT}, or a free port) "
         "or off (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--install-from",
+        type=_source,
+        metavar="URL",
+        help="the source in the dashboard's install line (default: where this copy came from)",
     )
     parser.add_argument("--tensorboard", type=Path, metavar="DIR", help="write TensorBoard logs there")
 
@@ -51,4 +67,4 @@ def watchers_from(args: argparse.Namespace) -> "list[Watcher]":
 
     if folder:
         check_tensorboard(folder)
-    return [ObservingWatcher(endpoints, folder)]
+    return [ObservingWatcher(endpoints, folder, args.install_from)]

@@ -2,20 +2,21 @@
 
 import time
 from collections.abc import Callable
-from statistics import median_low
 from typing import Protocol
 
 from ..ledger.tree import Switch
+from ..net.presence import status_seconds
 from ..protocol.identity import peer_id
 from ..protocol.stats import Event, EventKind, Phase
 from ..store.history import History, RoundRecord
 from .core import Core
 from .observer_chain import CreditBook, RoundRecorder
+from .observer_clock import LIVE_ROUNDS, RoundClock, rounds_behind
+from .observer_orders import changes, plan_of
 from .observer_reports import HeldOutPoll
 from .observer_roster import Roster
 
 SLICE_SECONDS = 0.01  # of catching up, before the node's loop gets its turn
-LIVE_ROUNDS = 3  # more than this at once is catching up, and says nothing about the swarm's pace
 
 
 class Sink(Protocol):
@@ -45,33 +46,42 @@ class Observer:
         self.reorgs = int(history.fact("reorgs") or 0)
         self.last_round_at = history.fact("last_round_at")
         self._saved = self.reorgs, self.last_round_at
-        self._head, self._grew_at = core.ledger.head, now
-        self._is_timing = False
+        self._head, self._started_at = core.ledger.head, now
+        self._told_standing = self._head.standing
+        self._clock = RoundClock(core)
+        self._awaited_since = now  # the next round
+        self._is_moving = False  # the latest round arrived live, and the next is under way
         self._events: list[Event] = []
         self._tell("started")
 
     def _tell(self, kind: EventKind, key: bytes | None = None) -> None:
         self._events.append(Event(self.wall(), kind, self._head.round, peer_id(key) if key else None))
 
-    def _is_behind(self) -> bool:
-        rounds = [head.round for _, head in self.core.neighbours.heads()]
-        return bool(rounds) and median_low(rounds) > self._head.round + LIVE_ROUNDS
-
     def phase(self, now: float) -> Phase:
         rules = self.core.manifest.rules
-        if self._head.is_last(rules):
-            return "finished"
-        if self._head.standing.paused:
-            return "paused"
-        if self._is_behind():
+        if not plan_of(self.core).goes_on:
+            return "finished" if self._head.is_last(rules) else "paused"
+        if rounds_behind(self.core) > LIVE_ROUNDS:
             return "syncing"
         if self._head.round == 0:
             return "waiting"
-        if now - self._grew_at > 2 * rules.patience_seconds + 1:
+        has_listened = now - self._started_at > 2 * status_seconds(rules)
+        is_deserted = has_listened and not self.roster.may_have_trainer()
+        if is_deserted or now - self._awaited_since > 2 * rules.patience_seconds + 1:
             return "stalled"
-        return "training" if self._is_timing or self._head.round == 1 else "waiting"
+        return "training" if self._is_moving else "waiting"
+
+    def was_frozen(self, now: float) -> None:
+        """The node did not run for a while, so the silence until now was its own."""
+        self._stand_still(now)
+        self.roster.was_frozen(now)
+
+    def _stand_still(self, now: float) -> None:
+        self._clock.interrupt()
+        self._awaited_since, self._is_moving = now, False
 
     def on_switch(self, switch: Switch, now: float) -> None:
+        rules = self.core.manifest.rules
         before, self._head = self._head, switch.added[-1] if switch.added else switch.start
         is_jump = switch.start is not before and not (
             switch.undone and switch.undone[-1].parent is switch.start
@@ -80,25 +90,30 @@ class Observer:
             self._events.append(Event(self.wall(), "jump", switch.start.round))
         elif switch.undone:
             self._note_reorg(switch)
-        if self._head.standing.bars is not before.standing.bars:
-            for key in sorted(self._head.standing.bar_on.keys() - before.standing.bar_on.keys()):
-                if key in self.roster.members:
-                    self._tell("excluded", key)
+        self._note_orders(switch)
+        if self._head.is_last(rules) and not before.is_last(rules) and not plan_of(self.core).ended:
+            self._tell("finished")
         self.held_out.undo_after(switch.start.round)
-        gained = self._head.round - before.round
-        is_live = not is_jump and gained <= LIVE_ROUNDS and not self._is_behind()
+        new = range(before.round + 1, self._head.round + 1)
+        is_live = not is_jump and max(len(new), rounds_behind(self.core)) <= LIVE_ROUNDS
         if is_live:
             authors = {update.author for block in switch.added for update in block.updates}
             self.roster.saw_work(authors, now, self.wall())
-        if gained > 0:
-            if is_live and self._is_timing:
-                for round_ in range(before.round + 1, self._head.round + 1):
-                    self._recorder.note_time(round_, (now - self._grew_at) / gained)
-            self._grew_at, self.last_round_at = now, self.wall()
-            # Round 2 may be computed while round 1 still waits for its peers, and then takes no time.
-            self._is_timing = is_live and self._head.round > 1 and not self._head.standing.paused
-            if self._head.is_last(self.core.manifest.rules):
-                self._tell("finished")
+        else:
+            self._clock.interrupt()
+        if new:
+            self._awaited_since, self._is_moving, self.last_round_at = now, is_live, self.wall()
+            self._recorder.note_times(self._clock.time(new, now))
+        if self._head.standing.paused or self._head.is_last(rules):
+            self._stand_still(now)
+
+    def _note_orders(self, switch: Switch) -> None:
+        """By their count, so that a round that is replaced does not tell its orders again."""
+        for block in (switch.start, *switch.added):
+            if block.standing.orders > self._told_standing.orders:
+                kinds = changes(self._told_standing, block.standing, self.core.manifest.rules)
+                self._events += [Event(self.wall(), kind, block.round) for kind in kinds]
+                self._told_standing = block.standing
 
     def _note_reorg(self, switch: Switch) -> None:
         """The newest round often gives way to the same one with a late update added. That is no news."""
@@ -121,6 +136,9 @@ class Observer:
     def follow_swarm(self, now: float, *, is_last: bool = False) -> None:
         with self.history.transaction():
             self.roster.look(now, self.wall())
+            self._clock.check_links()
+            if not (self.roster.has_trainer_at_work() and plan_of(self.core).goes_on):
+                self._stand_still(now)
             if is_last:
                 self.roster.save(everyone=True, now=now)
             for sighting in self.core.presence.latest.values():

@@ -43,10 +43,12 @@ class RoundRecorder:
     def __init__(self, core: Core, history: History) -> None:
         self._core, self._history = core, history
         self.seconds: dict[int, float] = {}  # how long each of the latest rounds took
+        self._unsaved: dict[int, float] = {}
 
-    def note_time(self, round_: int, seconds: float) -> None:
-        self.seconds[round_] = seconds
-        if len(self.seconds) > WHOLE_ROUNDS:
+    def note_times(self, seconds: dict[int, float]) -> None:
+        self.seconds |= seconds
+        self._unsaved |= seconds
+        while len(self.seconds) > WHOLE_ROUNDS:
             del self.seconds[next(iter(self.seconds))]
 
     def drop_undone(self) -> int:
@@ -63,6 +65,8 @@ class RoundRecorder:
         """Of a long stretch that the node did not watch, it takes only samples."""
         core, rules = self._core, self._core.manifest.rules
         head, round_ = core.ledger.head.round, max(self.drop_undone(), core.log.root.round)
+        unsaved, self._unsaved = self._unsaved, {}
+        self._history.correct_times(unsaved)
         while round_ < head:
             round_ += stride(head - round_ - WHOLE_ROUNDS, SAMPLES_OF_A_GAP)
             block = block_of(core, round_)

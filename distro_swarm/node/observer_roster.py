@@ -12,10 +12,21 @@ from ..protocol.stats import EventKind, PeerState
 from ..protocol.status import Status
 from ..store.history import History, PeerRecord
 from .core import Core
+from .observer_orders import barred
 
 MAX_MEMBERS = 8_192
 FAREWELLS = ("left", "paused", "finished")
-OFFLINE = (*FAREWELLS, "gone", "unknown")
+BARRED = ("revoked", "excluded")
+OFFLINE = (*FAREWELLS, *BARRED, "gone", "unknown")
+PREPARING = ("downloading", "catching up")
+DEPARTURES: dict[PeerState, EventKind] = {
+    "left": "left",
+    "paused": "paused",
+    "finished": "done",
+    "gone": "gone",
+    "revoked": "excluded",
+    "excluded": "excluded",
+}
 PEERS_HEARD_EACH_TIME = 64  # a node asks only a few neighbours at once, so in a big swarm news is slower
 TRAFFIC_SAMPLES = 8
 SAVE_SECONDS = 300.0
@@ -75,8 +86,12 @@ class Roster:
         self._changes: dict[bytes, PeerRecord | None] = {}
         self._saved_at = now
         self.members = {record.key: Member(record, -math.inf) for record in history.peers()}
-        for member in self.members.values():
-            if member.is_online or member.record.state == "unknown":
+        self._unsure_until = -math.inf
+        bars = barred(core)
+        for key, member in self.members.items():
+            if key in core.ledger.head.standing.bar_on:
+                member.record.state = bars[key]
+            elif member.is_online or member.record.state == "unknown":
                 member.record.state, member.heard_at, member.is_awaited = "unknown", now, True
 
     def _member(self, key: bytes, heard_at: float, wall: float) -> Member:
@@ -91,6 +106,20 @@ class Roster:
     def saw_work(self, authors: Iterable[bytes], now: float, wall: float) -> None:
         for author in authors:
             self._member(author, now, wall)
+
+    def was_frozen(self, now: float) -> None:
+        self._unsure_until = now + 4 * self._status_seconds
+
+    def _trainers(self) -> Iterable[Member]:
+        return (member for member in self.members.values() if member.record.role == "trainer")
+
+    def may_have_trainer(self) -> bool:
+        return any(
+            one.is_online or (one.is_awaited and one.record.state == "unknown") for one in self._trainers()
+        )
+
+    def has_trainer_at_work(self) -> bool:
+        return any(one.is_online and one.record.state not in PREPARING for one in self._trainers())
 
     def look(self, now: float, wall: float) -> None:
         core = self._core
@@ -108,10 +137,11 @@ class Roster:
                 self._describe(key, name=legible(contact.name), role=contact.role)
         crowd = sum(member.is_online for member in self.members.values())
         news_seconds = self._status_seconds * max(1, crowd / PEERS_HEARD_EACH_TIME)
-        for member in self.members.values():
+        bars = barred(core)
+        for key, member in self.members.items():
             if not member.is_awaited and member.heard_at > -math.inf:
                 member.record.last_seen = wall - (now - member.heard_at)
-            self._move(member, self._state(member, now, news_seconds))
+            self._move(member, bars.get(key) or self._state(member, now, news_seconds))
         self._forget_surplus()
         self.save(everyone=now - self._saved_at > SAVE_SECONDS, now=now)
 
@@ -133,7 +163,7 @@ class Roster:
         has_just_unlinked = member.heard_at - member.linked_at < self._status_seconds
         limit = 2 * news_seconds if has_just_unlinked else max(4 * news_seconds, rules.patience_seconds)
         if now - member.heard_at > limit or (state in OFFLINE and member.heard_at < now - news_seconds):
-            if state in (*FAREWELLS, "gone") or now - member.heard_at <= limit:
+            if state in (*FAREWELLS, "gone") or now - member.heard_at <= limit or now < self._unsure_until:
                 return state
             return "finished" if self._core.ledger.head.is_last(rules) else "gone"
         if member.is_awaited:
@@ -147,9 +177,10 @@ class Roster:
             self._changes[record.key] = record
             if record.key == self._me:
                 return
-            if state == "left" or state == "paused" or state == "gone":
-                self._tell(state, record.key)
-            elif member.is_online and was in ("left", "paused", "gone"):
+            if state in DEPARTURES:
+                if was != "finished" or state in BARRED:  # a peer that has finished is expected to stop
+                    self._tell(DEPARTURES[state], record.key)
+            elif member.is_online and was in DEPARTURES:
                 self._tell("returned", record.key)
 
     def _forget_surplus(self) -> None:

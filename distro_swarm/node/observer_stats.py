@@ -5,22 +5,25 @@ from contextlib import suppress
 from statistics import median
 
 from ..ledger.chain import counted_tokens
-from ..ledger.standing import last_round
 from ..net.meter import Meter
 from ..protocol import stats
 from ..protocol.address import Address, decode_address
 from ..protocol.errors import FormatError
 from ..protocol.identity import peer_id
+from ..protocol.manifest import Manifest
 from ..protocol.records import Credit
 from ..protocol.standing import REASONS, Bar
+from ..train.installation import tool_commands
+from ..train.spec import TaskSpec, UNetSpec
 from .core import Core
 from .observer import Observer
+from .observer_orders import barred, plan_of
 from .observer_reports import links_among, verdicts
 from .observer_roster import Member, legible
 
 CHART_POINTS = 512
 RECENT_ROUNDS = 128
-PACE_ROUNDS = 32
+PACE_ROUNDS = 32  # the latest timed ones among the recent
 COMPARED_ROUNDS = 16
 PEER_ROUNDS = 48
 MAX_LISTED = 2_048
@@ -41,6 +44,15 @@ def join_command(core: Core, own: Sequence[Address]) -> str | None:
                     options += [address for address in [decode_address(text)] if address.key == key]
     invite = " --invite TOKEN" * core.manifest.rules.invite_only
     return next((f"distro-peer join {address}{invite}" for address in options if not address.relay), None)
+
+
+def _extras(manifest: Manifest) -> list[str]:
+    """`hf` always, since it is small and an export is loaded with it."""
+    extras = ["hf"]
+    with suppress(FormatError):  # a bootstrap may serve a task that it cannot read
+        spec = TaskSpec.of(manifest)
+        extras += ["data"] * spec.private + ["diffusion"] * isinstance(spec.model, UNetSpec)
+    return extras
 
 
 def _reported(member: Member | None) -> stats.Reported:
@@ -67,13 +79,13 @@ def _peers(observer: Observer) -> dict[bytes, stats.Peer]:
     statuses = [member.status for member in members.values() if member.status]
     replicas = verdicts(list(core.ledger.head.ancestry(COMPARED_ROUNDS)), statuses)
     ranked = sorted(credits, key=lambda key: (-credits[key].tokens, key))
-    peers = {}
+    peers, bars = {}, barred(core)
     for rank, key in enumerate([*ranked, *sorted(members.keys() - credits.keys())], 1):
         member, credit = members.get(key), credits.get(key)
         peers[key] = stats.Peer(
             id=peer_id(key),
             role=member.record.role if member else "trainer",
-            state=member.record.state if member else "unknown",
+            state=member.record.state if member else bars.get(key, "unknown"),
             online=member is not None and member.is_online,
             first_seen=round(member.record.first_seen) if member else None,
             last_seen=round(member.record.last_seen) if member else None,
@@ -85,9 +97,10 @@ def _peers(observer: Observer) -> dict[bytes, stats.Peer]:
     return peers
 
 
-def _progress(observer: Observer, recent: stats.Rounds, now: float) -> stats.Progress:
+def _progress(observer: Observer, recent: stats.Rounds, last_round: int, now: float) -> stats.Progress:
     head, rules, phase = observer.core.ledger.head, observer.core.manifest.rules, observer.phase(now)
-    seconds, speed = observer.history.pace(PACE_ROUNDS, 2 * rules.patience_seconds) or (None, None)
+    pace = observer.history.pace(PACE_ROUNDS, 2 * rules.patience_seconds, after=head.round - RECENT_ROUNDS)
+    seconds, speed = pace or (None, None)
     is_moving = phase == "training" and seconds is not None
     return stats.Progress(
         phase=phase,
@@ -100,7 +113,7 @@ def _progress(observer: Observer, recent: stats.Rounds, now: float) -> stats.Pro
         last_round_at=observer.last_round_at,
         round_seconds=seconds,
         tokens_per_second=speed if is_moving or phase == "finished" else None,
-        seconds_left=(seconds or 0) * (last_round(head.standing, rules) - head.round) if is_moving else None,
+        seconds_left=(seconds or 0) * (last_round - head.round) if is_moving else None,
         reorgs=observer.reorgs,
     )
 
@@ -127,7 +140,14 @@ def _traffic(observer: Observer, recent: stats.Rounds) -> stats.Traffic:
 class Snapshot:
     """`stats` is of one moment, and safe to hand to another thread."""
 
-    def __init__(self, observer: Observer, meter: Meter, addresses: Sequence[Address], now: float) -> None:
+    def __init__(
+        self,
+        observer: Observer,
+        meter: Meter,
+        addresses: Sequence[Address],
+        now: float,
+        source: str | None = None,
+    ) -> None:
         self._observer, self._peers = observer, _peers(observer)
         core, history, members = observer.core, observer.history, observer.roster.members
         manifest, me, peers = core.manifest, core.overlay.contact, self._peers.values()
@@ -138,18 +158,23 @@ class Snapshot:
             status for key in (me.author, *online) if key in members and (status := members[key].status)
         ]
         recent = history.rounds(RECENT_ROUNDS, after=core.ledger.head.round - RECENT_ROUNDS)
+        plan = plan_of(core)
         self.stats = stats.Stats(
             at=observer.wall(),
             node=stats.NodeInfo(peer_id(me.author), legible(me.name), me.role, meter.sent, meter.received),
             run=stats.RunInfo(
                 manifest.id.hex(),
                 legible(manifest.name),
-                last_round(core.ledger.head.standing, manifest.rules),
+                plan.rounds,
                 manifest.parameters,
                 manifest.rules.min_peers,
                 join_command(core, addresses),
+                install=tool_commands(source, _extras(manifest)) if source else {},
+                ended=plan.ended,
+                planned=plan.planned,
+                pending=plan.pending,
             ),
-            progress=_progress(observer, recent, now),
+            progress=_progress(observer, recent, plan.rounds, now),
             traffic=_traffic(observer, recent),
             swarm=stats.Swarm(
                 trainers=sum(peer.online and peer.role == "trainer" for peer in peers),

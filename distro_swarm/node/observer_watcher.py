@@ -12,17 +12,20 @@ from pathlib import Path
 from ..dashboard.server import REST_PER_WORK, Server
 from ..dashboard.tensorboard import TensorBoardLog
 from ..ledger.tree import Switch
+from ..net.presence import status_seconds
 from ..protocol import reports
 from ..protocol.address import Endpoint
 from ..protocol.errors import VersionError
 from ..protocol.stats import PeerDetail, Stats
 from ..store.history import History
+from ..train.installation import is_local, own_source
 from .node import Node
 from .observer import SLICE_SECONDS, Observer
 from .observer_stats import Snapshot
 
 HISTORY_FILE = "history.db"
 POLL_SECONDS = 0.5
+LONGEST_REST_SECONDS = 2.0  # under a status interval, or a rest would look like a freeze
 FINAL_SLICES = 50
 
 _log = logging.getLogger(__name__)
@@ -47,8 +50,10 @@ def open_history(path: Path) -> tuple[History, str | None]:
 class ObservingWatcher:
     """Serves on the first of `endpoints` that is free. Port 0 means the port of last time, or else any."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], tensorboard: Path | None) -> None:
-        self._endpoints, self._tensorboard = endpoints, tensorboard
+    def __init__(
+        self, endpoints: Sequence[Endpoint], tensorboard: Path | None, source: str | None = None
+    ) -> None:
+        self._endpoints, self._tensorboard, self._source = endpoints, tensorboard, source
         self._server = Server(self)
         self._sink: TensorBoardLog | None = None
         self._polling: asyncio.Task[None] | None = None
@@ -63,6 +68,10 @@ class ObservingWatcher:
             node.post(reports.Notice("history", problem))
         if self._tensorboard:
             self._sink = await asyncio.to_thread(TensorBoardLog, self._tensorboard)
+        if self._endpoints and not self._source and (own := await asyncio.to_thread(own_source)):
+            is_private = all(endpoint.is_loopback for endpoint in self._endpoints)
+            self._source = own if is_private or not is_local(own) else None
+        self._awake_at = time.monotonic(), time.time()
         self._observer = Observer(node.core, history, time.monotonic(), self._sink)
         self._polling = asyncio.create_task(self._keep_polling())
         if not self._endpoints:
@@ -73,12 +82,21 @@ class ObservingWatcher:
         is_everywhere = bound.ip and bound.ip.is_unspecified
         return f"http://{Endpoint('localhost', bound.port) if is_everywhere else bound}"
 
+    def _now(self) -> float:
+        """Notices a freeze. The monotonic clock may stop while the machine sleeps, and the wall clock not."""
+        (then, wall_then), (now, wall) = self._awake_at, (time.monotonic(), time.time())
+        self._awake_at = now, wall
+        if max(now - then, wall - wall_then) > status_seconds(self._node.core.manifest.rules):
+            self._observer.was_frozen(now)
+        return now
+
     def _poll(self, *, is_last: bool = False) -> bool:
         """Returns whether the history has caught up."""
+        now = self._now()
         try:
             is_current = self._observer.follow_chain()
             if is_current or is_last:
-                self._observer.follow_swarm(time.monotonic(), is_last=is_last)
+                self._observer.follow_swarm(now, is_last=is_last)
         except Exception as error:  # such as a full disk; the node's own writes decide whether it can go on
             _log.debug("the observer failed", exc_info=True)
             if not self._has_complained:
@@ -92,10 +110,12 @@ class ObservingWatcher:
             began = time.perf_counter()
             is_current = self._poll()
             rest = REST_PER_WORK * (time.perf_counter() - began)
-            await asyncio.sleep(min(max(POLL_SECONDS, rest), 2.0) if is_current else SLICE_SECONDS)
+            await asyncio.sleep(
+                min(max(POLL_SECONDS, rest), LONGEST_REST_SECONDS) if is_current else SLICE_SECONDS
+            )
 
     def on_switch(self, switch: Switch) -> None:
-        self._observer.on_switch(switch, time.monotonic())
+        self._observer.on_switch(switch, self._now())
 
     def on_report(self, report: reports.Report) -> None:
         if isinstance(report, reports.HeldOut):  # statuses come too seldom to carry every one of a fast run
@@ -106,7 +126,7 @@ class ObservingWatcher:
             began = time.thread_time()
             self._poll()
             self._snapshot = Snapshot(
-                self._observer, self._node.meter, self._node.addresses, time.monotonic()
+                self._observer, self._node.meter, self._node.addresses, time.monotonic(), self._source
             )
             rest = REST_PER_WORK * (time.thread_time() - began)
             self._fresh_until = time.monotonic() + max(POLL_SECONDS, rest)

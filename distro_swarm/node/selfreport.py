@@ -11,6 +11,7 @@ from ..protocol import reports
 from ..protocol.identity import Identity
 from ..protocol.limits import MAX_NAME_CHARS
 from ..protocol.status import LINK_PREFIX_BYTES, Activity, Status
+from . import jobs
 from .core import Core
 
 
@@ -30,6 +31,8 @@ class SelfReport:
 
     def note(self, report: reports.Report) -> None:
         if isinstance(report, reports.Published):
+            if not self._is_training():  # or the speed would count the time that it was idle
+                self._published.clear()
             self._published.append((time.monotonic(), report.tokens))
         elif isinstance(report, reports.HeldOut):
             self._held_out = report.round, report.loss
@@ -39,7 +42,7 @@ class SelfReport:
         return bool(self._published) and time.monotonic() - self._published[-1][0] < patience
 
     def _speed(self) -> float:
-        if len(self._published) < 2 or not self._is_training():
+        if len(self._published) < 2 or not self._is_training() or self._core.ledger.head.standing.paused:
             return 0.0
         (first, _), *rest = self._published
         return sum(tokens for _, tokens in rest) / max(rest[-1][0] - first, 1e-3)
@@ -52,7 +55,11 @@ class SelfReport:
             return "downloading"
         if head.round - driver.at.block.round > 2:
             return "catching up"
-        return "finished" if head.is_last(rules) else "training" if self._is_training() else "waiting"
+        if isinstance(driver.job, jobs.Train):
+            return "training"
+        if head.is_last(rules):
+            return "finished"
+        return "training" if self._is_training() and not head.standing.paused else "waiting"
 
     def status(self, activity: Activity | None = None) -> Status:
         core = self._core

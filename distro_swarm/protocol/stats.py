@@ -8,17 +8,20 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .standing import OrderKind
 from .status import Activity
 
 STATS_VERSION = 1
 
 Role = Literal["trainer", "bootstrap"]
 Phase = Literal["waiting", "syncing", "training", "paused", "stalled", "finished"]
-PeerState = Activity | Literal["connected", "gone", "unknown"]
+PeerState = Activity | Literal["connected", "gone", "unknown", "revoked", "excluded"]
 Verdict = Literal["agrees", "differs"]
 EventKind = Literal[
-    "started", "joined", "returned", "paused", "left", "gone", "excluded", "reorg", "jump", "finished"
-]
+    "joined", "returned", "paused", "left", "done", "gone", "excluded",  # of a peer
+    "started", "reorg", "jump",  # of this node
+    "run_paused", "run_resumed", "run_extended", "run_ended", "finished",
+]  # fmt: skip
 
 
 class NodeInfo(Struct, frozen=True):
@@ -36,6 +39,10 @@ class RunInfo(Struct, frozen=True):
     parameters: int
     min_peers: int
     join: str | None  # the command, through a bootstrap
+    install: dict[str, str] = {}  # the command, for each kind of machine; empty if the node knows no source
+    ended: bool = False  # by the host, short of the plan
+    planned: int | None = None  # the same as `rounds`, unless it was ended
+    pending: list[OrderKind] = []  # the host's orders that no update has carried yet
 
 
 class Progress(Struct, frozen=True):

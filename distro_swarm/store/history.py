@@ -120,6 +120,9 @@ class History:
         if record.round % 16 == 0 or not record.seconds:  # catching up may skip every multiple
             self._merge_old_spans(record.round - WHOLE_ROUNDS)
 
+    def correct_times(self, seconds: Mapping[int, float]) -> None:
+        self._db.executemany("UPDATE spans SET seconds = ?2 WHERE round = ?1 AND timed = 1", seconds.items())
+
     def _merge_old_spans(self, until: int) -> None:
         if self._db.execute("SELECT count(*) FROM spans").fetchone()[0] > WHOLE_ROUNDS + 2 * MAX_SPANS:
             merged = self._db.execute(
@@ -150,12 +153,12 @@ class History:
         ).fetchall()
         return Rounds(*([row[column] for row in rows] for column in range(5)))
 
-    def pace(self, rounds: int, longest: float) -> tuple[float, float] | None:
+    def pace(self, rounds: int, longest: float, after: int = 0) -> tuple[float, float] | None:
         """Seconds a round and tokens a second in the latest timed rounds, less any longer than `longest`."""
         timed, seconds, tokens = self._db.execute(
             "SELECT sum(timed), sum(seconds), sum(tokens) FROM (SELECT * FROM spans"
-            " WHERE timed AND seconds <= ? * timed ORDER BY round DESC LIMIT ?)",
-            (longest, rounds),
+            " WHERE timed AND seconds <= ? * timed AND round > ? ORDER BY round DESC LIMIT ?)",
+            (longest, after, rounds),
         ).fetchone()
         return (seconds / timed, tokens / seconds) if timed else None
 

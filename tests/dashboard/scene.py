@@ -20,6 +20,7 @@ from distro_swarm.protocol.address import Address, Endpoint
 from distro_swarm.protocol.codec import digest
 from distro_swarm.protocol.identity import peer_id
 from distro_swarm.protocol.records import Checkpoint, Credit, PastSeal, Seal, Totals, Update, piece_hashes
+from distro_swarm.protocol.standing import Order
 from distro_swarm.protocol.status import LINK_PREFIX_BYTES, Status
 from distro_swarm.store.blobs import BlobStore
 from distro_swarm.store.history import History, RoundRecord
@@ -58,7 +59,7 @@ class Scene:
     def head(self):
         return self.core.ledger.head
 
-    def block(self, parent, authors, *, loss=2.0, tokens=10, states=None):
+    def block(self, parent, authors, *, loss=2.0, tokens=10, states=None, orders=()):
         pieces = piece_hashes(b"payload")
         fields = {
             "run": self.manifest.id,
@@ -66,7 +67,7 @@ class Scene:
             "slot": parent.round + 1,
             "checkpoint": bytes(32),
         }
-        fields |= {"tokens": tokens, "loss": loss, "size": 7, "pieces": pieces}
+        fields |= {"tokens": tokens, "loss": loss, "size": 7, "pieces": pieces, "orders": orders}
         updates = [Update(state=(states or {}).get(one, parent.id), author=one, **fields) for one in authors]
         updates.sort(key=lambda update: update.id)
         for update in updates:
@@ -85,6 +86,15 @@ class Scene:
         for _ in range(count):
             self.now += seconds
             self.switch(self.block(self.head, authors, **fields), watched=watched)
+
+    def order(self, kind, **fields):
+        """The node hears of it, and no update carries it yet."""
+        order = A.sign(Order(self.manifest.id, len(self.core.orders.message.orders) + 1, kind, **fields))
+        self.core.orders.learn([order], self.head.standing)
+        return order
+
+    def obey(self, authors, kind, **fields):
+        self.grow(1, authors, orders=(self.order(kind, **fields),))
 
     def jump(self, round_, tokens_by_author):
         past = range(round_ - self.rules.staleness + 1, round_ + 1)
@@ -114,9 +124,10 @@ class Scene:
             pass
         self.observer.follow_swarm(self.now)
 
-    def snapshot(self):
+    def snapshot(self, *source):
         self.poll()
-        return Snapshot(self.observer, Meter(), [Address(Endpoint(OWN_HOST, 31337), A.key)], self.now)
+        addresses = [Address(Endpoint(OWN_HOST, 31337), A.key)]
+        return Snapshot(self.observer, Meter(), addresses, self.now, *source)
 
     def stats(self, after=0.0):
         self.now += after

@@ -67,6 +67,18 @@ def test_a_swarm_in_the_browser(swarm, browser, tmp_path):
     assert browser.one("#credit-chart canvas").is_displayed() and not browser.texts("main img")
     assert browser.complaints() == []
 
+    host.signal(signal.SIGSTOP)
+    missed = range(steady.round + 2, steady.round + 12)
+    steady.wait_for_round(missed.stop)
+    host.signal(signal.SIGCONT)
+
+    def timed():
+        recent = stats(url)["recent"]
+        return {at for at, seconds in zip(recent["round"], recent["round_seconds"], strict=True) if seconds}
+
+    until(lambda: max(timed(), default=0) > missed.stop, "a round to be timed after the freeze")
+    assert timed().isdisjoint(missed)
+
     os.kill(steady.pid, signal.SIGTERM)
     assert steady.wait() == 0
     written = EventAccumulator(str(logs)).Reload()
@@ -75,7 +87,10 @@ def test_a_swarm_in_the_browser(swarm, browser, tmp_path):
     assert logged[first] == pytest.approx(steady.chain()[first]["loss"])
     assert written.Scalars("loss/held_out")
 
-    seen = until(lambda: (now := stats(url))["progress"]["phase"] == "stalled" and now, "the last round")
+    until(lambda: browser.text("#phase") == "Stalled", "the page to miss the trainers")
+    seen = until(
+        lambda: (now := stats(url))["at"] - now["progress"]["last_round_at"] > 4 and now, "the last round"
+    )
     host.kill()
     until(lambda: browser.text("#phase") == "Offline", "the stale page")
     again = swarm.host(None, "--dashboard", "127.0.0.1:0")

@@ -33,13 +33,127 @@ def test_progress_pace_and_time_left(scene):
     scene.grow(2, [ANN, BOB], tokens=30)
     stats = scene.stats()
     assert stats.progress.round_seconds == 2, "an outage does not count towards the time left"
-    assert stats.recent.round_seconds[-2:] == [3602, 2]
+    assert stats.recent.round_seconds[-2:] == [None, None]
 
 
-def test_rounds_that_arrive_together_make_no_spike(scene):
+@pytest.mark.parametrize("held_back", [1, 3, 12])
+def test_rounds_that_arrive_together_share_their_time(scene, held_back):
     scene.grow(8, [ANN])
-    scene.grow(1, [ANN], seconds=1e-5)
-    assert scene.stats().recent.tokens_per_second[-2:] == [5, 6.7]
+    scene.grow(1, [ANN], seconds=2 * (held_back + 1))
+    scene.poll()
+    scene.grow(held_back, [ANN], seconds=1e-5)
+    scene.grow(2, [ANN])
+    assert set(scene.stats().recent.tokens_per_second[2:]) == {5}
+
+
+@pytest.mark.parametrize("absence", ["restart", "freeze", "new links"])
+@pytest.mark.parametrize("seconds_to_fetch", [0.001, 7])
+@pytest.mark.parametrize("missed", [2, 3, 10])
+def test_an_absence_leaves_the_pace_true(tmp_path, absence, seconds_to_fetch, missed):
+    scene = Scene(tmp_path, round_seconds=60, patience_seconds=600)
+    scene.link(ANN)
+    scene.grow(5, [ANN], seconds=60, tokens=60)
+    scene.poll()
+    scene.now += 60 * missed + 50
+    if absence == "restart":
+        scene.stop()
+        scene.start()
+    if absence == "freeze":
+        scene.observer.was_frozen(scene.now)
+    else:
+        scene.link(ANN)
+    scene.core.neighbours.by_key[ANN].head = Head(bytes(32), 5 + missed, 500, 500)
+    scene.grow(missed, [ANN], seconds=seconds_to_fetch, tokens=60)
+    scene.grow(1, [ANN], seconds=10, tokens=60)
+    scene.grow(2, [ANN], seconds=60, tokens=60)
+    stats = scene.stats()
+    assert set(stats.history.tokens_per_second) == {None, 1} and stats.recent.round_seconds[-1] == 60
+    assert stats.progress.seconds_left == pytest.approx(60 * (1000 - scene.head.round))
+
+
+def test_the_pace_of_long_ago_is_not_today_s(scene):
+    scene.grow(5, [ANN])
+    scene.stop()
+    scene.grow(200, [ANN], watched=False)
+    scene.start()
+    scene.grow(4, [ANN], seconds=10)
+    assert scene.stats().progress.round_seconds == 10
+
+
+def test_nobody_drops_out_because_this_node_was_frozen(scene):
+    scene.link(ANN)
+    scene.poll()
+    scene.unlink(ANN)
+    scene.now += 600
+    scene.observer.was_frozen(scene.now)
+    assert story(scene.stats(after=10), ANN) == ["joined"]
+    assert story(scene.stats(after=60), ANN) == ["joined", "gone"]
+
+
+def test_a_run_is_not_training_without_a_trainer_at_work(tmp_path):
+    scene = Scene(tmp_path, round_seconds=60, patience_seconds=600)
+    scene.grow(5, [ANN], seconds=60)
+    scene.say(ANN, activity="left")
+    progress = scene.stats(after=1).progress
+    assert (progress.phase, progress.seconds_left, progress.tokens_per_second) == ("stalled", None, None)
+    scene.say(BOB, activity="downloading")
+    assert scene.stats().progress.phase == "waiting"
+
+
+def test_the_host_s_orders_are_told_once_each(scene):
+    scene.grow(3, [ANN])
+    scene.obey([ANN], "pause")
+    scene.switch(scene.block(scene.head.parent, [ANN, BOB], orders=scene.core.orders.message.orders))
+    scene.obey([ANN], "resume")
+    scene.obey([ANN], "extend", rounds=2000)
+    scene.obey([ANN], "end")
+    stats = scene.stats()
+    assert story(stats) == ["started", "run_paused", "run_resumed", "run_extended", "run_ended"]
+    assert (stats.run.rounds, stats.run.planned, stats.run.ended) == (7, 2000, True)
+
+
+def test_an_end_beyond_the_first_plan_is_still_an_end(tmp_path):
+    scene = Scene(tmp_path, rounds=2)
+    scene.obey([ANN], "extend", rounds=50)
+    scene.grow(3, [ANN])
+    assert not scene.stats().run.ended
+    scene.obey([ANN], "end")
+    assert (scene.stats().run.ended, scene.stats().run.planned) == (True, 50)
+
+
+def test_orders_that_took_effect_while_this_node_was_away_are_told(scene):
+    paused = scene.block(scene.head, [ANN], orders=(scene.order("pause"),))
+    scene.switch(scene.block(paused, [ANN], orders=(scene.order("resume"),)))
+    assert story(scene.stats()) == ["started", "run_paused", "run_resumed"]
+
+
+def test_a_finished_run_that_is_extended_waits_for_a_trainer(tmp_path):
+    scene = Scene(tmp_path, rounds=3)
+    scene.grow(3, [ANN])
+    scene.poll()
+    scene.say(ANN, activity="finished")
+    assert (story(scene.stats()), story(scene.stats(), ANN)) == (["started", "finished"], ["joined", "done"])
+    order = scene.order("extend", rounds=5)
+    stats = scene.stats(after=60)
+    assert (stats.progress.phase, stats.run.rounds, stats.run.pending) == ("stalled", 5, ["extend"])
+    scene.say(ANN)
+    assert scene.stats().progress.phase == "waiting"
+    scene.grow(1, [ANN], orders=(order,))
+    scene.grow(1, [ANN])
+    stats = scene.stats()
+    assert story(stats) == ["started", "finished", "run_extended", "finished"] and not stats.run.pending
+    assert story(stats, ANN) == ["joined", "done", "returned"]
+
+
+def test_a_revoked_peer_does_not_also_drop_out(scene):
+    scene.grow(2, [ANN, BOB])
+    scene.poll()
+    order = scene.order("revoke", target=BOB)
+    assert scene.peer(BOB, after=60).state == "revoked", "it is turned away before the order lands"
+    scene.grow(1, [ANN], orders=(order,))
+    scene.stop()
+    scene.start()
+    assert story(scene.stats(after=60), BOB) == ["joined", "excluded"]
 
 
 def test_catching_up_is_not_timed_and_brings_nobody_online(scene):

@@ -105,3 +105,66 @@ def test_it_says_what_limits_the_run(browser, tmp_path, wait, words):
     with serving(Still(scene.snapshot())) as url:
         open_page(browser, url, "#limit")
         assert words in browser.text("#limit") and f"{wait:.0%}" in browser.text("#limit")
+
+
+def test_an_ended_run_says_so_and_how_to_get_its_weights(browser, tmp_path):
+    scene = Scene(tmp_path)
+    scene.grow(3, [ANN, BOB])
+    scene.obey([ANN], "revoke", target=BOB)
+    scene.obey([ANN], "end")
+    with serving(source := Still(scene.snapshot())) as url:
+        open_page(browser, url)
+        assert (browser.text("#phase"), browser.text("#time-left")) == ("Ended", "Ended by the host")
+        assert browser.text("#round") == "Round 5 of 1,000 planned · 0.5%"
+        assert "The host ended the run" in browser.text("#events")
+        assert "was revoked" in browser.text("#events")
+        assert browser.text("#join-command").endswith(" && distro-peer export my-model")
+        browser.one("#filter").send_keys("revoked")
+        assert browser.texts("#rows .state") == ["Revoked"]
+
+        scene.order("extend", rounds=10)
+        source.show(scene.snapshot())
+        until(lambda: browser.text("#round") == "Round 5 of 10 · 50%", "the extension")
+        assert "extend" in browser.text("#events li:first-child") and browser.text("#phase") != "Ended"
+
+
+def test_a_link_never_shows_another_peer_while_the_node_is_away(browser, scene):
+    scene.grow(3, [ANN], tokens=10)
+    scene.grow(1, [BOB], tokens=70)
+    with serving(Still(scene.snapshot(), ANN, BOB)) as url:
+        open_page(browser, f"{url}/#/peer/{peer_id(ANN)}", "#peer-facts dd")
+    until(lambda: browser.text("#phase") == "Offline", "the stale page")
+    for key, tokens in ((BOB, "70"), (CAT, "")):
+        browser.get(f"{url}/#/peer/{peer_id(key)}")
+        until(lambda key=key: browser.text("#peer-head code") == peer_id(key), "the other peer")
+        assert browser.one("#peer-tiles strong").text == tokens
+        assert not browser.one("#credit-chart").is_displayed()
+
+
+def test_two_peers_of_one_name_look_different_on_a_phone(browser, scene):
+    scene.grow(3, [ANN, BOB])
+    for key in (ANN, BOB):
+        scene.say(key, "attic")
+    browser.emulate(360)
+    with serving(Still(scene.snapshot())) as url:
+        open_page(browser, url)
+        for selector in ("#rows .name", "#events a", "#network text"):
+            shown = [one.text for one in browser.find_elements("css selector", selector)]
+            assert len({text for text in shown if "attic" in text}) == 2, selector
+
+
+def test_the_line_to_paste_suits_the_machine_and_explains_the_token(browser, tmp_path):
+    scene, source = Scene(tmp_path, invite_only=True), "git+https://code.example/swarm@abc"
+    with serving(Still(snapshot := scene.snapshot(source))) as url:
+        open_page(browser, url)
+        assert "distro-bootstrap invite" in browser.text("#join-note")
+        browser.one("#machine [value=old_nvidia]").click()
+        browser.one("#copy-install").click()
+        until(lambda: browser.text("#copy-install") == "Copied", "the copy")
+        browser.set_permissions("clipboard-read", "granted")
+        assert browser.execute_script("return navigator.clipboard.readText()") == (
+            f'uv tool install --python ">=3.11,<3.14" --torch-backend cu126 "distro-swarm[hf] @ {source}"'
+            f" && {snapshot.stats.run.join}"
+        )
+        machines = browser.find_elements("css selector", "#machine option")
+        assert [one.get_attribute("value") for one in machines] == list(snapshot.stats.run.install)

@@ -128,6 +128,16 @@ def test_a_bad_value_names_its_flag(flag, value):
         watching.watchers_from(parsed("peer", flag, value))
 
 
+def test_the_install_source_is_a_url_that_a_stranger_can_fetch(capsys):
+    assert (
+        parsed("peer", "--install-from", " git+https://me:pw@a.example/s ").install_from
+        == "git+https://a.example/s"
+    )
+    with pytest.raises(SystemExit):
+        parsed("peer", "--install-from", "git@a.example:s.git")
+    assert "git+https://" in capsys.readouterr().err
+
+
 def test_tensorboard_forgets_undone_rounds(tmp_path):
     scene = Scene(tmp_path, sink=(log := TensorBoardLog(tmp_path / "logs")))
     scene.grow(4, [ANN], loss=3.0)

@@ -16,6 +16,7 @@ let heardAt = null;
 let timer;
 let latestRefresh = 0;
 
+const phaseOf = ({ run, progress }) => (run.ended ? "Ended" : capitalised(progress.phase));
 const peerInAddress = () => location.hash.match(/^#\/peer\/(\w+)/)?.[1];
 
 async function get(path, isOptional = false) {
@@ -35,10 +36,12 @@ function showStatus(label, tone, warning = "") {
 
 function showSilence() {
   if (stats?.progress.phase === "finished") {
-    showStatus("Finished", "accent", "The run has finished, and this node has stopped. These are its last figures.");
+    showStatus(phaseOf(stats), "accent", "The run is over, and this node has stopped. These are its last figures.");
   } else {
     const since = stats ? ` These figures arrived ${ago(heardAt / 1000, Date.now() / 1000)}.` : "";
     showStatus("Offline", "idle", `This node is not answering; the run may be going on without it.${since} Retrying…`);
+    fill("time-left", "Progress unknown");
+    fill("time-note");
   }
 }
 
@@ -65,12 +68,12 @@ async function refresh() {
     return showStatus("Outdated", "idle", "This node now runs another release. Reload the page.");
   }
   [stats, heardAt] = [answers[0], Date.now()];
-  showStatus(capitalised(stats.progress.phase), PHASE_TONES[stats.progress.phase] ?? "warn");
+  showStatus(phaseOf(stats), PHASE_TONES[stats.progress.phase] ?? "warn");
   showPage(id, answers[1]);
 }
 
 addEventListener("hashchange", () => {
-  if (stats && !peerInAddress()) showPage(); // works while the node is away, too
+  if (stats) showPage(peerInAddress()); // works while the node is away, too
   scrollTo(0, 0);
   refresh();
 });

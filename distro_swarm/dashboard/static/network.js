@@ -2,7 +2,7 @@
 
 import { fill, svg } from "./dom.js";
 import { plural } from "./format.js";
-import { nameOf, pageOf, toneOf } from "./parts.js";
+import { nameOf, namesakes, pageOf, stateOf, toneOf } from "./parts.js";
 
 const [HALF_WIDTH, HALF_HEIGHT] = [172, 127];
 const MOST_ON_A_RING = 40;
@@ -28,18 +28,21 @@ function places(bootstraps, trainers) {
   return new Map(all.map((peer, index) => [peer, place(index)]));
 }
 
-function marker(peer, [x, y], radius, isLabelled) {
+function labelOf(peer) {
   const letters = [...nameOf(peer)];
-  const label = letters.length > LABEL_CHARS ? `${letters.slice(0, LABEL_CHARS - 1).join("")}…` : nameOf(peer);
+  return letters.length > LABEL_CHARS ? `${letters.slice(0, LABEL_CHARS - 1).join("")}…` : nameOf(peer);
+}
+
+function marker(peer, [x, y], radius, label) {
   const side = 2 * radius + 2;
   return svg(
     "a",
     { href: pageOf(peer.id), class: toneOf(peer), tabindex: -1 },
-    svg("title", {}, `${nameOf(peer)}: ${peer.state}`),
+    svg("title", {}, `${nameOf(peer)}: ${stateOf(peer)}`),
     peer.role === "bootstrap"
       ? svg("rect", { x: x - side / 2, y: y - side / 2, width: side, height: side, rx: side / 4 })
       : svg("circle", { cx: x, cy: y, r: radius }),
-    isLabelled && svg("text", { x, y: y < -40 ? y - 14 : y + 22 }, label),
+    label && svg("text", { x, y: y < -40 ? y - 14 : y + 22 }, label),
   );
 }
 
@@ -49,10 +52,12 @@ export function showNetwork({ peers, links }) {
   const spots = places(withRole("bootstrap"), withRole("trainer"));
   const radius = Math.min(8, 60 / Math.sqrt(online.length + 1)).toFixed(1);
   const path = links.map(([one, other]) => `M${spots.get(peers[one])}L${spots.get(peers[other])}`).join("");
+  const ids = namesakes(online, labelOf);
+  const label = (peer) => online.length <= MOST_LABELLED && `${labelOf(peer)} ${ids.get(peer.id) ?? ""}`.trim();
   fill(
     "network",
     svg("path", { d: path, "stroke-width": Math.min(1.2, 6 / Math.sqrt(links.length + 1)).toFixed(2) }),
-    [...spots].map(([peer, spot]) => marker(peer, spot, Number(radius), online.length <= MOST_LABELLED)),
+    [...spots].map(([peer, spot]) => marker(peer, spot, Number(radius), label(peer))),
   );
   fill("network-note", `${plural(online.length, "node")}, ${plural(links.length, "link")}`);
 }

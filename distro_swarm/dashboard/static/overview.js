@@ -4,6 +4,7 @@ import { Chart } from "./chart.js";
 import { byId, fill } from "./dom.js";
 import { showEvents } from "./events.js";
 import { compact, duration, loss, plural } from "./format.js";
+import { showJoin } from "./join.js";
 import { showNetwork } from "./network.js";
 import { showSummary } from "./summary.js";
 import { showTable } from "./table.js";
@@ -48,11 +49,12 @@ function showCharts() {
 export function showOverview(latest) {
   stats = latest;
   showSummary(stats);
+  showJoin(stats);
   showCharts();
   showNetwork(stats);
   showTraffic(stats.traffic);
   showTable(stats);
-  showEvents("events", stats.events, stats.peers, stats.at);
+  showEvents("events", stats.events, stats.peers, stats.at, stats.run.pending);
   fill("reorgs", plural(stats.progress.reorgs, "reorganisation"));
 }
 

@@ -12,6 +12,7 @@ const TONES = {
   "catching up": "warn",
   waiting: "warn",
   gone: "bad",
+  revoked: "bad",
 };
 
 export const toneOf = (peer) => (peer.excluded || peer.replica === "differs" ? "bad" : (TONES[peer.state] ?? "idle"));
@@ -21,14 +22,21 @@ export const pageOf = (id) => `#/peer/${id}`;
 export const selfReported = () => html("span", { class: "own", title: "Self-reported" }, "†");
 export const empty = (text) => html("p", { class: "empty" }, text);
 
+export function stateOf(peer) {
+  if (peer.state === "excluded" && peer.excluded) return `Excluded: ${peer.excluded.reason}`;
+  return peer.online && peer.replica === "differs" ? "Weights differ" : capitalised(peer.state);
+}
+
 export function statePill(peer) {
-  if (peer.excluded) {
-    const { reason, message } = peer.excluded;
-    const label = reason === "revoked" ? "Revoked" : `Excluded: ${reason}`;
-    return html("span", { class: "pill bad", title: capitalised(message) }, label);
-  }
-  const text = peer.online && peer.replica === "differs" ? "Weights differ" : capitalised(peer.state);
-  return html("span", { class: `pill ${toneOf(peer)}` }, text);
+  const title = peer.excluded ? { title: capitalised(peer.excluded.message) } : {};
+  return html("span", { class: `pill ${toneOf(peer)}`, ...title }, stateOf(peer));
+}
+
+// Names are not unique. For each peer whose label another has too, this gives its short id.
+export function namesakes(peers, labelOf = nameOf) {
+  const counts = new Map();
+  for (const label of peers.map(labelOf)) counts.set(label, (counts.get(label) ?? 0) + 1);
+  return new Map(peers.filter((peer) => counts.get(labelOf(peer)) > 1).map(({ id }) => [id, shortId(id)]));
 }
 
 export function tile({ label, value, note, own = false, tone = "" }) {

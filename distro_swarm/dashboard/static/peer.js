@@ -62,17 +62,22 @@ function showIncluded({ round, value }) {
   fill("included-note", round.length > 0 && `Included in ${value.filter(Boolean).length} of ${round.length}`);
 }
 
-// `detail` is null if the node has not heard of the peer.
+// `detail` is null if the node has not heard of the peer, and undefined until it has answered.
+// Meanwhile the run's own list has all but the peer's curves and events.
 export function showPeer(id, detail, stats) {
   const heading = (title, note) => html("div", {}, html("h1", {}, html("bdi", {}, title)), html("code", {}, note));
+  const peer = detail?.peer ?? stats.peers.find((one) => one.id === id);
   fill("back", "← ", html("bdi", {}, stats.run.name || "The run"));
-  byId("peer").classList.toggle("missing", !detail);
-  if (!detail) return fill("peer-head", heading("This node has not heard of that peer", id));
-  const { peer, credit } = detail;
+  byId("peer").className = !peer ? "missing" : detail ? "" : "partial";
+  if (!peer) {
+    const title = detail === null ? "This node has not heard of that peer" : "No answer about that peer yet";
+    return fill("peer-head", heading(title, id));
+  }
   fill("peer-head", heading(nameOf(peer), peer.id), statePill(peer));
   fill("peer-tiles", tiles(peer, stats));
   fill("peer-facts", facts(peer, stats.at));
-  credits.show(peer.credit ? [credit.round, credit.value] : [[], []]);
+  if (!detail) return;
+  credits.show(peer.credit ? [detail.credit.round, detail.credit.value] : [[], []]);
   showIncluded(detail.recent);
   showEvents("peer-events", detail.events, [peer], stats.at);
 }

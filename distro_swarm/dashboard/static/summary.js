@@ -1,16 +1,14 @@
-// The top of the overview: progress, the join command and the key figures.
+// The top of the overview: progress and the key figures.
 
 import { byId, fill, html } from "./dom.js";
 import { ago, compact, date, duration, loss, percent, plural, whole } from "./format.js";
 import { tile } from "./parts.js";
 
-const COPIED_MILLISECONDS = 2000;
-
 function outlook({ at, progress, run, swarm }) {
   const lastRound = progress.last_round_at ? `Last round ${ago(progress.last_round_at, at)}` : "";
   switch (progress.phase) {
     case "finished":
-      return ["Finished", progress.last_round_at ? date(progress.last_round_at) : ""];
+      return [run.ended ? "Ended by the host" : "Finished", progress.last_round_at ? date(progress.last_round_at) : ""];
     case "paused":
       return ["Paused by the host", lastRound];
     case "syncing":
@@ -41,10 +39,11 @@ function replicas({ agreeing, differing }) {
 function tiles({ progress, swarm, history, held_out }) {
   const firstLoss = `From ${loss(history.loss[0])} at round ${whole(history.round[0])}`;
   const measuredAt = held_out.round.length ? `At round ${whole(held_out.round.at(-1))}` : "Not measured yet";
+  const speedNote = progress.phase === "finished" ? "In the last rounds" : "The whole swarm";
   return [
     { label: "Training loss", own: true, value: loss(progress.loss), note: history.loss.length ? firstLoss : "No rounds yet" },
     { label: "Held-out loss", own: true, value: loss(held_out.value.at(-1)), note: measuredAt },
-    { label: "Tokens per second", value: compact(progress.tokens_per_second), note: "The whole swarm" },
+    { label: "Tokens per second", value: compact(progress.tokens_per_second), note: speedNote },
     { label: "Trainers online", value: whole(swarm.trainers), note: `and ${plural(swarm.bootstraps, "bootstrap")}` },
     { label: "Replicas", own: true, ...replicas(swarm) },
   ].map(tile);
@@ -53,32 +52,13 @@ function tiles({ progress, swarm, history, held_out }) {
 export function showSummary(stats) {
   const { run, progress } = stats;
   const [headline, note] = outlook(stats);
-  const share = Math.floor((1000 * progress.round) / run.rounds) / 1000; // never 100% before the end
+  const share = Math.floor((1000 * progress.round) / run.planned) / 1000; // never 100% before the end
   fill("run-name", html("bdi", {}, run.name || "Unnamed run"));
   fill("run-facts", `${compact(run.parameters)} parameters · run ${run.id.slice(0, 8)}`);
   fill("time-left", headline);
   fill("time-note", note);
-  Object.assign(byId("progress"), { max: run.rounds, value: progress.round });
-  fill("round", "Round ", html("b", {}, whole(progress.round)), ` of ${whole(run.rounds)} · ${percent(share)}`);
+  Object.assign(byId("progress"), { max: run.planned, value: progress.round });
+  fill("round", "Round ", html("b", {}, whole(progress.round)), ` of ${whole(run.planned)}${run.ended ? " planned" : ""} · ${percent(share)}`);
   fill("totals", `${compact(progress.tokens)} tokens in ${plural(progress.updates, "update")}`);
-  fill("join-label", progress.phase === "finished" ? "Get the weights" : "Join");
-  fill("join-command", run.join ?? "No bootstrap is in reach of this node. Ask the run's host for an address.");
-  byId("copy").hidden = !run.join;
   fill("tiles", tiles(stats));
 }
-
-// The clipboard API exists only on HTTPS and localhost, and many dashboards are on plain HTTP.
-async function copy(element) {
-  try {
-    await navigator.clipboard.writeText(element.textContent);
-    return true;
-  } catch {
-    getSelection().selectAllChildren(element);
-    return document.execCommand("copy");
-  }
-}
-
-byId("copy").addEventListener("click", async () => {
-  fill("copy", (await copy(byId("join-command"))) ? "Copied" : "Selected");
-  setTimeout(() => fill("copy", "Copy"), COPIED_MILLISECONDS);
-});

@@ -2,7 +2,7 @@
 
 import { byId, fill, html } from "./dom.js";
 import { compact, whole } from "./format.js";
-import { bar, nameOf, pageOf, shortId, statePill } from "./parts.js";
+import { bar, nameOf, pageOf, shortId, stateOf, statePill } from "./parts.js";
 
 const PAGE_ROWS = 10;
 const ASCENDING = 1;
@@ -12,7 +12,7 @@ const COLUMNS = {
   name: [ASCENDING, nameOf],
   device: [ASCENDING, (peer) => peer.reported.device || null],
   speed: [DESCENDING, (peer) => peer.reported.tokens_per_second],
-  state: [ASCENDING, (peer) => `${peer.online ? 0 : 1} ${peer.state}`],
+  state: [ASCENDING, (peer) => `${peer.online ? 0 : 1} ${stateOf(peer)}`],
   credit: [DESCENDING, (peer) => peer.credit?.tokens],
 };
 const collate = new Intl.Collator("en", { numeric: true }).compare;
@@ -57,7 +57,7 @@ export function showTable(latest = stats) {
   stats = latest;
   const wanted = byId("filter").value.trim().toLowerCase();
   const matches = (peer) =>
-    [nameOf(peer), peer.id, peer.reported.device, peer.state].some((text) => text.toLowerCase().includes(wanted));
+    [nameOf(peer), peer.id, peer.reported.device, peer.role, stateOf(peer)].some((text) => text.toLowerCase().includes(wanted));
   const peers = stats.peers.filter(matches).sort(compare);
   const lastPage = Math.max(0, Math.ceil(peers.length / PAGE_ROWS) - 1);
   page = Math.min(page, lastPage);
