@@ -66,8 +66,8 @@ class Observer:
         if self._head.round == 0:
             return "waiting"
         has_listened = now - self._started_at > 2 * status_seconds(rules)
-        is_deserted = has_listened and not self.roster.may_have_trainer()
-        if is_deserted or now - self._awaited_since > 2 * rules.patience_seconds + 1:
+        lacks_trainers = has_listened and self.roster.trainers_expected() <= rules.faults
+        if lacks_trainers or now - self._awaited_since > 2 * rules.patience_seconds + 1:
             return "stalled"
         return "training" if self._is_moving else "waiting"
 
@@ -137,7 +137,8 @@ class Observer:
         with self.history.transaction():
             self.roster.look(now, self.wall())
             self._clock.check_links()
-            if not (self.roster.has_trainer_at_work() and plan_of(self.core).goes_on):
+            can_fill_a_round = self.roster.trainers_at_work() > self.core.manifest.rules.faults
+            if not (can_fill_a_round and plan_of(self.core).goes_on):
                 self._stand_still(now)
             if is_last:
                 self.roster.save(everyone=True, now=now)

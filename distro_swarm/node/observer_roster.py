@@ -113,13 +113,14 @@ class Roster:
     def _trainers(self) -> Iterable[Member]:
         return (member for member in self.members.values() if member.record.role == "trainer")
 
-    def may_have_trainer(self) -> bool:
-        return any(
+    def trainers_expected(self) -> int:
+        """Those online, and those that were when this node last stopped."""
+        return sum(
             one.is_online or (one.is_awaited and one.record.state == "unknown") for one in self._trainers()
         )
 
-    def has_trainer_at_work(self) -> bool:
-        return any(one.is_online and one.record.state not in PREPARING for one in self._trainers())
+    def trainers_at_work(self) -> int:
+        return sum(one.is_online and one.record.state not in PREPARING for one in self._trainers())
 
     def look(self, now: float, wall: float) -> None:
         core = self._core

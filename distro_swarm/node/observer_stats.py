@@ -170,6 +170,7 @@ class Snapshot:
                 manifest.rules.min_peers,
                 join_command(core, addresses),
                 install=tool_commands(source, _extras(manifest)) if source else {},
+                round_needs=manifest.rules.faults + 1,
                 ended=plan.ended,
                 planned=plan.planned,
                 pending=plan.pending,

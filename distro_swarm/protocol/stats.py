@@ -40,6 +40,7 @@ class RunInfo(Struct, frozen=True):
     min_peers: int
     join: str | None  # the command, through a bootstrap
     install: dict[str, str] = {}  # the command, for each kind of machine; empty if the node knows no source
+    round_needs: int = 1  # trainers; with fewer, a round closes only when the patience runs out
     ended: bool = False  # by the host, short of the plan
     planned: int | None = None  # the same as `rounds`, unless it was ended
     pending: list[OrderKind] = []  # the host's orders that no update has carried yet

@@ -100,6 +100,16 @@ def test_a_run_is_not_training_without_a_trainer_at_work(tmp_path):
     assert scene.stats().progress.phase == "waiting"
 
 
+def test_a_run_that_tolerates_a_fault_stalls_with_one_trainer(tmp_path):
+    scene = Scene(tmp_path, faults=1)
+    scene.grow(5, [ANN, BOB])
+    assert scene.stats().progress.phase == "training"
+    scene.say(BOB, activity="left")
+    stats = scene.stats()
+    assert (stats.progress.phase, stats.progress.seconds_left) == ("stalled", None)
+    assert (stats.swarm.trainers, stats.run.round_needs) == (1, 2)
+
+
 def test_the_host_s_orders_are_told_once_each(scene):
     scene.grow(3, [ANN])
     scene.obey([ANN], "pause")

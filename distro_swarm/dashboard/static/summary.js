@@ -14,6 +14,9 @@ function outlook({ at, progress, run, swarm }) {
     case "syncing":
       return ["Catching up", "This node is behind its neighbours"];
     case "stalled":
+      if (swarm.trainers && swarm.trainers < run.round_needs) {
+        return ["Too few trainers", `A round needs ${whole(run.round_needs)} to close on time`];
+      }
       return [swarm.trainers ? "No recent progress" : "No trainers online", lastRound];
     case "waiting":
       if (progress.round > 0) return ["Waiting for the next round", lastRound];
