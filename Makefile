@@ -32,11 +32,13 @@ gpu-check: install
 	$(BIN)/python -m benchmarks.gpu.check
 
 # Tests the oldest release that pyproject.toml allows of each dependency, in an environment of its own.
+# It leaves out the dev extra, whose Triton would bring a later torch.
 floors:
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(FLOORS)/bin/python -m pip install --quiet uv
 	$(FLOORS)/bin/uv pip install --python $(FLOORS)/bin/python --resolution lowest-direct \
-		--requirements pyproject.toml --extra dev --editable .
+		--editable '.[hf,data,diffusion,eval,tensorboard,libp2p,bench]' \
+		'pytest>=8' 'pytest-timeout>=2.3' 'hypothesis>=6.100' 'selenium>=4.20'
 	$(FLOORS)/bin/pytest $(FLOOR_TESTS)
 
 $(BIN)/python:

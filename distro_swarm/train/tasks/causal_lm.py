@@ -37,7 +37,10 @@ def _positions(config: Any) -> int | None:
 
 def _blank_model(config: Any) -> Any:
     models = import_transformers("This run's model").AutoModelForCausalLM
-    return models.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    model = models.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    if model.device.type == "meta":
+        model.tie_weights()  # transformers 5.0 leaves that out here, and would count tied weights twice
+    return model
 
 
 def count_parameters(name: str) -> int:
