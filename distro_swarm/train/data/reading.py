@@ -123,9 +123,7 @@ def _file_records(raw: io.BufferedReader, path: Path, source: Source) -> Iterato
         yield from arrow_records(raw, path, source)
     elif suffix in TOKEN_SUFFIXES:
         count("token files")
-        yield TokenIds(
-            str(path), _guarded(_token_pieces(decompressed(raw, path), path, source.token_type), path)
-        )
+        yield TokenIds(str(path), _guarded(_token_pieces(decompressed(raw), path, source.token_type), path))
     else:
         file = TextFile(raw, path, source.encoding)
         count(TEXT_FILES)
