@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zstandard
 
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.train import extras
@@ -28,6 +27,10 @@ def parquet(columns):
     buffer = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), buffer)
     return buffer.getvalue()
+
+
+def zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
 
 
 def npy(array):
@@ -58,7 +61,14 @@ SAME = {
     "empty-rows.jsonl": JSONL + '{"text": null}\n{"text": " "}',
     "a.json.gz": gzip.compress(JSONL.encode()),
     "unpacked.jsonl.gz": JSONL,
-    "two-frames.jsonl.zst": b"".join(zstandard.compress(line.encode()) for line in JSONL.splitlines(True)),
+    "two-frames.jsonl.zst": b"".join(zstd(line.encode()) for line in JSONL.splitlines(True)),
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\0\0\0\0" + zstd(JSONL.encode()),  # a frame to skip comes first
+    # One uncompressed block, in a frame that asks for the 2 GiB window of `zstd --long=31`.
+    "long.jsonl.zst": b"\x28\xb5\x2f\xfd\0\xa8"
+    + (len(JSONL.encode()) * 8 + 1).to_bytes(3, "little")
+    + JSONL.encode(),
+    "last-comma.json": "[\n" + JSONL.replace("\n", ",\n").replace("\\n", "\n") + "]",
+    "jq.json": "\n".join(json.dumps({"text": text}, indent=2) for text in DOCUMENTS),
     "a.jsonl.bz2": bz2.compress(JSONL.encode()),
     "a.jsonl.xz": lzma.compress(JSONL.encode()),
     "list.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2),
@@ -86,6 +96,13 @@ def test_every_format_and_variation_gives_the_same_tokens(tmp_path, name):
 def test_a_text_file_is_one_document(tmp_path, encoding, line_end):
     content = "\n \n  One café.\n\nTwo.\n\n".replace("\n", line_end).encode(encoding)
     assert bytes(tokens_of(write(tmp_path / "a.txt", content))).decode() == "  One café.\n\nTwo.\0"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-16"])
+@pytest.mark.parametrize("start", ["“Go,”", "一", "BZh", "x" * 2046 + "👩"], ids=range(4))
+def test_how_a_text_starts_does_not_hide_its_encoding(tmp_path, encoding, start):
+    path = write(tmp_path / "a.txt", f"{start} she said.".encode(encoding))
+    assert bytes(tokens_of(path)).decode() == f"{start} she said.\0"
 
 
 def test_a_lone_column_may_hold_any_delimiter(tmp_path):
@@ -118,9 +135,13 @@ BROKEN = {
     "ragged.csv": (CSV + "3,a,b\n", "ragged.csv, line 5 has 3 cells"),
     "quote.csv": (CSV + '3,"a\n4,b\n', "quote.csv, line 5: the quotes do not pair up"),
     "latin.txt": (b"one\ntwo\ncaf\xe9", "latin.txt, line 3, is not UTF-8"),
+    "half.txt": ("one\ntwo".encode("utf-16")[:-1], "half.txt.*(UTF-16|utf-16)"),
+    "noise.txt": (b"a\0" + bytes(range(14, 200)), "noise.txt is not text"),
+    "open.json": ('[\n{"text": "a"},\n', "open.json, line 2, is not valid JSON"),
+    "bad.jsonl.zst": (zstd(b"a")[:4] + b"\xff" * 20, "Cannot read .*bad.jsonl.zst"),
     "picture.txt": (b"\x89PNG\0\0\0\1\2", "picture.txt is not text"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "Cannot read .*cut.jsonl.gz"),
-    "cut.jsonl.zst": (zstandard.compress(JSONL.encode())[:-5], "Cannot read .*cut short"),
+    "cut.jsonl.zst": (zstd(JSONL.encode())[:-5], "Cannot read .*cut short"),
     "bad.parquet": (b"PAR1 nonsense", "bad.parquet is not valid Parquet"),
     "floats.npy": (npy(np.ones(3)), "does not hold rows of token ids"),
     "pickled.npy": (npy(np.array([{}])), "does not hold rows of token ids"),
@@ -141,6 +162,12 @@ def test_an_overlong_record_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "MAX_RECORD_CHARS", 100)
     with pytest.raises(UserError, match="line 3, is over the limit"):
         tokens_of(write(tmp_path / "a.jsonl", JSONL + json.dumps("x" * 200)))
+
+
+def test_an_overlong_json_list_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_RECORD_CHARS", 100)
+    with pytest.raises(UserError, match="Convert it to JSON Lines"):
+        tokens_of(write(tmp_path / "a.json", json.dumps(["text"] * 50, indent=0)))
 
 
 def test_a_dolma_folder_gives_only_its_documents_and_reports_progress(tmp_path):

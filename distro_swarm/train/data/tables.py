@@ -22,6 +22,7 @@ TABLES = "tables"
 DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 MAX_TITLE_LINES = 20
+_JSON = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -49,46 +50,25 @@ def json_records(file: TextFile, source: Source) -> Iterator[Record]:
 
 
 def _json_rows(file: TextFile) -> Iterator[tuple[str, Any]]:
-    lines = file.lines()
-    first = True
-    for line in lines:
-        if line.isspace() or not line:
-            continue
-        if first and (
-            line.strip() in ("[", "{", "[{") or (suffix_of(file.path) == ".json" and line.lstrip()[0] == "[")
-        ):
-            yield from _json_document(file, itertools.chain([line], lines))
-            return
-        first = False
-        try:
-            row = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise _bad_json(file.path, file.line, error) from None
-        yield f"{file.path}, line {file.line}", row
+    for number, line in enumerate(filter(str.strip, file.lines())):
+        is_list = suffix_of(file.path) == ".json" and line.lstrip()[0] == "["
+        if number == 0 and (is_list or line.strip() in ("[", "{", "[{")):
+            text = (line + file.rest()).strip()
+            yield from _json_values(file, text[1:-1] if text[0] + text[-1] == "[]" else text)
+        else:
+            yield from _json_values(file, line)
 
 
-def _json_document(file: TextFile, lines: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """One list of records, or records that each span several lines."""
-    first_line, parts, size = file.line, [], 0
-    for part in lines:
-        parts.append(part)
-        if (size := size + len(part)) > MAX_RECORD_CHARS:
-            raise UserError(
-                f"{file.path} is one JSON document of over {MAX_RECORD_CHARS // MIB} MiB.",
-                "Convert it to JSON Lines, which can be any size: jq -c '.[]' FILE",
-            )
-    text = "".join(parts).strip()
-    if text[0] == "[":
-        if text[-1] != "]":
-            raise _bad_json(file.path, file.line, ValueError("the list is not closed"))
-        text = text[1:-1]
-    decoder, line, start, end = json.JSONDecoder(strict=False), first_line, 0, 0
+def _json_values(file: TextFile, text: str) -> Iterator[tuple[str, Any]]:
+    """Each value in `text`, which starts on the file's current line. One at a time, to know their lines."""
+    line, start, end = file.line, 0, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
-            row, end = decoder.raw_decode(text, start)
+            row, end = _JSON.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise _bad_json(file.path, first_line + getattr(error, "lineno", 1) - 1, error) from None
+            line = file.line + text.count("\n", 0, min(getattr(error, "pos", start), len(text) - 1))
+            raise _bad_json(file.path, line, error) from None
         yield f"{file.path}, line {line}", row
 
 
