@@ -63,7 +63,9 @@ def calling(**call):
     return [*talk("sum?"), reply, result, *talk("", "5")[1:], *talk("bye")]
 
 
-@pytest.mark.parametrize("field", [{"weight": 0}, {"Train": False}, {"loss": False}, {"masked": True}])
+@pytest.mark.parametrize(
+    "field", [{"weight": 0}, {"weight": "0"}, {"Train": False}, {"loss": False}, {"masked": True}]
+)
 def test_a_reply_that_is_switched_off_is_context_only(field):
     messages = talk("a", "A bad reply", "b", "yes")
     messages[1] |= field

@@ -10,6 +10,7 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_TRUTH = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 # The value with which each field keeps a reply out of the loss.
 _SWITCHES = {"weight": 0, "train": 0, "training": 0, "loss": 0, "loss_mask": 0, "masked": 1}
 
@@ -37,10 +38,12 @@ def read_message(turn: object, number: int, place: str) -> tuple[Message, bool]:
 
     is_trained = role == "assistant"
     for name, off in _SWITCHES.items():
-        if (value := fields.peek(name)) == off:
+        value = fields.peek(name)
+        setting = _TRUTH.get(plain_name(value))
+        if setting == off:
             is_trained = False
             fields.take(name)
-        elif role == "assistant" and fields.take(name) not in (None, 1 - off):
+        elif role == "assistant" and fields.take(name) is not None and setting is None:
             raise UserError(f"{where} has the {name} {value!r:.40}.", "Use 0 or 1, or false or true.")
     message = {**fields.rest(), "role": role, "content": tidy(content, place)}
     if thought:
