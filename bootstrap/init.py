@@ -5,6 +5,8 @@ import shlex
 from pathlib import Path
 
 from distro_swarm.console.text import printable
+from distro_swarm.console.units import whole_number
+from distro_swarm.protocol.limits import MAX_ROUNDS
 from distro_swarm.train.presets import PRESET_NAMES
 
 
@@ -26,7 +28,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     data.add_argument("--dataset", metavar="NAME", help="a Hugging Face data set")
     data.add_argument("--private", action="store_true", help="each peer trains on its own --data")
-    parser.add_argument("--rounds", type=int, metavar="N", help="how many optimizer steps the run takes")
+    parser.add_argument(
+        "--rounds",
+        type=whole_number(1, MAX_ROUNDS),
+        metavar="N",
+        help="how many optimizer steps the run takes",
+    )
     parser.add_argument("--invite-only", action="store_true", help="admit only the peers that you invite")
     parser.set_defaults(run=run)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from distro_swarm.console.flags import add_json
 from distro_swarm.console.text import printable
-from distro_swarm.protocol.errors import UserError
+from distro_swarm.console.units import whole_number
 
 if TYPE_CHECKING:
     from distro_swarm.train.preview import Preview
@@ -20,8 +20,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         description="Shows a few samples with the trained tokens marked, and what was used and left out.",
     )
     parser.add_argument("run_file", type=Path, metavar="RUN.toml")
-    parser.add_argument("--samples", type=int, default=3, metavar="N", help="how many to show (default: 3)")
-    parser.add_argument("--limit", type=int, metavar="N", help="read only the first N records")
+    parser.add_argument(
+        "--samples", type=whole_number(1, 1_000), default=3, metavar="N", help="how many to show (default: 3)"
+    )
+    parser.add_argument(
+        "--limit", type=whole_number(1, 10**12), metavar="N", help="read only the first N records"
+    )
     parser.add_argument("--data", type=Path, metavar="PATH", help="a peer's own data, for a private run")
     add_json(parser)
     parser.set_defaults(run=run)
@@ -33,8 +37,6 @@ def run(args: argparse.Namespace) -> None:
     from distro_swarm.console.bars import Bars
     from distro_swarm.train.runfile import load_run_file
 
-    if args.samples < 1 or (args.limit is not None and args.limit < 1):
-        raise UserError("--samples and --limit are counts.", "Give a number of 1 or more.")
     run_file = load_run_file(args.run_file)
     from distro_swarm.train.preview import preview
 
