@@ -4,8 +4,6 @@ import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from ..protocol.errors import UserError
 from .data.notes import Note, collected
 from .data.shards import NOT_SCORED, TOKEN_BITS, Items, decode_shard
@@ -14,6 +12,7 @@ from .data.tokenizer import Tokenizer
 from .presets import UNetShape
 from .run_data import encode, note_idle_settings, sources_of
 from .runfile import RunFile
+from .shapes_only import shapes_only
 from .tasks.catalog import draft_model
 from .tasks.causal_lm import preview_causal_lm
 from .tasks.language import TokenShard
@@ -85,7 +84,7 @@ def _encoder(
     """With its tokenizer and context. No weights are made or fetched."""
     if run_file.model.name:
         return preview_causal_lm(run_file, run_file.model.name)
-    with torch.device("meta"):
+    with shapes_only():
         draft = draft_model(run_file, source, progress)
     assert draft.encoder
     is_text = not isinstance(run_file.shape, UNetShape)

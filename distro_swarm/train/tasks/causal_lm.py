@@ -19,6 +19,7 @@ from ..extras import require
 from ..installation import install_command
 from ..parameters import fixed
 from ..runfile import RunFile
+from ..shapes_only import shapes_only
 from ..spec import Lora, TransformersSpec
 from .description import Facts, describe, inert, read_description, shapes_of, version_mismatch
 from .hub import import_transformers, load_config, load_generation_config, load_model, load_tokenizer
@@ -47,7 +48,7 @@ def count_parameters(name: str) -> int:
     """From the config alone."""
     config = load_config(name)
     try:
-        with torch.device("meta"):
+        with shapes_only():
             return sum(parameter.numel() for parameter in _blank_model(config).parameters())
     except ValueError:
         raise UserError(f"{name} is not a causal language model.", "Give its size as --parameters.") from None
@@ -119,7 +120,7 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
     section, name = run_file.model, run_file.folder_or_name(name)
     config, context, tokenizer = _text_settings(run_file, name)
     model = _blank_model(config) if section.from_scratch else load_model(name, config)
-    with torch.device("meta"):
+    with shapes_only():
         kept_fixed = fixed(_blank_model(copy.deepcopy(config)))
     for key, parameter in model.named_parameters():
         parameter.requires_grad_(key not in kept_fixed)  # loading thaws what the architecture keeps fixed
@@ -182,7 +183,7 @@ def _checked_config(
             f"Run: {_upgrade()}",
         )
     config = kinds[kind].from_dict(fields)
-    with torch.device("meta"):
+    with shapes_only():
         model = _blank_model(copy.deepcopy(config))
         check_size(sum(parameter.numel() for parameter in model.parameters()))
         if facts.shapes and facts.shapes != shapes_of(_with_lora(model, spec.lora)):
