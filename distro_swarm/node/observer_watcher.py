@@ -47,6 +47,12 @@ def open_history(path: Path) -> tuple[History, str | None]:
     return History(":memory:"), problem
 
 
+def source_to_show(endpoints: Sequence[Endpoint]) -> str | None:
+    """A local path is of no use to a stranger, and none of their business."""
+    source, is_private = own_source(), all(endpoint.is_loopback for endpoint in endpoints)
+    return source if source and (is_private or not is_local(source)) else None
+
+
 class ObservingWatcher:
     """Serves on the first of `endpoints` that is free. Port 0 means the port of last time, or else any."""
 
@@ -68,9 +74,8 @@ class ObservingWatcher:
             node.post(reports.Notice("history", problem))
         if self._tensorboard:
             self._sink = await asyncio.to_thread(TensorBoardLog, self._tensorboard)
-        if self._endpoints and not self._source and (own := await asyncio.to_thread(own_source)):
-            is_private = all(endpoint.is_loopback for endpoint in self._endpoints)
-            self._source = own if is_private or not is_local(own) else None
+        if self._endpoints and not self._source:
+            self._source = await asyncio.to_thread(source_to_show, self._endpoints)
         self._awake_at = time.monotonic(), time.time()
         self._observer = Observer(node.core, history, time.monotonic(), self._sink)
         self._polling = asyncio.create_task(self._keep_polling())

@@ -14,6 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from distro_swarm.console import watching
 from distro_swarm.dashboard.server import STATIC, _bind
 from distro_swarm.dashboard.tensorboard import TensorBoardLog
+from distro_swarm.node import observer_watcher
+from distro_swarm.protocol.address import Endpoint
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.identity import peer_id
 from distro_swarm.protocol.stats import Stats
@@ -136,6 +138,19 @@ def test_the_install_source_is_a_url_that_a_stranger_can_fetch(capsys):
     with pytest.raises(SystemExit):
         parsed("peer", "--install-from", "git@a.example:s.git")
     assert "git+https://" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("host", "source", "is_shown"),
+    [
+        ("127.0.0.1", "git+file:///home/ann/swarm@abc", True),
+        ("0.0.0.0", "git+file:///home/ann/swarm@abc", False),
+        ("0.0.0.0", "git+https://a.example/swarm@abc", True),
+    ],
+)
+def test_a_public_page_shows_no_local_path(monkeypatch, host, source, is_shown):
+    monkeypatch.setattr(observer_watcher, "own_source", lambda: source)
+    assert observer_watcher.source_to_show([Endpoint(host, 0)]) == (source if is_shown else None)
 
 
 def test_tensorboard_forgets_undone_rounds(tmp_path):

@@ -1,0 +1,43 @@
+"""What a trainer says about itself."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from distro_swarm.net.meter import Meter
+from distro_swarm.node import jobs, selfreport
+from distro_swarm.protocol.reports import Published
+from tests.dashboard.scene import Scene, keys
+from tests.ledger.builders import A
+
+
+@pytest.fixture
+def trainer(tmp_path, monkeypatch):
+    scene = Scene(tmp_path, trains=True)
+    monkeypatch.setattr(selfreport, "time", SimpleNamespace(monotonic=lambda: scene.now))
+    scene.core.driver.at = SimpleNamespace(block=scene.head, state=None)
+    return scene, selfreport.SelfReport(scene.core, A, Meter(), selfreport.Hardware())
+
+
+def test_it_is_training_during_its_first_batch(trainer):
+    scene, report = trainer
+    assert report.status().activity == "waiting"
+    scene.core.driver.job = object.__new__(jobs.Train)
+    assert report.status().activity == "training"
+
+
+def test_a_pause_stops_its_speed_and_does_not_lower_it_afterwards(trainer):
+    scene, report = trainer
+
+    def speed_after_three_updates():
+        for _ in range(3):
+            scene.now += 2
+            report.note(Published("", 1, 10, 1))
+        return report.status().tokens_per_second
+
+    assert speed_after_three_updates() == 5
+    scene.obey(keys(1), "pause")
+    assert (report.status().activity, report.status().tokens_per_second) == ("waiting", 0)
+    scene.obey(keys(1), "resume")
+    scene.now += 3600
+    assert speed_after_three_updates() == 5
