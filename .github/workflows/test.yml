@@ -25,8 +25,8 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install --yes libgmp-dev iproute2 nftables
       - run: |
           python -m venv .venv
-          .venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
-          .venv/bin/pip install --editable '.[dev]'
+          .venv/bin/pip install uv
+          .venv/bin/uv pip install --torch-backend cpu --editable '.[dev]'
       - run: make lint
       - run: sudo env "PATH=$PATH" make test
 

@@ -38,11 +38,21 @@ def install_command(*arguments: str) -> str:
     return shlex.join(words)
 
 
+def _declared() -> list[str]:
+    return [line for one in distributions(name=PROJECT) for line in one.requires or ()]
+
+
 def extra_command(extra: str) -> str:
     """Names the extra's packages, since the project's own name would be looked up on PyPI."""
-    declared = (line for one in distributions(name=PROJECT) for line in one.requires or ())
-    packages = {line.partition(";")[0].strip() for line in declared if line.endswith(f'extra == "{extra}"')}
+    packages = {
+        line.partition(";")[0].strip() for line in _declared() if line.endswith(f'extra == "{extra}"')
+    }
     return install_command(*sorted(packages))
+
+
+def torch_requirement() -> str:
+    """For a remedy that installs PyTorch alone, which would else take a release that is too new."""
+    return next((line.partition(";")[0] for line in _declared() if re.match("torch[<>]", line)), "torch")
 
 
 def as_source(url: str) -> str | None:

@@ -72,7 +72,7 @@ def test_a_checkout_offers_only_a_commit_that_its_origin_has(record):
 def test_a_missing_extra_is_added_to_the_running_python(record, monkeypatch, installer, start):
     (record / "INSTALLER").write_text(f"{installer}\n")
     (record / "METADATA").write_text(
-        'Requires-Dist: torch\nRequires-Dist: peft>=1; os_name != "x" and extra == "hf"\n'
+        'Requires-Dist: torch<9\nRequires-Dist: peft>=1; os_name != "x" and extra == "hf"\n'
         'Requires-Dist: transformers>=5; extra == "hf"\nRequires-Dist: pyarrow; extra == "data"\n'
     )
     monkeypatch.setattr(sys, "executable", "/my tools/python")
@@ -80,6 +80,7 @@ def test_a_missing_extra_is_added_to_the_running_python(record, monkeypatch, ins
     with pytest.raises(UserError) as caught:
         extras.require("peft", "LoRA")
     assert shlex.split(caught.value.remedy) == ["Run:", *start, "peft>=1", "transformers>=5"]
+    assert installation.torch_requirement() == "torch<9"
 
 
 @pytest.mark.parametrize(
