@@ -10,7 +10,6 @@ _EXTRAS = {
     "tokenizers": "hf",
     "peft": "hf",
     "pyarrow": "data",
-    "zstandard": "data",
     "datasets": "data",
     "diffusers": "diffusion",
     "PIL": "diffusion",

@@ -11,6 +11,8 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 from urllib.request import url2pathname
 
+from packaging.requirements import Requirement
+
 from ..protocol.errors import UserError
 
 PROJECT = "distro-swarm"
@@ -38,21 +40,25 @@ def install_command(*arguments: str) -> str:
     return shlex.join(words)
 
 
-def _declared() -> list[str]:
-    return [line for one in distributions(name=PROJECT) for line in one.requires or ()]
+def _needed(extra: str) -> dict[str, str]:
+    """On this machine, with that extra: each package's name, and that name with the versions that will do."""
+    declared = (Requirement(line) for one in distributions(name=PROJECT) for line in one.requires or ())
+    wanted = (one for one in declared if not one.marker or one.marker.evaluate({"extra": extra}))
+    needed: dict[str, str] = {}
+    for one in wanted:
+        needed.setdefault(one.name, f"{one.name}{one.specifier}")
+    return needed
 
 
 def extra_command(extra: str) -> str:
     """Names the extra's packages, since the project's own name would be looked up on PyPI."""
-    packages = {
-        line.partition(";")[0].strip() for line in _declared() if line.endswith(f'extra == "{extra}"')
-    }
-    return install_command(*sorted(packages))
+    anyway = _needed("")
+    return install_command(*sorted(text for name, text in _needed(extra).items() if name not in anyway))
 
 
 def torch_requirement() -> str:
     """For a remedy that installs PyTorch alone, which would else take a release that is too new."""
-    return next((line.partition(";")[0] for line in _declared() if re.match("torch[<>]", line)), "torch")
+    return _needed("").get("torch", "torch")
 
 
 def as_source(url: str) -> str | None:

@@ -74,6 +74,7 @@ def test_a_missing_extra_is_added_to_the_running_python(record, monkeypatch, ins
     (record / "METADATA").write_text(
         'Requires-Dist: torch<9\nRequires-Dist: peft>=1; os_name != "x" and extra == "hf"\n'
         'Requires-Dist: transformers>=5; extra == "hf"\nRequires-Dist: pyarrow; extra == "data"\n'
+        'Requires-Dist: backport; python_version < "3" and extra == "hf"\n'
     )
     monkeypatch.setattr(sys, "executable", "/my tools/python")
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
