@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distro_swarm.console.flags import add_device, add_home, add_json, add_limits, add_network
+from distro_swarm.console.flags import add_device, add_home, add_json, add_limits, add_network, one_of
 from distro_swarm.console.units import parse_hours, parse_size
 from distro_swarm.console.watching import add_watching, watchers_from
 from distro_swarm.protocol.errors import UserError
@@ -36,12 +36,23 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     parser.add_argument("--data", type=Path, metavar="PATH", help="your own data, in a run with private data")
     add_device(parser, ", or several with commas")
+    parser.add_argument(
+        "--kernels",
+        type=one_of("auto", "triton", "plain"),
+        default="auto",
+        metavar="KIND",
+        help="auto, triton or plain: what compresses and applies updates (default: the fastest that works)",
+    )
     add_home(parser)
     add_network(parser, "a free port on every interface")
     add_watching(parser, "peer")
     limits = add_limits(parser)
     limits.add_argument("--max-memory", type=parse_size, metavar="SIZE", help="of the training device")
-    limits.add_argument("--hours", type=parse_hours, help="work only then, such as 22:00-07:00 (local time)")
+    limits.add_argument(
+        "--hours",
+        type=parse_hours,
+        help="work only then, such as 22:00-07:00 (local time) or '22:00-07:00 Europe/Berlin'",
+    )
     limits.add_argument(
         "--pause-file", type=Path, metavar="PATH", help="pause while it exists (default: HOME/pause)"
     )
@@ -88,10 +99,12 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
     from distro_swarm.node.model_worker import ModelWorker
     from distro_swarm.node.node import Node
     from distro_swarm.node.profile import Profile
-    from distro_swarm.protocol.reports import Report
+    from distro_swarm.optim.backend import use_kernels
+    from distro_swarm.protocol.reports import Notice, Report
     from distro_swarm.train.ranks import devices_of_a_peer
 
     with devices_of_a_peer(args.device, args.threads) as (device, ranks):
+        kernels = use_kernels(device, args.kernels)
         hardware, count = describe_hardware(device), ranks.count if ranks else 1
 
         def build(report: Callable[[Report], None]) -> Node:
@@ -104,6 +117,8 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
             return node
 
         with output_for(as_json=args.json, trains=True) as output:
+            if kernels.fallback:
+                output.report(Notice("kernels", kernels.fallback))
             serve(
                 build,
                 output.report,

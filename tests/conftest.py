@@ -1,10 +1,19 @@
 import os
 
 import pytest
+import torch
 
 from tests.harness import Swarm
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when anything first imports it
+
+
+def pytest_configure(config):
+    # A backend that fails its self-test gives way to another, which would hide its fault from a test.
+    config.addinivalue_line("filterwarnings", "error:.* cannot use .* Rounds are applied:RuntimeWarning")
 
 
 @pytest.fixture

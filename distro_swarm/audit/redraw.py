@@ -5,11 +5,11 @@ from random import Random
 from statistics import fmean
 
 from ..optim.probe import agreements_with_gradient, probe_of, whitened
+from ..optim.transfers import is_out_of_memory
 from ..protocol.errors import FormatError
 from ..protocol.standing import Evidence
 from ..store.blobs import BlobMissing
 from ..train.data.sampling import Draw
-from ..train.device import is_out_of_memory
 from ..train.learner import Learner
 
 CONTROLS = 32

@@ -3,8 +3,8 @@
 import asyncio
 import os
 import shutil
-import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,19 +19,20 @@ from ..node.budget import disk_room, fit
 from ..node.enquiry import enquire, ignore_stream
 from ..node.hardware import device_name, memory_room, room_for
 from ..node.profile import Profile
+from ..optim.backend import use_kernels
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Token
 from ..protocol.errors import FormatError, UserError
 from ..protocol.limits import GIB
 from ..protocol.manifest import Manifest
 from ..store.home import Home, explaining_disk_errors
+from ..train.compute.cards import first_card, remedy_for_unseen
+from ..train.compute.memory import DeviceMemory
 from ..train.device import pick_device
 from ..train.needs import check_can_train
 from ..train.spec import TaskSpec
 from .output import describe_needs
 from .text import size
-
-_TORCH_HELP = "Install a CUDA build of PyTorch for your card: https://pytorch.org/get-started/locally/"
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,6 @@ class Finding:
     verdict: Literal["ok", "warning", "failed"]
     message: str
     remedy: str = ""
-
-
-def _nvidia_cards() -> str:
-    """As the driver sees them, whatever torch does."""
-    try:
-        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        return ", ".join(
-            subprocess.check_output(command, text=True, timeout=20, stderr=subprocess.DEVNULL).splitlines()
-        )
-    except (OSError, subprocess.SubprocessError):
-        return ""
 
 
 class _Checkup:
@@ -65,19 +55,26 @@ class _Checkup:
         self._device = device = pick_device(self._device_name)
         build = f"PyTorch {torch.__version__}"
         if device.type == "cpu" and self._device_name == "auto":
-            if cards := _nvidia_cards():
-                remedy = "Update the NVIDIA driver." if torch.version.cuda else _TORCH_HELP
-                raise UserError(f"The driver shows {cards}, but {build} cannot use it.", remedy)
-            return f"{build} finds no GPU, so training will use the CPU.", "That suits small models only."
-        try:
-            (torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)).sum().item()
-        except RuntimeError as error:
-            raise UserError(f"{build} cannot compute on {device}: {error!s:.120}", _TORCH_HELP) from None
+            if not (card := first_card()):
+                return f"{build} finds no GPU, so training will use the CPU.", "That suits small models only."
+            unused = f"The driver shows {card.name}, but {build} cannot use it.", remedy_for_unseen(card)
+            if card.kind == "amd":  # it may be a processor's own graphics, which cannot train
+                return unused
+            raise UserError(*unused)
         return f"{device_name(device)} with {build}", ""
 
+    def kernels(self) -> tuple[str, str]:
+        started = time.monotonic()
+        kernels = use_kernels(self._device)
+        passed = (
+            f"{kernels.name} passes the self-test on {self._device}, in {time.monotonic() - started:.1f} s"
+        )
+        return passed, kernels.fallback
+
     def memory(self) -> tuple[str, str]:
-        amount, source = memory_room(self._device, None)
-        return f"{source} {size(amount)}", "Only small runs will fit." if amount < 2 * GIB else ""
+        (amount, source), free = memory_room(self._device, None), DeviceMemory(self._device).room()
+        found = f"{source} {size(amount)}, of which {size(free)} is free"
+        return found, "Only small runs will fit." if amount < 2 * GIB else ""
 
     def _disk_room(self) -> tuple[int, str]:
         if self._home.is_dir():
@@ -139,6 +136,6 @@ def examine(
     seeds: Sequence[Address], device: str, home: Path, token: Token | None = None
 ) -> Iterator[Finding]:
     checkup = _Checkup(seeds, device, home, token)
-    yield from map(_finding, (checkup.device, checkup.memory, checkup.disk, checkup.network))
+    yield from map(_finding, (checkup.device, checkup.kernels, checkup.memory, checkup.disk, checkup.network))
     if checkup.manifest:
         yield _finding(checkup.run)

@@ -6,18 +6,8 @@ from pathlib import Path
 
 from ..protocol.limits import MAX_NAME_CHARS
 from .settings import default_config
-from .units import parse_rate, parse_size
-
-
-def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.strip().isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
-            raise argparse.ArgumentTypeError(
-                f"{text[:40]!r} is not a whole number from {lowest} to {highest:,}"
-            )
-        return int(text)
-
-    return parse
+from .units import parse_rate, parse_size, seconds
+from .units import whole_number as whole_number
 
 
 def one_of(*names: str) -> Callable[[str], str]:
@@ -89,7 +79,7 @@ def add_network(parser: argparse.ArgumentParser, listen_help: str) -> None:
     )
     parser.add_argument(
         "--wait",
-        type=whole_number(0, 10**8),
+        type=seconds(0, 10**8),
         default=90,
         metavar="SECONDS",
         help="how long a first join keeps trying an unreachable address (default: %(default)s)",

@@ -69,7 +69,8 @@ def _undo_bytes(manifest: Manifest, room: Room) -> int:
     used = arrangement.host_bytes if room.is_gpu else arrangement.bytes_on(is_gpu=False)
     host = room.host_memory if room.is_gpu else room.memory
     spare = host - used * manifest.parameters - manifest.asset_bytes - PROCESS_BYTES
-    if arrangement.is_offloaded:
+    spare -= weights // 3 * room.is_gpu  # the payloads since the copy
+    if arrangement.is_split:
         return spare // 2 if spare >= 2 * weights else 0
     if spare < 0:
         return 0
@@ -83,14 +84,14 @@ def fit(manifest: Manifest, profile: Profile, room: Room) -> tuple[Needs, Profil
         raise UserError(
             f"This run needs {needs.memory / 1e9:.2f} GB of memory, "
             f"and {room.memory_source} {room.memory / 1e9:.2f} GB.",
-            "Use a larger --device or --max-memory, or help as a bootstrap: distro-bootstrap host --join.",
+            "Use a larger --device or --max-memory, or only serve: distro-bootstrap host --join ADDR",
         )
     beside = OFFLOADED.host_bytes * manifest.parameters + PROCESS_BYTES
-    if room.is_gpu and arrange(manifest, room.memory, is_gpu=True).is_offloaded and beside > room.host_memory:
+    if room.is_gpu and arrange(manifest, room.memory, is_gpu=True).is_split and beside > room.host_memory:
         raise UserError(
             f"Beside this GPU the run needs {beside / 1e9:.2f} GB of host memory, "
             f"and this machine has {room.host_memory / 1e9:.2f} GB.",
-            "Use a larger GPU, or help as a bootstrap: distro-bootstrap host --join.",
+            "Use a larger GPU, or help as a bootstrap: distro-bootstrap host --join ADDR",
         )
     if needs.disk > room.disk:
         raise UserError(

@@ -2,17 +2,15 @@
 
 import platform
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from functools import partial
 
-import psutil
 import pynvml
 import torch
 
+from ..optim.backend import kernels_in_use
+from ..train.compute.memory import total_memory
 from .budget import Room
 from .selfreport import Hardware
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def device_name(device: torch.device) -> str:
@@ -22,14 +20,11 @@ def device_name(device: torch.device) -> str:
 
 
 def memory_room(device: torch.device, max_memory: int | None) -> tuple[int, str]:
-    if device.type == "cuda":
-        total, source = torch.cuda.get_device_properties(device).total_memory, f"{device_name(device)} has"
-    else:
-        total, source = psutil.virtual_memory().total, "this machine has"
-        for path in _CONTAINER_LIMITS:
-            with suppress(OSError, ValueError):
-                total = min(total, int(Path(path).read_text()))
-    return (max_memory, "--max-memory allows") if max_memory and max_memory < total else (total, source)
+    """What a peer could have with no other program running."""
+    total, source = total_memory(device), "this machine" if device.type == "cpu" else device_name(device)
+    return (
+        (max_memory, "--max-memory allows") if max_memory and max_memory < total else (total, f"{source} has")
+    )
 
 
 def room_for(device: torch.device, max_memory: int | None, disk: tuple[int, str], ranks: int = 1) -> Room:
@@ -60,4 +55,5 @@ def energy_meter(gpu_uuid: str) -> Callable[[], float | None]:
 
 def describe_hardware(device: torch.device) -> Hardware:
     uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None) if device.type == "cuda" else None
-    return Hardware(device_name(device), energy_meter(str(uuid))) if uuid else Hardware(device_name(device))
+    joules = energy_meter(str(uuid)) if uuid else lambda: None
+    return Hardware(device_name(device), joules, partial(kernels_in_use, device))

@@ -177,7 +177,7 @@ class SwarmOptimizer:
         if self.finished or self._replica is None:
             return
         replica, node = self._replica[0], self._node
-        replica.take_gradients(loss.item() if isinstance(loss, Tensor) else float(loss))
+        replica.take_gradients(loss.detach().float().reshape(()) if isinstance(loss, Tensor) else float(loss))
         is_full = replica.steps >= replica.manifest.rules.token_cap
         if is_full or node.wants_update.is_set() or time.monotonic() >= self._deadline:
             try:
@@ -221,7 +221,8 @@ class SwarmOptimizer:
             return False
         if not isinstance(job, jobs.Train):
             if isinstance(job, jobs.Save):
-                replica.save_momentum(node.momentum_path)
+                with suppress(PermissionError):  # on Windows, a backup may have the last one open
+                    replica.save_momentum(node.momentum_path)
             node.deliver(jobs.Measured(None) if isinstance(job, jobs.Measure) else weight_jobs.perform(job))
             return False
         for payload in job.put_back:

@@ -1,10 +1,10 @@
 """Runs the core's jobs on a real model, in a thread of its own."""
 
 import gc
-import queue
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,27 +12,32 @@ import torch
 
 from ..audit.auditor import Auditor
 from ..optim import Contribution, NonFiniteGradient
+from ..optim.backend import kernels_for
+from ..optim.transfers import unless_out_of_memory
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
 from ..protocol.reports import Notice
 from ..store.blobs import BlobMissing, BlobStore
 from ..store.home import Home
-from ..train.device import release_memory, return_freed_tensors
-from ..train.learner import Learner
+from ..train.arrangement import Arrangement
+from ..train.compute.memory import DeviceMemory
+from ..train.device import release_memory
+from ..train.learner import Learner, TooLittleMemory
 from ..train.needs import check_can_train
 from ..train.ranks import Ranks
 from ..train.replica import Replica
 from ..train.spec import TaskSpec
+from ..train.undo import Undo
 from . import jobs
-from .budget import arrange
-from .hardware import memory_room
-from .memory_cap import MemoryCap
+from .memory_manager import MemoryManager
 from .pacing import paced
 from .worker import Deliver, SwarmBlobs
 
 SMALL_MODEL_PARAMETERS = 2_000_000  # more threads than one only slow these down
 MOMENTUM_SECONDS = 5.0
-MOMENTUM_TIME_SHARE = 0.02
+MOMENTUM_TIME_SHARE = 0.002  # the card idles meanwhile, and a large momentum wears a disk
+MEMORY_WAIT_SECONDS = 10.0
+NO_MEMORY = "Other programs leave too little memory to train. This peer waits until there is enough."
 
 
 def fit_threads(manifest: Manifest, threads: int | None = None) -> None:
@@ -48,9 +53,13 @@ class WeightJobs:
 
     def __init__(self, replica: Replica, store: BlobStore) -> None:
         self._replica, self._store = replica, store
-        self._undo: deque[object] = deque()
+        self._undo = Undo(replica)
 
     def perform(self, job: jobs.Load | jobs.Apply | jobs.Rewind | jobs.Save) -> jobs.Outcome:
+        with self._replica.lock:
+            return self._perform(job)
+
+    def _perform(self, job: jobs.Load | jobs.Apply | jobs.Rewind | jobs.Save) -> jobs.Outcome:
         replica = self._replica
         match job:
             case jobs.Save():
@@ -66,14 +75,9 @@ class WeightJobs:
                         raise
                     return jobs.Unreadable(weights, is_invalid=True)
             case jobs.Apply(round_, shares, depth, rounds):
-                replica.rounds = rounds
-                while len(self._undo) > max(0, depth - 1):
-                    self._undo.popleft()
-                if depth:
-                    self._undo.append(replica.snapshot())
-                replica.apply(round_, [Contribution(*share) for share in shares])
+                self._undo.apply(round_, [Contribution(*share) for share in shares], rounds, depth)
             case jobs.Rewind(rounds):
-                replica.restore([self._undo.pop() for _ in range(rounds)][-1])
+                self._undo.rewind(rounds)
         return jobs.Moved(replica.checksum())
 
 
@@ -87,11 +91,12 @@ class ModelWorker:
         max_memory: int | None = None,
         ranks: Ranks | None = None,
     ) -> None:
-        self._ranks, self._memory = ranks, memory_room(device, max_memory)[0]
-        self._memory_cap = MemoryCap(device, max_memory)
+        self._ranks, self._memory = ranks, DeviceMemory(device, max_memory)
         self._device, self._momentum_path, self._private_cache = device, home.momentum_path, home.private_path
         self._threads, self._private_data = threads, private_data
-        self._jobs: queue.SimpleQueue[jobs.Job | None] = queue.SimpleQueue()
+        self._jobs: deque[jobs.Job | None] = deque()
+        self._has_jobs = threading.Semaphore(0)
+        self._beside = ThreadPoolExecutor(1, "applying")
         self._wrap_up = threading.Event()
         self._thread: threading.Thread | None = None
         self._model: tuple[Learner, WeightJobs] | None = None
@@ -102,27 +107,28 @@ class ModelWorker:
     def start(self, manifest: Manifest, blobs: SwarmBlobs, deliver: Deliver) -> None:
         check_can_train(manifest, self._private_data)
         self._manifest, self._blobs = manifest, blobs
-        self._progress = paced(deliver)
-        self._arrangement = arrange(manifest, self._memory, is_gpu=self._device.type == "cuda")
-        if self._arrangement.is_offloaded:
-            return_freed_tensors()
-        if self._arrangement.is_lean:
-            deliver(Notice("memory", f"Memory is short, so this peer trains {self._arrangement.name}."))
-        self._thread = threading.Thread(target=self._work, args=(deliver,), name="training", daemon=True)
+        self._deliver, self._progress = deliver, paced(deliver)
+        applies_on_cpu = kernels_for(self._device).name == "cpu"
+        self._manager = MemoryManager(manifest, self._memory, deliver, applies_on_cpu=applies_on_cpu)
+        self._thread = threading.Thread(target=self._work, name="training", daemon=True)
         self._thread.start()
 
     def submit(self, job: jobs.Job) -> None:
-        self._wrap_up.clear()
-        self._jobs.put(job)
+        if isinstance(job, jobs.Train):
+            self._wrap_up.clear()
+        self._jobs.append(job)
+        self._has_jobs.release()
 
     def wrap_up(self) -> None:
         self._wrap_up.set()
 
     def close(self) -> None:
         self._wrap_up.set()
-        self._jobs.put(None)
+        self._jobs.append(None)
+        self._has_jobs.release()
         if self._thread:
             self._thread.join()
+        self._beside.shutdown()
         if self._ranks:
             with suppress(RuntimeError):  # a rank has died
                 self._ranks.tell("close")
@@ -130,29 +136,42 @@ class ModelWorker:
         gc.collect()
         release_memory(self._device)
 
-    def _work(self, deliver: Deliver) -> None:
+    def _work(self) -> None:
         try:
             fit_threads(self._manifest, self._threads)
-            while (job := self._jobs.get()) is not None:
-                deliver(self._perform(job))
+            while self._has_jobs.acquire() and (job := self._jobs.popleft()) is not None:
+                if outcome := self._perform(job):
+                    self._deliver(outcome)
                 if time.monotonic() >= self._momentum_due:
                     self._save_momentum()
         except BaseException as error:
-            deliver(error)
+            self._deliver(error)
         else:
             with suppress(OSError):  # the last saved momentum stays
                 self._save_momentum()
 
-    def _perform(self, job: jobs.Job) -> jobs.Outcome:
+    def _perform(self, job: jobs.Job) -> jobs.Outcome | None:
+        """None if the node has stopped meanwhile."""
         try:
-            learner, weight_jobs = self._model = self._model or self._build()
+            if not (model := self._model or self._open()):
+                return None
+            learner, weight_jobs = self._model = model
             if isinstance(job, jobs.Measure):
                 return jobs.Measured(learner.held_out_loss())
         except BlobMissing as error:
             return jobs.Unreadable(error.blob)
-        return self._train(learner, job) if isinstance(job, jobs.Train) else weight_jobs.perform(job)
+        return self._train(*model, job) if isinstance(job, jobs.Train) else weight_jobs.perform(job)
 
-    def _build(self) -> tuple[Learner, WeightJobs]:
+    def _open(self) -> tuple[Learner, WeightJobs] | None:
+        if not (learner := self._manager.open(self._build)):
+            self._deliver(Notice("no_memory", NO_MEMORY))
+        while not learner:
+            if self._blobs.closed.wait(MEMORY_WAIT_SECONDS):
+                return None
+            learner = self._manager.open(self._build)
+        return learner, WeightJobs(learner, self._blobs.store)
+
+    def _build(self, arrangement: Arrangement) -> Learner:
         learner = Learner(
             self._manifest,
             self._blobs,
@@ -160,23 +179,30 @@ class ModelWorker:
             private_data=self._private_data,
             private_cache=self._private_cache,
             progress=self._progress,
-            arrangement=self._arrangement,
+            arrangement=arrangement,
             ranks=self._ranks,
+            memory=self._memory,
         )
-        learner.load_momentum(self._momentum_path)
-        return learner, WeightJobs(learner, self._blobs.store)
+        with unless_out_of_memory():
+            learner.load_momentum(self._momentum_path)
+            learner.compressor.state_dict()  # made now, while another arrangement can still be chosen
+            return learner
+        raise TooLittleMemory(self._device)
 
-    def _train(self, learner: Learner, job: jobs.Train) -> jobs.Outcome:
+    def _train(self, learner: Learner, weight_jobs: WeightJobs, job: jobs.Train) -> jobs.Outcome:
         started = time.monotonic()
         deadline = started + self._manifest.rules.round_seconds
         for payload in job.put_back:
             learner.put_back(payload)
+
+        def should_stop() -> bool:
+            self._apply_beside(learner, weight_jobs)
+            return self._wrap_up.is_set() or time.monotonic() >= deadline
+
         try:
-            update = learner.compute(
-                job.sample_seed,
-                job.slot,
-                look_ahead=True,
-                should_stop=lambda: self._wrap_up.is_set() or time.monotonic() >= deadline,
+            update = self._manager.train(
+                learner,
+                lambda: learner.compute(job.sample_seed, job.slot, look_ahead=True, should_stop=should_stop),
             )
         except NonFiniteGradient as error:
             return jobs.Skipped(
@@ -184,9 +210,12 @@ class ModelWorker:
                 f"Skipped a batch: {error}. If this goes on, the lr is too high or this device is faulty.",
             )
         except BlobMissing:
-            return jobs.Skipped("no_data", "No node within reach has the training data. Waiting for one.")
+            return jobs.Skipped(
+                "no_data", "Some training data is missing or damaged here. Waiting for a node to send it."
+            )
+        if update is None:
+            return jobs.Skipped("no_memory", NO_MEMORY)
         self._has_new_momentum = True
-        self._memory_cap.check(learner)
         if not self._manifest.rules.audits:
             return jobs.Trained(*update)
         self._auditor = self._auditor or Auditor(learner, job.me)
@@ -194,10 +223,20 @@ class ModelWorker:
             *update, tuple(self._auditor.review(job.landed, job.barred, time.monotonic() - started))
         )
 
+    def _apply_beside(self, learner: Learner, weight_jobs: WeightJobs) -> None:
+        """If the weights are on the host and the GPU has its copy, a waiting round is applied at once."""
+        job = self._jobs[0] if self._jobs else None
+        is_apart = learner.weights_device.type != self._device.type
+        if is_apart and isinstance(job, jobs.Apply) and self._has_jobs.acquire(blocking=False):
+            self._jobs.popleft()
+            applying = self._beside.submit(weight_jobs.perform, job)
+            applying.add_done_callback(lambda done: self._deliver(done.exception() or done.result()))
+
     def _save_momentum(self) -> None:
         if self._model and self._has_new_momentum:
             started = time.monotonic()
-            self._model[0].save_momentum(self._momentum_path)
+            with suppress(PermissionError):  # on Windows, a backup may have the last one open
+                self._model[0].save_momentum(self._momentum_path)
+                self._has_new_momentum = False
             now = time.monotonic()
             self._momentum_due = now + max(MOMENTUM_SECONDS, (now - started) / MOMENTUM_TIME_SHARE)
-            self._has_new_momentum = False

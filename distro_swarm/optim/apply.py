@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .backend import backend_for
+from .backend import CPU, backend_for
 from .basis import PATTERN_NORM
 from .layout import Layout
 from .steps import MAX_CONTRIBUTIONS, MAX_WEIGHT, SMALLEST, Ballot, Move
@@ -36,28 +36,34 @@ def apply_round(
     if not 0 <= rate < math.inf:
         raise ValueError(f"the rate must be finite and not negative, not {rate}")
     dense = {slot.name: weights[slot.name].contiguous() for slot in layout.slots}
-    device = dense[layout.slots[0].name].device
-    backend = backend_for(layout, device)
-    decoded = [(c, backend.decode(layout.code, c.payload, device)) for c in contributions]
-    valid = [(c, entries) for c, entries in decoded if entries is not None]
+    for slot in layout.slots:
+        slot.check(dense[slot.name])
+    indexed = backend_for(CPU, layout.parameters).index(layout.code, [c.payload for c in contributions])
+    valid = [(c, one) for c, one in zip(contributions, indexed, strict=True) if one]
     if not valid:
         return
 
     most = max(1, *(c.tokens for c, _ in valid))
     shares = [_share(c.tokens, most) for c, _ in valid]
     ballots = [
-        Ballot(entries, c.payload[0], _discounted(share, c.staleness))
-        for (c, entries), share in zip(valid, shares, strict=True)
+        Ballot(one, _discounted(share, c.staleness)) for (c, one), share in zip(valid, shares, strict=True)
     ]
     # Payloads are nearly orthogonal, so their sum grows as the root of the sum of squares.
     energy = layout.code.count * sum(share * share for share in shares)
     unit = rate * math.sqrt(layout.parameters / energy) / PATTERN_NORM
     keep = max(0.5, 1 - rate * layout.recipe.weight_decay)
     moves = [
-        Move(slot, slot.tall(dense[slot.name]), _fp32(keep if slot.is_matrix else 1), _fp32(unit * slot.gain))
+        Move(
+            slot,
+            dense[slot.name],
+            range(slot.lines),
+            _fp32(keep if slot.is_matrix else 1),
+            _fp32(unit * slot.gain),
+        )
         for slot in layout.slots
     ]
-    backend.step(moves, ballots)
+    backend_for(moves[0].weights.device, layout.parameters).step(moves, ballots)
+    torch.autograd.graph.increment_version(dense.values())  # autograd cannot see a kernel's writes
     for name, tensor in dense.items():
         if tensor is not weights[name]:
             weights[name].copy_(tensor)

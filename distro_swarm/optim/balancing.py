@@ -9,21 +9,25 @@ FLOOR = 0.01  # of the mean energy: limits how far a quiet line or column is lif
 
 def balance(
     line_energy: Tensor, column_energy: Tensor, history: Tensor, whitened: bool
-) -> tuple[Tensor, Tensor]:
-    """Line and column factors that bring a matrix with these sums of squares to about RMS 1.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Line and column factors that bring matrices with these sums of squares to about RMS 1.
 
-    Updates `history`, the running mean of the lines' relative energies.
+    Each argument has a row for each matrix. `history` is the running mean of the lines' relative
+    energies, and its next value is returned last.
     """
-    latest = line_energy / line_energy.mean()
-    history.lerp_(latest, 1 - HISTORY_DECAY)
-    usual = history / history.mean()
-    lines = (usual + FLOOR).pow_(-LINE_POWER)
+    latest = line_energy / _mean(line_energy)
+    history = history.lerp(latest, 1 - HISTORY_DECAY)
+    lines = (history / _mean(history) + FLOOR).pow_(-LINE_POWER)
     lifted = latest * lines.square()
     # Whitening bounds every line. Without it a few lines can hold most of the energy, so they set the scale.
-    lines *= (lifted.mean() if whitened else lifted.square().sum() / lifted.sum()).rsqrt()
+    lines *= (_mean(lifted) if whitened else _mean(lifted.square()) / _mean(lifted)).rsqrt()
 
-    relative = column_energy / column_energy.mean()
+    mean_energy = _mean(column_energy)
+    relative = column_energy / mean_energy
     columns = (relative + FLOOR).rsqrt_()
-    mean_square = column_energy.mean() / len(line_energy)
-    columns *= (relative * columns.square()).mean().rsqrt() * mean_square.rsqrt()
-    return lines, columns
+    columns *= _mean(relative * columns.square()).rsqrt() * (mean_energy / line_energy.shape[1]).rsqrt()
+    return lines, columns, history
+
+
+def _mean(rows: Tensor) -> Tensor:
+    return rows.mean(1, keepdim=True)

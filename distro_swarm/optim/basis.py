@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .transfers import upload
+
 RUN = 64
 BASES = 256
 PATTERN_NORM = 8  # √RUN
@@ -26,4 +28,4 @@ MASKS = 1 - 2 * np.unpackbits(np.frombuffer(_mask_bytes, np.uint8)).astype(np.fl
 @cache
 def patterns(device: torch.device) -> Tensor:
     """(basis, coefficient, place): what each coefficient adds to its run."""
-    return torch.from_numpy(MASKS[:, None] * HADAMARD).to(device)
+    return upload(MASKS[:, None] * HADAMARD, device)

@@ -3,16 +3,21 @@
     basis (1 byte) | count (little-endian) | count × (sign, low bits of the gap) | the gaps' rests in unary
 
 Bits fill each byte from its low end, and zeros pad the payload to its fixed size. With the two parts of
-the code kept apart, both directions are a few tensor operations. An *entry* is 2 × position + (1 if
+the code kept apart, both directions are a few array operations. An *entry* is 2 × position + (1 if
 the coefficient is negative).
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+CHUNK_BITS = 512  # of the unary part, between two rows of an index
+
+Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,11 @@ class Code:
         return _header_bytes(self.size)
 
     def surplus(self, entries: Tensor) -> int:
-        """About how many of these sorted entries must go for the rest to fit. 0 if they fit."""
+        """How many of these sorted entries must go, whichever they are, for the rest to fit."""
         bits = int((_gaps(entries) >> self.low_bits).sum()) + len(entries) * (self.low_bits + 2)
         excess = bits - 8 * (self.size - self.header_bytes)
-        return max(0, -(-excess // (self.low_bits + 2)), len(entries) - self.count)
+        # Two gaps that merge may need one more unary bit than they did apart.
+        return max(0, -(-excess // (self.low_bits + 1)), len(entries) - self.count)
 
     def encode(self, basis: int, entries: Tensor) -> bytes:
         """`entries` are sorted, at distinct positions, and have no surplus."""
@@ -49,8 +55,9 @@ class Code:
         values = gaps << 1 | entries & 1
         for bit in range(width):
             fields[bit::width] = values >> bit & 1
-        rests[((gaps >> self.low_bits) + 1).cumsum(0) - 1] = 1
-        body = (bits.view(-1, 8) << _bit_numbers(device)).sum(1, dtype=torch.uint8)
+        rests.index_fill_(0, ((gaps >> self.low_bits) + 1).cumsum(0) - 1, 1)
+        shifts = torch.arange(8, dtype=torch.uint8, device=device)
+        body = (bits.view(-1, 8) << shifts).sum(1, dtype=torch.uint8)
         return (
             bytes([basis])
             + len(entries).to_bytes(self.header_bytes - 1, "little")
@@ -62,20 +69,73 @@ class Code:
         count = int.from_bytes(payload[1 : self.header_bytes], "little")
         return count if len(payload) == self.size and count <= self.count else 0
 
+    def unary_start(self, count: int) -> int:
+        """In bits from the payload's start."""
+        return 8 * self.header_bytes + count * (self.low_bits + 1)
+
+    def index(self, payload: bytes) -> "Indexed | None":
+        """`None` if the payload has no entries, or is malformed."""
+        count = self.declared_count(payload)
+        marks = _marks(payload, self.unary_start(count), 8 * len(payload))
+        if not count or len(marks) != count:
+            return None
+        lows = np.append(0, ((self._fields(payload, 0, count) >> 1) + 1).cumsum())
+        if (marks[-1] + 1 - count << self.low_bits) + lows[-1] > self.universe:
+            return None
+        bits = np.arange(marks[-1] // CHUNK_BITS + 2) * CHUNK_BITS
+        before = marks.searchsorted(bits)
+        return Indexed(self, payload, before, (bits - before << self.low_bits) + lows[before])
+
     def decode(self, payload: bytes, device: torch.device) -> Tensor | None:
         """The sorted entries, or `None` if there are none or the bytes are malformed."""
-        if not (count := self.declared_count(payload)):
-            return None
-        width = self.low_bits + 1
-        body = torch.from_numpy(np.frombuffer(payload, np.uint8)[self.header_bytes :].copy()).to(device)
-        fields, rests = (body[:, None] >> _bit_numbers(device) & 1).view(-1).tensor_split([count * width])
-        marks = rests.nonzero()[:, 0]
-        if len(marks) != count:
-            return None
-        values = (fields.view(count, width).long() << torch.arange(width, device=device)).sum(1)
-        high = marks - torch.arange(count, device=device)
-        positions = (high << self.low_bits) + ((values >> 1) + 1).cumsum(0) - 1
-        return positions << 1 | values & 1 if positions[-1] < self.universe else None
+        indexed = self.index(payload)
+        return torch.from_numpy(indexed.entries(0, self.universe)).to(device) if indexed else None
+
+    def _fields(self, payload: bytes, first: int, end: int) -> Integers:
+        """The sign and low bits of those entries."""
+        start, stop = self.unary_start(first), self.unary_start(end)
+        padded = payload[start >> 3 : (stop >> 3) + 1] + bytes(8)
+        words: Integers = np.ndarray(len(padded) - 7, "<i8", padded, strides=(1,))  # one at every byte
+        bits = np.arange(start & 7, stop - (start & -8), self.low_bits + 1)
+        fields: Integers = words[bits >> 3] >> (bits & 7) & (2 << self.low_bits) - 1
+        return fields
+
+
+class Indexed(NamedTuple):
+    """A valid payload that can be read from any position, so that nobody need hold all of its entries.
+
+    Its unary part is cut into chunks. The arrays have one item for each, and one for the end.
+    """
+
+    code: Code
+    payload: bytes
+    before: Integers  # how many entries the earlier chunks hold
+    floors: Integers  # a position above all of those, and not above any later one
+
+    @property
+    def unary_start(self) -> int:
+        return self.code.unary_start(int(self.before[-1]))
+
+    def chunks(self, firsts: Integers, ends: Integers) -> tuple[Integers, Integers]:
+        """For ranges of positions, the ranges of chunks that hold their entries."""
+        return self.floors.searchsorted(firsts, "right") - 1, self.floors[:-1].searchsorted(ends)
+
+    def entries(self, first: int, end: int) -> Integers:
+        """Those whose position is in this range, sorted."""
+        (low,), (high,) = self.chunks(np.array([first]), np.array([end]))
+        start = self.unary_start
+        marks = _marks(self.payload, start + low * CHUNK_BITS, start + high * CHUNK_BITS)
+        fields = self.code._fields(self.payload, self.before[low], self.before[high])
+        positions = (marks - np.arange(len(marks)) << self.code.low_bits) + ((fields >> 1) + 1).cumsum()
+        positions += self.floors[low] - 1
+        entries: Integers = (positions << 1 | fields & 1)[slice(*positions.searchsorted([first, end]))]
+        return entries
+
+
+def _marks(payload: bytes, first: int, end: int) -> Integers:
+    """Where the ones are in that range of bits, counted from its start."""
+    bits = np.unpackbits(np.frombuffer(payload, np.uint8)[first >> 3 : (end >> 3) + 1], bitorder="little")
+    return np.flatnonzero(bits[first & 7 :][: end - first].view(bool))
 
 
 def _header_bytes(size: int) -> int:
@@ -102,7 +162,3 @@ def _typical_count(universe: int, room: int, low_bits: int) -> int:
 
 def _gaps(entries: Tensor) -> Tensor:
     return (entries >> 1).diff(prepend=entries.new_full((1,), -1)) - 1
-
-
-def _bit_numbers(device: torch.device) -> Tensor:
-    return torch.arange(8, dtype=torch.uint8, device=device)

@@ -2,18 +2,21 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
-from types import ModuleType
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .backend import backend_for
+from .backend import CPU, backend_for
 from .balancing import balance
 from .basis import BASES, RUN
 from .damping import damp
+from .groups import Runs, in_groups
+from .interface import Backend
 from .layout import Layout, Slot
+from .momentum import Momentum
+from .tails import Tails
 from .whitening import whiten
 
 MOMENTUM_DECAY = 0.99
@@ -27,7 +30,6 @@ ACTIVE_REACH = 4  # and that share counts at most this multiple of its active li
 SPARE_CANDIDATES = 16  # so that a tensor with a share under one is heard too
 ENERGY_RANGE = (1e-30, 1e36)  # sums of squares that fp32 handles; a smaller gradient counts as zero
 REMEMBERED_PAYLOADS = 256
-ENTRIES_AT_ONCE = RUNS_AT_ONCE = 1 << 18
 
 
 class NonFiniteGradient(ArithmeticError):
@@ -35,9 +37,9 @@ class NonFiniteGradient(ArithmeticError):
 
 
 class _Gradient(NamedTuple):
-    tall: Tensor
-    energies: tuple[Tensor, Tensor]  # of each line and each column
-    norm: float
+    tensor: Tensor  # contiguous
+    line_energy: Tensor
+    column_energy: Tensor
     claim: float  # parameters that count towards its share
 
 
@@ -52,64 +54,62 @@ class Compressor:
     ) -> None:
         """A lean one keeps 2 bytes per parameter, not 6: a bf16 momentum, and no recent gradients."""
         self.layout = layout
-        self._device = torch.device(device)
-        store = torch.device("cpu") if in_host_memory else self._device
-        shape = (0 if layout.recipe.stateless else layout.positions // RUN, RUN)
-        self._momentum = torch.zeros(shape, dtype=torch.bfloat16 if is_lean else torch.float32, device=store)
         lines = {slot.name: slot.lines for slot in layout.slots if slot.is_matrix}
-        self._line_energy = self._zeros(sum(lines.values()))
+        self._line_energy = torch.zeros(sum(lines.values()), dtype=torch.float32, device=device)
         self._histories = dict(zip(lines, self._line_energy.split([*lines.values()]), strict=False))
-        smooths = layout.recipe.whiten and not (layout.recipe.stateless or is_lean)
-        self._recent = torch.zeros(layout.positions * smooths, dtype=torch.bfloat16, device=store)
+        self._device = self._line_energy.device  # with its index
+        store = CPU if in_host_memory else self._device
+        self._momentum = Momentum(layout, self._device, torch.bfloat16 if is_lean else torch.float32, store)
+        self._recent = torch.zeros(0, dtype=torch.bfloat16, device=store)
         self._basis = torch.zeros(1, dtype=torch.uint8, device="cpu")  # of the next payload
         self._taken: dict[bytes, float] = {}  # by the payload's hash
+        self._added: set[str] = set()  # the parameters that a call took in before it failed
+        self.rearrange(is_lean=is_lean, in_host_memory=in_host_memory)
+
+    def rearrange(self, *, is_lean: bool, in_host_memory: bool) -> None:
+        """Changes how the state is kept. If that runs out of memory, call it again with less."""
+        layout, momentum = self.layout, self._momentum
+        store, dtype = CPU if in_host_memory else self._device, torch.bfloat16 if is_lean else torch.float32
+        recent = layout.positions * (layout.recipe.whiten and not (layout.recipe.stateless or is_lean))
+        self._recent = self._recent[:recent].to(store, copy=len(self._recent) > recent)
+        if (momentum.values.device, momentum.values.dtype) != (store, dtype):
+            momentum.values = momentum.values.cpu()  # the device may have no room for both
+            momentum.values = momentum.values.to(dtype).to(store)
+        if len(self._recent) < recent:
+            self._recent = torch.zeros(recent, dtype=torch.bfloat16, device=store)
 
     @torch.no_grad()
     def compress(self, grads: Mapping[str, Tensor]) -> bytes:
         """Adds the gradients to the momentum and sends its largest coefficients.
 
-        A missing gradient counts as zero. Only directions matter, so gradients need no clipping.
+        A missing gradient counts as zero. Only directions matter, so gradients need no clipping. After
+        running out of memory, call it again: no parameter then takes its gradient in twice.
         """
-        layout = self.layout
-        measured = self._measured(grads)
-        claims = {s.name: measured[s.name].claim if s.name in measured else s.size for s in layout.slots}
-        per_claim = MAX_SHARE * layout.code.count / sum(claims.values())
-        basis = int(self._basis)
+        layout, momentum, basis = self.layout, self._momentum, int(self._basis)
+        momentum.settle()
+        tails = Tails(layout, basis)
         with torch.autocast("cuda" if self._device.type == "cuda" else "cpu", enabled=False):
-            found = [
-                self._accumulate(slot, measured.get(slot.name), basis, int(per_claim * claims[slot.name]))
-                for slot in layout.slots
-            ]
-        positions, values = (torch.cat(parts) for parts in zip(*found, strict=True))
-        entries, magnitudes = self._strongest_that_fit(positions << 1 | (values < 0), values.abs())
+            try:
+                found = self._accumulate(self._measured(grads), basis, tails)
+            finally:
+                momentum.staging.finish()
+        entries, sizes = self._strongest_that_fit(*map(torch.cat, zip(*found, strict=True)))
         payload = layout.code.encode(basis, entries)
         digest = hashlib.sha256(payload).digest()
-        self._basis.fill_(digest[0] % BASES)  # so peers and rounds differ, with no random generator
         if len(entries) and not layout.recipe.stateless:
-            taken = SENT_SHARE * float(magnitudes.mean()) / RUN
-            self._add_patterns(entries, basis, -taken)
-            self._taken[digest] = taken
+            self._taken[digest] = SENT_SHARE * tails.true_mean(sizes) / RUN
+            momentum.add_patterns(entries, basis, -self._taken[digest])
             if len(self._taken) > REMEMBERED_PAYLOADS:
                 del self._taken[next(iter(self._taken))]
+        self._basis.fill_(digest[0] % BASES)  # so peers and rounds differ, with no random generator
+        self._added.clear()
         return payload
 
     def put_back(self, payload: bytes) -> None:
         """Returns a recent payload that no round took to the momentum. Other bytes are ignored."""
-        if taken := self._taken.pop(hashlib.sha256(payload).digest(), None):
-            entries = self._backend.decode(self.layout.code, payload, self._device)
-            self._add_patterns(entries, payload[0], taken)
-
-    def _add_patterns(self, entries: Tensor, basis: int, amount: float) -> None:
-        momentum = self._momentum
-        if momentum.dtype == torch.float32 and momentum.device == entries.device:
-            self._backend.add_patterns(momentum, entries, basis, amount)
-            return
-        for part in entries.split(ENTRIES_AT_ONCE):
-            runs, places = (part // (2 * RUN)).unique_consecutive(return_inverse=True)
-            runs = runs.to(momentum.device)
-            touched = momentum[runs].to(self._device, torch.float32)
-            self._backend.add_patterns(touched, places * 2 * RUN + part % (2 * RUN), basis, amount)
-            momentum[runs] = touched.to(momentum)
+        taken = self._taken.pop(hashlib.sha256(payload).digest(), None)
+        if taken and (entries := self.layout.code.decode(payload, CPU)) is not None:
+            self._momentum.add_patterns(entries, payload[0], taken)
 
     @torch.no_grad()
     def look_ahead(self, weights: Mapping[str, Tensor], out: Mapping[str, Tensor], rate: float) -> None:
@@ -117,28 +117,22 @@ class Compressor:
         for _ in self.looked_ahead(weights, rate, out):
             pass
 
+    @torch.no_grad()
     def looked_ahead(
-        self, weights: Mapping[str, Tensor], rate: float, out: Mapping[str, Tensor] | None = None
+        self,
+        weights: Mapping[str, Tensor],
+        rate: float,
+        out: Mapping[str, Tensor] | None = None,
+        dtype: torch.dtype | None = None,
     ) -> Iterator[tuple[str, Tensor]]:
-        """The same guess, a tensor at a time."""
-        # By runs: one fp32 norm over a billion numbers loses most of them to rounding.
-        parts = self._momentum.split(RUNS_AT_ONCE)
-        energy = torch.stack([part.float().norm(dim=1).square_().sum() for part in parts]).sum()
-        norm = energy.sqrt().clamp_min(1e-20)
+        """The same guess, a tensor at a time: in `out`, or else on the device, and in `dtype` if given."""
         steps = LOOK_AHEAD if self.layout.recipe.whiten else UNWHITENED_LOOK_AHEAD
-        stride = steps * rate * math.sqrt(self.layout.parameters) / norm
-        for slot in self.layout.slots:
-            source = weights[slot.name]
-            target = out[slot.name].copy_(source) if out else source.to(self._device, copy=True)
-            if not self.layout.recipe.stateless:
-                heading = self._runs(slot).view(-1)[: slot.size].view(slot.lines, slot.width)
-                heading = (heading.T if slot.transposed else heading).view(slot.shape)
-                target.addcmul_(heading.to(target.device), stride.to(target.device), value=-slot.gain)
-            yield slot.name, target
+        for name, guess in self._momentum.looked_ahead(weights, steps * rate, dtype):
+            yield name, out[name].copy_(guess) if out else guess
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
-            "momentum": self._momentum,
+            "momentum": self._momentum.values,
             "recent": self._recent,
             "line_energy": self._line_energy,
             "basis": self._basis,
@@ -150,89 +144,129 @@ class Compressor:
             state = {**state, "recent": self._recent}  # one side is lean
         if {name: t.shape for name, t in state.items()} != {name: t.shape for name, t in own.items()}:
             raise ValueError("the optimizer state is of another model or recipe")
+        self._momentum.settle()
         for name, tensor in own.items():
             tensor.copy_(state[name])
         self._taken.clear()
+        self._added.clear()
 
     @property
-    def _backend(self) -> ModuleType:
-        return backend_for(self.layout, self._device)
+    def _backend(self) -> Backend:
+        return backend_for(self._device, self.layout.parameters)
 
-    def _zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.float32, device=self._device)
-
-    def _runs(self, slot: Slot) -> Tensor:
-        if self.layout.recipe.stateless:
-            return self._zeros((slot.end - slot.start) // RUN, RUN)
-        return self._momentum[slot.start // RUN : slot.end // RUN]
+    def _talls(self, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> list[Tensor]:
+        on_device = map(self._momentum.staging.on_device, tensors)
+        return [slot.tall(tensor) for slot, tensor in zip(slots, on_device, strict=True)]
 
     def _measured(self, grads: Mapping[str, Tensor]) -> dict[str, _Gradient]:
         """The gradients that are not zero. It waits for the device once, however many there are."""
         slots = [slot for slot in self.layout.slots if slot.name in grads]
-        talls = [slot.tall(grads[slot.name].to_dense()) for slot in slots]
-        energies = [self._energies(tall.to(self._device)) for tall in talls]
-        sums = [torch.stack([lines.sum(), lines.sqrt().sum()]) for lines, _ in energies]
+        dense = {slot.name: grads[slot.name].to_dense().contiguous() for slot in slots}
+        energies: list[tuple[Slot, Tensor, Tensor]] = []
+        sums = []
+        for group in in_groups(slots, self._momentum.group_elements, lambda slot: dense[slot.name].dtype):
+            lines, columns = self._backend.energies(self._talls(group, [dense[slot.name] for slot in group]))
+            energies += zip(group, lines, columns, strict=True)
+            sums.append(torch.stack([lines.sum(1), lines.sqrt().sum(1)], 1))
         measured = {}
-        for index, (total, line_norms) in enumerate(torch.stack(sums).tolist() if sums else []):
-            slot = slots[index]
+        totals = torch.cat(sums).tolist() if sums else []
+        for (slot, lines, columns), (total, line_norms) in zip(energies, totals, strict=True):
             if not total <= ENERGY_RANGE[1]:
                 raise NonFiniteGradient(f"the gradient of {slot.name} holds NaN or is too large")
             if total >= ENERGY_RANGE[0]:
                 # At RMS 1, the few rows of an embedding that a batch used would outbid everything else.
-                active_lines = line_norms**2 / total
-                claim = min(slot.lines, ACTIVE_REACH * active_lines) * slot.width
-                measured[slot.name] = _Gradient(talls[index], energies[index], math.sqrt(total), claim)
+                claim = min(slot.lines, ACTIVE_REACH * line_norms**2 / total) * slot.width
+                measured[slot.name] = _Gradient(dense[slot.name], lines, columns, claim)
         return measured
 
-    def _energies(self, tall: Tensor) -> tuple[Tensor, Tensor]:
-        if tall.is_contiguous():
-            lines, columns = self._backend.energies(tall.float())
-        else:
-            columns, lines = self._backend.energies(tall.T.float().contiguous())
-        return lines, columns
-
-    def _evened_out(self, slot: Slot, grad: _Gradient) -> Tensor:
-        if self.layout.recipe.whiten:
-            return whiten(self._smoothed(slot, grad))
-        return damp(self._smoothed(slot, grad), grad.energies[0]) if self.layout.recipe.damp else grad.tall
-
-    def _smoothed(self, slot: Slot, grad: _Gradient) -> Tensor:
-        """A copy of the gradient at norm 1, or the running mean of those if one is kept."""
-        tall = grad.tall.to(self._device, torch.float32, copy=True).div_(grad.norm)
-        if len(self._recent):
-            recent = self._recent[slot.start : slot.start + slot.size].view(tall.shape)
-            recent.copy_(tall.mul_(1 - RECENT_DECAY).add_(recent.to(self._device), alpha=RECENT_DECAY))
-        return tall
-
     def _accumulate(
-        self, slot: Slot, grad: _Gradient | None, basis: int, count: int
-    ) -> tuple[Tensor, Tensor]:
-        """Adds a gradient to the momentum at RMS 1, and returns that tensor's candidates for the payload."""
-        if grad is None:
-            tall, lines, columns = self._zeros(0, slot.width), self._zeros(0), self._zeros(slot.width)
-        elif not slot.is_matrix:
-            tall, lines = grad.tall, self._zeros(slot.lines) + 1
-            columns = self._zeros(1) + math.sqrt(slot.size) / grad.norm
-        else:
-            tall = self._evened_out(slot, grad)
-            energies = grad.energies if tall is grad.tall else self._energies(tall)
-            lines, columns = balance(*energies, self._histories[slot.name], self.layout.recipe.whiten)
-        count = min(count + SPARE_CANDIDATES, slot.end - slot.start)
-        stored = self._runs(slot)
-        runs, tall = stored.to(self._device, torch.float32), tall.to(self._device, torch.float32)
-        decay = MOMENTUM_DECAY if self.layout.recipe.whiten else UNWHITENED_DECAY
-        positions, values = self._backend.accumulate(runs, decay, tall, lines, columns, basis, count)
-        if runs is not stored:
-            stored.copy_(runs)
-        return positions + slot.start, values
+        self, measured: dict[str, _Gradient], basis: int, tails: Tails
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Adds the gradients to the momentum, and returns the candidates for the payload."""
+        layout, momentum, found = self.layout, self._momentum, []
+        claims = {s.name: measured[s.name].claim if s.name in measured else s.size for s in layout.slots}
+        per_claim = MAX_SHARE * layout.code.count / sum(claims.values())
+        fresh = {name: grad for name, grad in measured.items() if name not in self._added}
 
-    def _strongest_that_fit(self, entries: Tensor, magnitudes: Tensor) -> tuple[Tensor, Tensor]:
-        """Keeps the order. The coded length depends on the gaps, so it takes a few tries."""
+        def kind(slot: Slot) -> object:
+            return fresh[slot.name].tensor.dtype if slot.name in fresh else slot.name in self._added
+
+        for group in in_groups(layout.slots, momentum.group_elements, kind):
+            runs, (whole, rest) = momentum.fetch(group), divmod(group[0].size, RUN)
+            peaks = self._add(runs, [fresh[slot.name] for slot in group if slot.name in fresh], basis)
+            if whole:
+                counts = [int(per_claim * claims[slot.name]) + SPARE_CANDIDATES for slot in group]
+                counts = [min(count, whole * RUN) for count in counts]
+                found.append(self._backend.candidates(runs, peaks[:, :whole], basis, counts))
+            if rest:
+                found.append(tails.candidates(runs))
+        return found
+
+    def _add(self, runs: Runs, grads: list[_Gradient], basis: int) -> Tensor:
+        """Adds a group's gradients at RMS 1. The state changes only once nothing more needs memory."""
+        slots, recipe = runs.slots, self.layout.recipe
+        changes: list[tuple[list[Tensor], Tensor]] = []
+        if grads:
+            talls, lines, columns = self._scaled(slots, grads, changes)
+        else:
+            talls = [torch.zeros(slots[0].lines, slots[0].width, dtype=torch.float32, device=self._device)]
+            talls *= len(slots)
+            lines, columns = (talls[0].new_zeros(len(slots), side) for side in talls[0].shape)
+        decay = MOMENTUM_DECAY if recipe.whiten else UNWHITENED_DECAY
+        is_repeat = slots[0].name in self._added
+        peaks = self._backend.accumulate(runs, 1.0 if is_repeat else decay, talls, lines, columns, basis)
+        self._momentum.store(runs)
+        for targets, stack in changes:
+            if targets[0].device == stack.device:
+                torch._foreach_copy_(targets, stack.unbind())
+            else:
+                for target, source in zip(targets, stack, strict=True):
+                    self._momentum.staging.copy(target, source)
+        if not recipe.stateless:
+            self._added.update(slot.name for slot in slots)
+        return peaks
+
+    def _scaled(
+        self, slots: list[Slot], grads: list[_Gradient], changes: list[tuple[list[Tensor], Tensor]]
+    ) -> tuple[Sequence[Tensor], Tensor, Tensor]:
+        """Matrices, and the factors of their lines and columns. Lists the state's `changes`, unmade."""
+        recipe = self.layout.recipe
+        talls: Sequence[Tensor] = self._talls(slots, [grad.tensor for grad in grads])
+        line_energy = torch.stack([grad.line_energy for grad in grads])
+        column_energy = torch.stack([grad.column_energy for grad in grads])
+        if not slots[0].is_matrix:
+            return talls, torch.ones_like(line_energy), column_energy.rsqrt() * math.sqrt(slots[0].size)
+        if recipe.whiten:
+            talls = whiten(self._smoothed(slots, talls, line_energy, changes)).unbind()
+        elif recipe.damp:
+            talls = damp(self._smoothed(slots, talls, line_energy, changes), line_energy).unbind()
+        if recipe.whiten or recipe.damp:
+            line_energy, column_energy = self._backend.energies(talls)
+        histories = [self._histories[slot.name] for slot in slots]
+        lines, columns, latest = balance(line_energy, column_energy, torch.stack(histories), recipe.whiten)
+        changes.append((histories, latest))
+        return talls, lines, columns
+
+    def _smoothed(
+        self,
+        slots: list[Slot],
+        talls: Sequence[Tensor],
+        line_energy: Tensor,
+        changes: list[tuple[list[Tensor], Tensor]],
+    ) -> Tensor:
+        """A stack of the gradients at norm 1, or of the running means of those if they are kept."""
+        stack = torch.stack(list(talls)).float().div_(line_energy.sum(1).sqrt_().view(-1, 1, 1))
+        if len(self._recent):
+            recents = [self._recent[slot.start : slot.start + slot.size] for slot in slots]
+            means = torch.stack(list(map(self._momentum.staging.on_device, recents)))
+            flat = stack.view(means.shape).mul_(1 - RECENT_DECAY).add_(means, alpha=RECENT_DECAY)
+            changes.append((recents, means.copy_(flat)))
+        return stack
+
+    def _strongest_that_fit(self, entries: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """Sorted. The coded length depends on the gaps, so it is known only after a first choice."""
         code = self.layout.code
-        count = min(code.count, int(magnitudes.count_nonzero()))
-        while True:
-            kept = self._backend.largest(magnitudes, count)
-            entries, magnitudes = entries[kept], magnitudes[kept]
-            if not (surplus := code.surplus(entries)):
-                return entries, magnitudes
-            count = max(count - surplus, 1)
+        entries, sizes = self._backend.strongest(entries, sizes, min(code.count, int(sizes.count_nonzero())))
+        if surplus := code.surplus(entries):
+            return self._backend.strongest(entries, sizes, max(len(entries) - surplus, 1))
+        return entries, sizes

@@ -7,11 +7,12 @@ DIRECTIONS = 8
 REMOVED_SHARE = 0.7  # taking them out whole trains worse
 
 
-def damp(tall: Tensor, line_energy: Tensor) -> Tensor:
-    """In place, for an fp32 matrix of norm about 1. Only the relative size of `line_energy` matters."""
-    if count := min(DIRECTIONS, tall.shape[1] // 4):
+def damp(talls: Tensor, line_energy: Tensor) -> Tensor:
+    """In place, for a stack of fp32 matrices of norm about 1. Only the relative energies matter."""
+    if count := min(DIRECTIONS, talls.shape[2] // 4):
         # One power iteration. The loudest lines are a good start, and need no random generator.
-        guess = (tall @ tall[line_energy.topk(count).indices].T).T @ tall
-        steepest = torch.linalg.qr(guess.T.cpu() if guess.is_mps else guess.T).Q.to(tall.device)
-        tall.addmm_(tall @ steepest, steepest.T, alpha=-REMOVED_SHARE)
-    return tall
+        loudest = line_energy.topk(count, sorted=False).indices[..., None].expand(-1, -1, talls.shape[2])
+        guess = ((talls @ talls.gather(1, loudest).mT).mT @ talls).mT
+        steepest = torch.linalg.qr(guess.cpu() if guess.is_mps else guess).Q.to(talls.device)
+        talls.baddbmm_(talls @ steepest, steepest.mT, alpha=-REMOVED_SHARE)
+    return talls

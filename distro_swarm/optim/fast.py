@@ -1,8 +1,9 @@
-"""The functions of `plain` on the CPU's compiled kernels, over as many threads as torch is given."""
+"""The backend on the CPU's compiled kernels, over as many threads as torch is given."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,38 +11,50 @@ from torch import Tensor
 
 from . import kernels, plain
 from .basis import MASKS, RUN, patterns
-from .coding import Code
-from .steps import Ballot, Move
+from .coding import CHUNK_BITS, Code, Indexed, Integers
+from .groups import Runs
+from .plain import digests, largest, look_ahead, strongest
+from .steps import Ballot, Move, in_pieces
+
+__all__ = ["digests", "look_ahead", "strongest"]  # as they are in `plain`
 
 CACHED_BLOCK = 1 << 14  # elements whose votes stay in the cache
 JOB = 1 << 20  # elements worth handing to a thread
+JOBS_AT_ONCE = 64  # each holds a cursor for every ballot
+WORD_BYTES = 8  # the kernels read no less at a time
+
+T = TypeVar("T")
 
 _PATTERNS = patterns(torch.device("cpu")).numpy()
 
 
-def decode(code: Code, payload: bytes, device: torch.device) -> Tensor | None:
-    if not (count := code.declared_count(payload)):
-        return None
-    body = payload[code.header_bytes :]
-    words = np.frombuffer(body + bytes(8 + -len(body) % 8), "<u8").astype(np.uint64)
-    entries = np.empty(count, np.int64)
-    if kernels.decode(words, code.low_bits, entries) and entries[-1] >> 1 < code.universe:
-        return torch.from_numpy(entries)
-    return None
+def index(code: Code, payloads: Sequence[bytes]) -> list[Indexed | None]:
+    return _run([partial(_index, code, payload) for payload in payloads])
 
 
-def largest(magnitudes: Tensor, count: int) -> Tensor:
-    if not count:
-        return torch.empty(0, dtype=torch.int64)
-    values = magnitudes.numpy()
-    least = np.partition(values, -count)[-count]
-    chosen = values > least
-    chosen[np.flatnonzero(values == least)[: count - np.count_nonzero(chosen)]] = True
-    return torch.from_numpy(np.flatnonzero(chosen))
+def _index(code: Code, payload: bytes) -> Indexed | None:
+    if not (count := code.declared_count(payload)) or code.size < WORD_BYTES:
+        return code.index(payload)
+    unary = code.unary_start(count)
+    before, floors = np.empty((2, (8 * code.size - unary) // CHUNK_BITS + 2), np.int64)
+    where = (_address(payload), code.size, code.unary_start(0), unary)
+    chunks, end = kernels.index(where, code.low_bits, count, before, floors)
+    is_valid = chunks and end <= code.universe
+    return Indexed(code, payload, before[: chunks + 1], floors[: chunks + 1]) if is_valid else None
 
 
-def energies(tall: Tensor) -> tuple[Tensor, Tensor]:
-    matrix, step = tall.detach().numpy(), _lines_per_job(tall)
+def _address(payload: bytes) -> int:
+    return int(np.frombuffer(payload, np.uint8).ctypes.data)
+
+
+def energies(talls: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    each = (_energies(tall) if tall.is_contiguous() else _energies(tall.T)[::-1] for tall in talls)
+    lines, columns = map(torch.stack, zip(*each, strict=True))
+    return lines, columns
+
+
+def _energies(tall: Tensor) -> tuple[Tensor, Tensor]:
+    matrix, step = tall.detach().float().contiguous().numpy(), _lines_per_job(tall)
     firsts = range(0, len(matrix), step)
     lines, columns = np.empty(len(matrix), np.float32), np.zeros((len(firsts), matrix.shape[1]), np.float32)
     _run(
@@ -54,67 +67,94 @@ def energies(tall: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def accumulate(
-    momentum: Tensor, decay: float, tall: Tensor, lines: Tensor, columns: Tensor, basis: int, count: int
-) -> tuple[Tensor, Tensor]:
-    flat, matrix, mask = momentum.view(-1).numpy(), tall.detach().contiguous().numpy(), MASKS[basis]
-    peaks = np.empty(len(momentum), np.float32)
-    step = _lines_per_job(tall)
-    job_runs = step * tall.shape[1] // RUN
-
-    def accumulate_job(job: int) -> None:
-        own_lines, own_runs = slice(job * step, (job + 1) * step), slice(job * job_runs, (job + 1) * job_runs)
-        own = momentum.numpy()[own_runs].reshape(-1)
-        kernels.accumulate(
-            own, decay, matrix[own_lines], lines.numpy()[own_lines], columns.numpy(), mask, peaks[own_runs]
-        )
-
-    _run([partial(accumulate_job, job) for job in range(-(-len(peaks) // job_runs))])
-    runs = largest(torch.from_numpy(peaks), min(count, len(peaks))).numpy()
-    least = float(peaks[runs].min()) if len(runs) == count else 0.0  # `count` coefficients reach this
-    at, values = (
-        np.empty(len(runs) * RUN, np.int64),
-        np.empty(len(runs) * RUN, np.float32),
-    )  # mostly untouched
-    found = kernels.collect(flat, runs, mask, least, at, values)
-    chosen = largest(torch.from_numpy(np.abs(values[:found])), count).numpy()
-    return torch.from_numpy(at[chosen]), torch.from_numpy(values[chosen])
+    runs: Runs, decay: float, talls: Sequence[Tensor], lines: Tensor, columns: Tensor, basis: int
+) -> Tensor:
+    parts, step = runs.parts(), _lines_per_job(talls[0])
+    wide, peaks = [part.float() for part in parts], np.empty((len(parts), len(parts[0])), np.float32)
+    job_runs, jobs = step * talls[0].shape[1] // RUN, []
+    for member, tall in enumerate(talls):
+        matrix, factors = tall.detach().float().contiguous().numpy(), lines[member].numpy()
+        for job in range(-(-len(matrix) // step)):
+            own_lines, own_runs = (slice(job * size, (job + 1) * size) for size in (step, job_runs))
+            momentum, scaled = wide[member].numpy()[own_runs].reshape(-1), factors[own_lines]
+            arguments = (matrix[own_lines], scaled, columns[member].numpy(), MASKS[basis])
+            jobs.append(partial(kernels.accumulate, momentum, decay, *arguments, peaks[member, own_runs]))
+    _run(jobs)
+    if runs.momentum.dtype != torch.float32:
+        torch._foreach_copy_(parts, wide)
+    return torch.from_numpy(peaks)
 
 
-def add_patterns(runs: Tensor, entries: Tensor, basis: int, amount: float) -> None:
-    kernels.add_patterns(runs.view(-1).numpy(), entries.numpy(), 0, _PATTERNS[basis], amount)
+def candidates(runs: Runs, peaks: Tensor, basis: int, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    entries, sizes = [], []
+    for slot, part, own, count in zip(runs.slots, runs.parts(), peaks.numpy(), counts, strict=True):
+        loud = largest(own, count)
+        least = float(own[loud].min()) if len(loud) == count else 0.0  # `count` coefficients reach this
+        rows = loud
+        if part.dtype != torch.float32:
+            part, rows = part[torch.from_numpy(loud)].float(), np.arange(len(loud))
+            least *= 0.95  # the peaks are from before the rounding to bf16
+        at, values = (
+            np.empty(len(loud) * RUN, np.int64),
+            np.empty(len(loud) * RUN, np.float32),
+        )  # mostly unused
+        found = kernels.collect(part.view(-1).numpy(), rows, MASKS[basis], least, at, values)
+        chosen = largest(np.abs(values[:found]), count)
+        positions = slot.start + loud[at[chosen] >> 6] * RUN + (at[chosen] & RUN - 1)
+        entries.append(2 * positions + (values[chosen] < 0))
+        sizes.append(np.abs(values[chosen]))
+    return torch.from_numpy(np.concatenate(entries)), torch.from_numpy(np.concatenate(sizes))
+
+
+def add_patterns(momentum: Tensor, entries: Tensor, basis: int, amount: float) -> None:
+    flat, arguments = momentum.view(-1), (entries.cpu().numpy(), _PATTERNS[basis], amount)
+    if flat.dtype == torch.bfloat16:
+        kernels.add_patterns_bf16(flat.view(torch.uint16).numpy(), *arguments)
+    else:
+        kernels.add_patterns(flat.numpy(), *arguments)
 
 
 def step(moves: Sequence[Move], ballots: Sequence[Ballot]) -> None:
-    if any(move.tall.dtype != torch.float32 for move in moves):
+    code = ballots[0].indexed.code
+    if code.size < WORD_BYTES or any(move.weights.dtype != torch.float32 for move in moves):
         plain.step(moves, ballots)
         return
-    entries = np.concatenate([ballot.entries.numpy() for ballot in ballots])
-    ends = np.cumsum([len(ballot.entries) for ballot in ballots])
-    table = np.array(
-        [(end - len(b.entries), end, b.basis, b.weight) for b, end in zip(ballots, ends, strict=True)]
+    pieces = list(in_pieces(moves, JOB))
+    for first in range(0, len(pieces), JOBS_AT_ONCE):
+        some = pieces[first : first + JOBS_AT_ONCE]
+        starts, tables = (
+            np.array([move.start for move in some]),
+            np.empty((len(some), len(ballots), 8), np.int64),
+        )
+        for column, ballot in enumerate(ballots):
+            one = ballot.indexed
+            chunks = one.chunks(starts, starts)[0]
+            fixed = _address(one.payload), one.unary_start, one.before[-1], ballot.basis, ballot.weight
+            tables[:, column, :5] = fixed
+            tables[:, column, 5:] = np.stack([one.before[chunks], chunks * CHUNK_BITS, one.floors[chunks]], 1)
+        _run([partial(_step, move, code, table) for move, table in zip(some, tables, strict=True)])
+
+
+def _step(move: Move, code: Code, ballots: Integers) -> None:
+    slot = move.slot
+    kernels.step(
+        move.weights.detach().view(-1).numpy(),
+        (slot.start, slot.lines, slot.width, slot.transposed),
+        (move.lines.start, move.lines.stop, max(1, CACHED_BLOCK // (RUN * slot.width)) * RUN),
+        (move.keep, move.scale),
+        (code.size, code.unary_start(0), code.low_bits),
+        ballots,
+        _PATTERNS,
     )
-    jobs = []
-    for slot, tall, keep, scale in moves:
-        flat = (tall.T if slot.transposed else tall).detach().view(-1).numpy()
-        blocks = np.array([(lines.start, lines.stop) for lines in slot.blocks(CACHED_BLOCK)])
-        shape = (slot.start, slot.lines, slot.width, slot.transposed)
-        for part in np.array_split(blocks, min(len(blocks), -(-slot.size // JOB))):
-            jobs.append(partial(kernels.step, flat, shape, part, (keep, scale), entries, table, _PATTERNS))
-    _run(jobs)
-    for move in moves:
-        torch.autograd.graph.increment_version(move.tall)  # autograd cannot see the kernel's writes
 
 
 def _lines_per_job(tall: Tensor) -> int:
     return max(1, JOB // (RUN * tall.shape[1])) * RUN  # so that each job starts on a run
 
 
-def _run(jobs: Sequence[Callable[[], None]]) -> None:
+def _run(jobs: Sequence[Callable[[], T]]) -> list[T]:
     """Numba's own thread pools are unsafe across forks or between threads, depending on the platform."""
-    if (threads := min(torch.get_num_threads(), len(jobs))) == 1:
-        for job in jobs:
-            job()
-        return
+    if (threads := min(torch.get_num_threads(), len(jobs))) <= 1:
+        return [job() for job in jobs]
     with ThreadPoolExecutor(threads) as pool:
-        for future in [pool.submit(job) for job in jobs]:
-            future.result()
+        return [future.result() for future in [pool.submit(job) for job in jobs]]

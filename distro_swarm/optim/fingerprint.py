@@ -3,23 +3,26 @@
 import hashlib
 from collections.abc import Mapping
 
-import torch
-import xxhash
 from torch import Tensor
 
-BLOCK = 1 << 24  # elements copied from a device at a time
+from .backend import backend_for
+from .plain import digest_on_host
+from .transfers import unless_out_of_memory
 
 
 def checksum(weights: Mapping[str, Tensor]) -> bytes:
-    """32 bytes over every name, type, shape and bit.
+    """32 bytes over every name, type, shape and bit. Weights on a GPU are hashed there.
 
     It detects a replica gone wrong. It does not resist forgery: weights from the network are checked by
     their blob's hash.
     """
+    digests: dict[str, str] = {}
+    for device in {weight.device for weight in weights.values()}:
+        there = {name: weight for name, weight in weights.items() if weight.device == device}
+        with unless_out_of_memory():
+            digests.update(zip(there, backend_for(device).digests(list(there.values())), strict=True))
     summary = hashlib.sha256()
     for name, weight in sorted(weights.items()):
-        content = xxhash.xxh3_128()
-        for block in weight.detach().reshape(-1).split(BLOCK):
-            content.update(block.cpu().contiguous().view(torch.uint8).numpy().data)
-        summary.update(f"{name!a} {weight.dtype} {tuple(weight.shape)} {content.hexdigest()}\n".encode())
+        digest = digests.get(name) or digest_on_host(weight)
+        summary.update(f"{name!a} {weight.dtype} {tuple(weight.shape)} {digest}\n".encode())
     return summary.digest()

@@ -10,15 +10,15 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from .basis import RUN
+from .coding import CHUNK_BITS, Integers
 from .steps import SMALLEST
 
 Floats = NDArray[np.float32]
-Integers = NDArray[np.int64]
 
 
 def _compiled(function: Callable[..., Any], **options: object) -> Any:
@@ -58,6 +58,15 @@ _transform = intrinsic(
 )
 
 
+def _emit_word(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.load(builder.inttoptr(arguments[0], ir.IntType(64).as_pointer()), align=1)
+
+
+# word(address) reads eight bytes. Payloads are read where they lie, since a copy would grow with the swarm.
+_word = intrinsic(lambda _, address: (numba.uint64(numba.int64), _emit_word))
+_ones = intrinsic(lambda _, word: (numba.int64(numba.uint64), lambda _, builder, __, x: builder.ctpop(x[0])))
+
+
 @partial(_compiled, fastmath={"reassoc"})  # a peer's own sums may round as they like
 def energies(tall: Floats, lines: Floats, columns: Floats) -> None:
     for line in range(len(lines)):
@@ -92,99 +101,143 @@ def accumulate(
 def collect(
     momentum: Floats, runs: Integers, mask: Floats, least: float, at: Integers, values: Floats
 ) -> int:
-    """Writes out these runs' coefficients of magnitude `least` or more, and returns how many."""
+    """Writes out the coefficients of magnitude `least` or more, and where in `runs` they lie. How many?"""
     scratch, threshold, found = np.empty(RUN, np.float32), np.float32(least), 0
-    for run in runs:
+    for number, run in enumerate(runs):
         _transform(momentum, run * RUN, mask, scratch)
         large = np.uint64(0)
         for i in range(RUN):
             large |= np.uint64(abs(scratch[i]) >= threshold) << np.uint64(i)
         while large:
             place = np.int64(trailing_zeros(large))
-            at[found], values[found] = run * RUN + place, scratch[place]
+            at[found], values[found] = number * RUN + place, scratch[place]
             found += 1
             large &= large - np.uint64(1)
     return found
 
 
 @_compiled
-def decode(words: NDArray[np.uint64], low_bits: int, entries: Integers) -> bool:
-    """Fills `entries` from a payload's body, which is followed by a spare word of zeros."""
-    width, count = low_bits + 1, len(entries)
-    start = count * width
-    found, lows = 0, np.int64(-1)
-    for index in range(start >> 6, len(words)):
-        marks = words[index]
-        if index == start >> 6:
-            marks = marks >> np.uint64(start & 63) << np.uint64(start & 63)
-        while marks:
-            if found == count:
-                return False
-            word, shift = found * width >> 6, np.uint64(found * width & 63)
-            window = words[word] >> shift | words[word + 1] << np.uint64(1) << (np.uint64(63) - shift)
-            field = np.int64(window) & (1 << width) - 1
-            lows += (field >> 1) + 1
-            high = 64 * index + np.int64(trailing_zeros(marks)) - start - found
-            entries[found] = ((high << low_bits) + lows) << 1 | field & 1
-            found += 1
-            marks &= marks - np.uint64(1)
-    return found == count
+def _bits(address: int, size: int, bit: int) -> np.uint64:
+    """From that bit of a payload of at least eight bytes: 57 bits or more, with zeros past its end."""
+    byte = min(bit >> 3, size - 8)
+    bits: np.uint64 = _word(address + byte) >> np.uint64(bit - 8 * byte)
+    return bits
 
 
 @_compiled
-def add_patterns(flat: Floats, entries: Integers, origin: int, patterns: Floats, amount: float) -> None:
-    """`flat` starts at position `origin`, and `patterns` is one basis: (coefficient, place)."""
+def index(
+    payload: tuple[int, int, int, int],  # address, size, and the bits at which its two parts start
+    low_bits: int,
+    count: int,
+    before: Integers,
+    floors: Integers,
+) -> tuple[int, int]:
+    """Fills an index. Returns its chunks and the position after the last entry, or no chunks."""
+    address, size, fields, unary = payload
+    found, lows, last_mark, low_mask = 0, 0, 0, (1 << low_bits) - 1
+    for chunk in range(len(before)):
+        first = chunk * CHUNK_BITS
+        before[chunk], floors[chunk] = found, (first - found << low_bits) + lows
+        for bit in range(unary + first, min(unary + first + CHUNK_BITS, 8 * size), 32):
+            marks = _bits(address, size, bit) & np.uint64(0xFFFFFFFF)
+            if marks:
+                found += _ones(marks)
+                last_mark = bit - unary + 63 - int(np.int64(leading_zeros(marks)))
+        if found > count:
+            return 0, 0
+        for entry in range(before[chunk], found):
+            lows += int(np.int64(_bits(address, size, fields + entry * (low_bits + 1))) >> 1 & low_mask) + 1
+    return (last_mark // CHUNK_BITS + 1) * (found == count), (last_mark + 1 - count << low_bits) + lows
+
+
+@_compiled
+def _add_pattern(flat: Floats, position: int, patterns: Floats, amount: np.float32) -> None:
+    """`patterns` is one basis: (coefficient, place)."""
+    run, pattern = np.uint64(position & -RUN), np.uint64(position & RUN - 1)
+    for place in range(RUN):
+        flat[run + np.uint64(place)] += amount * patterns[pattern, place]
+
+
+@_compiled
+def add_patterns(flat: Floats, entries: Integers, patterns: Floats, amount: float) -> None:
     for entry in entries:
-        position = (entry >> 1) - origin
-        signed = np.float32(amount * (1 - 2 * (entry & 1)))
-        run, pattern = np.uint64(position & -RUN), np.uint64(position & RUN - 1)
+        _add_pattern(flat, entry >> 1, patterns, np.float32(amount * (1 - 2 * (entry & 1))))
+
+
+@_compiled
+def add_patterns_bf16(flat: NDArray[np.uint16], entries: Integers, patterns: Floats, amount: float) -> None:
+    wide = np.empty(RUN, np.float32)
+    bits = wide.view(np.uint32)
+    for entry in entries:
+        run = flat[entry >> 1 & -RUN :]
         for place in range(RUN):
-            flat[run + np.uint64(place)] += signed * patterns[pattern, place]
+            bits[place] = np.uint32(run[place]) << 16
+        _add_pattern(wide, entry >> 1 & RUN - 1, patterns, np.float32(amount * (1 - 2 * (entry & 1))))
+        for place in range(RUN):
+            run[place] = bits[place] + 0x7FFF + (bits[place] >> 16 & 1) >> 16  # to the nearest even
+
+
+@_compiled
+def _vote(
+    votes: Floats, origin: int, limit: int, code: tuple[int, int, int], ballot: Integers, patterns: Floats
+) -> None:
+    """Adds a ballot's entries from `origin` to `limit`, and leaves its cursor at the first one beyond."""
+    size, fields, low_bits = code
+    address, unary, count, basis, weight, found, bit, floor = ballot
+    own = patterns[basis]
+    while found < count:
+        zeros, marks = 0, _bits(address, size, unary + bit)
+        while not marks:
+            zeros += 56
+            marks = _bits(address, size, unary + bit + zeros)
+        zeros += int(np.int64(trailing_zeros(marks)))
+        field = np.int64(_bits(address, size, fields + found * (low_bits + 1))) & (2 << low_bits) - 1
+        position = floor + (zeros << low_bits) + (field >> 1)
+        if position >= limit:
+            break
+        if position >= origin:
+            _add_pattern(votes, position - origin, own, np.float32(weight * (1 - 2 * (field & 1))))
+        found, bit, floor = found + 1, bit + zeros + 1, position + 1
+    ballot[5], ballot[6], ballot[7] = found, bit, floor
 
 
 @_compiled
 def step(
     weights: Floats,  # the whole parameter, flat
     slot: tuple[int, int, int, bool],  # start, lines, width, transposed
-    blocks: Integers,  # (block, 2): first line and end
+    own: tuple[int, int, int],  # the first line, the end, and how many at a time
     factors: tuple[float, float],  # keep, scale
-    entries: Integers,  # of all ballots
-    ballots: Integers,  # (ballot, 4): first entry, end, basis, weight
+    code: tuple[int, int, int],  # a payload's size, the bit at which its fields start, and the low bits
+    ballots: Integers,  # rows of address, unary start, count, basis, weight; a cursor's entry, bit, floor
     patterns: Floats,  # (basis, coefficient, place)
 ) -> None:
     start, lines, width, transposed = slot
     keep, scale, smallest = np.float32(factors[0]), np.float32(factors[1]), np.float32(SMALLEST)
-    votes = np.empty((blocks[0, 1] - blocks[0, 0]) * width + RUN, np.float32)
-    column = np.empty(blocks[0, 1] - blocks[0, 0], np.float32)
-    cursors = np.empty(len(ballots), np.int64)
-    for b in range(len(ballots)):
-        low, high = ballots[b, 0], ballots[b, 1]
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (
-                (middle + 1, high) if entries[middle] >> 1 < start + blocks[0, 0] * width else (low, middle)
-            )
-        cursors[b] = low
-
-    for block in range(len(blocks)):
-        first, end = blocks[block, 0], blocks[block, 1]
+    votes, column = np.empty(own[2] * width + RUN, np.float32), np.empty(own[2], np.float32)
+    for first in range(own[0], own[1], own[2]):
+        end = min(first + own[2], own[1])
         origin, limit = start + first * width, start + (end * width + RUN - 1 & -RUN)
-        for i in range(len(votes)):
+        for i in range(limit - origin):
             votes[i] = 0
-        for b in range(len(ballots)):
-            stop = cursors[b]
-            while stop < ballots[b, 1] and entries[stop] >> 1 < limit:
-                stop += 1
-            add_patterns(
-                votes, entries[cursors[b] : stop], origin, patterns[ballots[b, 2]], 1.0 * ballots[b, 3]
-            )
-            cursors[b] = stop
+        for ballot in ballots:
+            _vote(votes, origin, limit, code, ballot, patterns)
         for row in range(width if transposed else 1):
             if transposed:
                 for i in range(end - first):
                     column[i] = votes[i * width + row]
-                own, change = weights[row * lines + first : row * lines + end], column
+                part, change = weights[row * lines + first : row * lines + end], column
             else:
-                own, change = weights[first * width : end * width], votes
-            for i in range(len(own)):
-                own[i] = (own[i] if abs(own[i]) >= smallest else np.float32(0)) * keep - change[i] * scale
+                part, change = weights[first * width : end * width], votes
+            for i in range(len(part)):
+                part[i] = (part[i] if abs(part[i]) >= smallest else np.float32(0)) * keep - change[i] * scale
+
+
+@_compiled
+def scramble(
+    lanes: NDArray[np.uint64], sums: NDArray[np.uint64], key: NDArray[np.uint64], prime: int
+) -> None:
+    """The sequential part of the checksum, over the sums of some blocks."""
+    for block in range(len(sums)):
+        for lane in range(len(lanes)):
+            added = lanes[lane] + sums[block, lane]
+            lanes[lane] = (added ^ added >> np.uint64(47) ^ key[lane]) * np.uint64(prime)

@@ -1,7 +1,7 @@
 """Where each parameter's coefficients lie in one flat index space, and how many fit a payload."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -40,6 +40,10 @@ class Slot:
         return self.start + -(-self.size // RUN) * RUN
 
     @property
+    def runs(self) -> int:
+        return (self.end - self.start) // RUN
+
+    @property
     def is_matrix(self) -> bool:
         return self.width > 1
 
@@ -48,18 +52,16 @@ class Slot:
         """This parameter's multiple of the step size. IEEE 754 fixes the result of `/` and `sqrt`."""
         return math.sqrt(REFERENCE_WIDTH / max(self.width, REFERENCE_WIDTH))
 
-    def tall(self, tensor: Tensor) -> Tensor:
-        """(lines, width). A view if the tensor is contiguous."""
+    def check(self, tensor: Tensor) -> None:
         if tensor.shape != self.shape:
             raise ValueError(f"{self.name} has shape {tuple(tensor.shape)}, and the layout says {self.shape}")
-        if self.transposed:
-            return tensor.reshape(self.width, self.lines).T
-        return tensor.reshape(self.lines, self.width)
 
-    def blocks(self, elements: int) -> Iterator[range]:
-        """Ranges of lines that start on a run and hold about this many elements."""
-        step = max(1, elements // (RUN * self.width)) * RUN
-        return (range(first, min(first + step, self.lines)) for first in range(0, self.lines, step))
+    def tall(self, tensor: Tensor) -> Tensor:
+        """(lines, width). A view if the tensor is contiguous."""
+        self.check(tensor)
+        rows = self.width if self.transposed else self.lines
+        matrix = tensor if tensor.ndim == 2 and len(tensor) == rows else tensor.reshape(rows, -1)
+        return matrix.T if self.transposed else matrix
 
 
 class Layout:

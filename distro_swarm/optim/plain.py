@@ -1,76 +1,188 @@
-"""The heavy steps in plain PyTorch, for any device. `fast` has the same functions, compiled for the CPU."""
+"""The backend in plain PyTorch, for any device. The others must compute what it does.
 
-from collections.abc import Sequence
-from itertools import pairwise
+Positions are decoded, divided and sorted on the host: Apple GPUs have got each of those wrong.
+"""
 
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 import torch
+import xxhash
+from numpy.typing import NDArray
 from torch import Tensor
 
+from . import xxh3
 from .basis import RUN, patterns
-from .coding import Code
-from .layout import Slot
-from .steps import SMALLEST, Ballot, Move
+from .coding import Code, Indexed, Integers
+from .groups import Runs
+from .steps import SMALLEST, Ballot, Move, in_pieces
+from .transfers import unless_out_of_memory, upload
 
 BLOCK = 1 << 24  # elements in a temporary
 
 
-def decode(code: Code, payload: bytes, device: torch.device) -> Tensor | None:
-    return code.decode(payload, device)
+def index(code: Code, payloads: Sequence[bytes]) -> list[Indexed | None]:
+    return [code.index(payload) for payload in payloads]
 
 
-def largest(magnitudes: Tensor, count: int) -> Tensor:
-    """The indices of the `count` largest, in order of index."""
-    return magnitudes.topk(count, sorted=False).indices.sort().values
-
-
-def energies(tall: Tensor) -> tuple[Tensor, Tensor]:
-    """The sums of squares of each line and of each column."""
-    squares = tall.square()
-    return squares.sum(1), squares.sum(0)
+def energies(talls: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The sums of squares of each line and of each column, with a row for each matrix."""
+    squares = torch.stack(list(talls)).float().square_()
+    return squares.sum(2), squares.sum(1)
 
 
 def accumulate(
-    momentum: Tensor, decay: float, tall: Tensor, lines: Tensor, columns: Tensor, basis: int, count: int
-) -> tuple[Tensor, Tensor]:
-    """Decays momentum (runs, RUN) and adds `tall`, scaled by line and by column, to its start.
+    runs: Runs, decay: float, talls: Sequence[Tensor], lines: Tensor, columns: Tensor, basis: int
+) -> Tensor:
+    """Decays the momentum and adds the matrices, scaled by line and by column.
 
-    Returns the positions, in order, and values of its `count` largest coefficients.
+    Returns the largest coefficient's size in each run. If it runs out of memory, it has changed nothing.
     """
-    momentum.mul_(decay).view(-1)[: tall.numel()].view(tall.shape).addcmul_(tall * columns, lines[:, None])
-    transform = patterns(momentum.device)[basis].T
-    peaks = torch.cat([(block @ transform).abs_().amax(1) for block in momentum.split(BLOCK // RUN)])
-    # The largest coefficients all lie in the runs with the largest peaks.
-    runs = largest(peaks, min(count, len(peaks)))
-    coefficients = (momentum[runs] @ transform).view(-1)
-    chosen = largest(coefficients.abs(), count)
-    return runs[chosen // RUN] * RUN + chosen % RUN, coefficients[chosen]
+    parts = runs.parts()
+    summed = torch.stack(parts).float().mul_(decay)
+    for own, tall, line_factors, column_factors in zip(summed, talls, lines, columns, strict=True):
+        own.view(-1)[: tall.numel()].view(tall.shape).addcmul_(tall * column_factors, line_factors[:, None])
+    rounded, transform = summed.to(runs.momentum.dtype), patterns(summed.device)[basis].T
+    blocks = rounded.view(-1, RUN).split(BLOCK // RUN)
+    peaks = torch.cat([(block.float() @ transform).abs_().amax(1) for block in blocks])
+    torch._foreach_copy_(parts, rounded.unbind())
+    return peaks.view(len(parts), -1)
 
 
-def add_patterns(runs: Tensor, entries: Tensor, basis: int | Tensor, amount: float | Tensor) -> None:
-    """Adds ± amount × each entry's pattern to (runs, RUN)."""
-    rows = basis * RUN + (entries >> 1) % RUN
-    amounts = ((1 - 2 * (entries & 1)) * amount).float()
-    table = patterns(runs.device).view(-1, RUN)
-    for first in range(0, len(entries), BLOCK // RUN):
-        part = slice(first, first + BLOCK // RUN)
-        runs.index_add_(0, entries[part] // (2 * RUN), table[rows[part]].mul_(amounts[part, None]))
+def candidates(runs: Runs, peaks: Tensor, basis: int, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The entries and sizes of each slot's `count` largest coefficients, among the runs with a peak.
+
+    Their order is free, and entries of size 0 may be added.
+    """
+    entries, values = [], []
+    for slot, part, own, count in zip(runs.slots, runs.parts(), peaks, counts, strict=True):
+        # The largest coefficients all lie in the runs with the largest peaks.
+        loud = own.topk(min(count, len(own)), sorted=False).indices
+        coefficients = (part[loud].float() @ patterns(part.device)[basis].T).view(-1)
+        chosen = coefficients.abs().topk(count, sorted=False).indices
+        values.append(coefficients[chosen])
+        entries.append(2 * (slot.start + loud[chosen >> 6] * RUN + (chosen & RUN - 1)) + (values[-1] < 0))
+    return torch.cat(entries), torch.cat(values).abs_()
+
+
+def largest(sizes: NDArray[np.float32], count: int) -> Integers:
+    """The indices of the `count` largest, in order of index."""
+    if not 0 < count < len(sizes):
+        return np.arange(min(count, len(sizes)))
+    least = np.partition(sizes, -count)[-count]
+    chosen = sizes > least
+    chosen[np.flatnonzero(sizes == least)[: count - np.count_nonzero(chosen)]] = True
+    return np.flatnonzero(chosen)
+
+
+def strongest(entries: Tensor, sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` entries of the largest size, sorted, with their sizes. They may come back on the host."""
+    entries, sizes = entries.cpu(), sizes.cpu()
+    kept = largest(sizes.numpy(), count)
+    order = torch.from_numpy(kept[entries.numpy()[kept].argsort(kind="stable")])
+    return entries[order], sizes[order]
+
+
+def add_patterns(momentum: Tensor, entries: Tensor, basis: int, amount: float) -> None:
+    """Adds ± amount × the patterns of sorted entries. If it runs out of memory, it has changed nothing."""
+    on_host = entries.cpu().numpy()
+    touched, places = np.unique(on_host // (2 * RUN), return_inverse=True)
+    sums = torch.zeros(len(touched), RUN, dtype=torch.float32, device=momentum.device)
+    _add_rows(sums, np.stack([places, basis * RUN + (on_host >> 1) % RUN, 1 - 2 * (on_host & 1)]))
+    runs = upload(touched, momentum.device)
+    momentum[runs] = sums.mul_(amount).add_(momentum[runs]).to(momentum.dtype)
+
+
+def _add_rows(sums: Tensor, rows: Integers) -> None:
+    """`rows` holds the runs, the rows of the pattern table, and their whole multiples."""
+    runs, own, multiples = upload(rows.astype(np.int32), sums.device)
+    table = patterns(sums.device).view(-1, RUN)
+    sums.index_add_(0, runs, table.index_select(0, own).mul_(multiples.float()[:, None]))
+
+
+def look_ahead(runs: Runs, weights: Sequence[Tensor], outs: Sequence[Tensor], stride: Tensor) -> None:
+    """out = weight − stride × gain × momentum. An `out` may be its weight."""
+    for slot, part, weight, out in zip(runs.slots, runs.parts(), weights, outs, strict=True):
+        heading = part.view(-1)[: slot.size].view(slot.lines, slot.width)
+        heading = (heading.T if slot.transposed else heading).view(slot.shape)
+        torch.addcmul(weight, heading, stride, value=-slot.gain, out=out)
 
 
 def step(moves: Sequence[Move], ballots: Sequence[Ballot]) -> None:
-    """The arithmetic that `steps` defines. It waits for the device once, however many tensors there are."""
-    keys = torch.cat([b.entries << 16 | b.basis << 8 | b.weight for b in ballots]).sort().values
-    blocks = [(move, lines) for move in moves for lines in move.slot.blocks(BLOCK)]
-    starts = [_first_entry(move.slot, lines) << 16 for move, lines in blocks]
-    bounds = [*torch.searchsorted(keys, keys.new_tensor(starts)).tolist(), len(keys)]
-    for (move, lines), (first, last) in zip(blocks, pairwise(bounds), strict=True):
-        weight, own = move.tall[lines.start : lines.stop], keys[first:last]
-        votes = torch.zeros(-(-weight.numel() // RUN), RUN, dtype=torch.float32, device=keys.device)
-        add_patterns(votes, (own >> 16) - _first_entry(move.slot, lines), own >> 8 & 255, own & 255)
-        change = votes.view(-1)[: weight.numel()].view(weight.shape).mul_(move.scale)
-        wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
-        # One rounding per call: a fused multiply-add would give other bits.
-        weight.copy_(torch.where(wide.abs() >= SMALLEST, wide, 0.0).mul_(move.keep).sub_(change))
+    """The arithmetic that `steps` defines. What the device has no memory for is done on the host."""
+    waiting = deque(in_pieces(moves, BLOCK))
+    with unless_out_of_memory():
+        _step(waiting, ballots, moves[0].weights.device)
+    step_on_host(waiting, ballots)
 
 
-def _first_entry(slot: Slot, lines: range) -> int:
-    return 2 * (slot.start + lines.start * slot.width)
+def step_on_host(moves: Sequence[Move], ballots: Sequence[Ballot]) -> None:
+    _step(deque(in_pieces(moves, BLOCK)), ballots, torch.device("cpu"))
+
+
+def _step(waiting: deque[Move], ballots: Sequence[Ballot], device: torch.device) -> None:
+    """Takes each move off `waiting` once it is made."""
+    while waiting:
+        start = waiting[0].start
+        end = max(waiting[0].end, min(start + BLOCK, waiting[-1].end))
+        votes = torch.zeros((end - start) // RUN, RUN, dtype=torch.float32, device=device)
+        for rows in _rows(ballots, start, end):
+            _add_rows(votes, rows)
+        while waiting and (move := waiting[0]).end <= end:
+            weight = move.slot.tall(move.weights)[move.lines.start : move.lines.stop]
+            change = votes.view(-1)[move.start - start :][: weight.numel()].view(weight.shape)
+            wide = weight.to(device, torch.promote_types(weight.dtype, torch.float32))
+            # One rounding per call: a fused multiply-add would give other bits.
+            kept = torch.where(wide.abs() >= SMALLEST, wide, 0.0).mul_(move.keep)
+            weight.copy_(kept.sub_(change.mul_(move.scale)))
+            waiting.popleft()
+
+
+def _rows(ballots: Sequence[Ballot], start: int, end: int) -> Iterator[Integers]:
+    """The ballots' votes on these positions, in batches whose size does not grow with the swarm."""
+    held, count = [], 0
+    for number, ballot in enumerate(ballots, 1):
+        entries = ballot.indexed.entries(start, end)
+        positions, signs = (entries >> 1) - start, 1 - 2 * (entries & 1)
+        held.append(
+            np.stack([positions >> 6, ballot.basis * RUN + (positions & RUN - 1), signs * ballot.weight])
+        )
+        count += len(entries)
+        if count >= BLOCK // RUN or number == len(ballots):
+            rows, held, count = np.hstack(held), [], 0
+            yield from np.hsplit(rows, range(BLOCK // RUN, rows.shape[1], BLOCK // RUN))
+
+
+def digests(tensors: Sequence[Tensor]) -> list[str]:
+    """Each one's XXH3-128. An Apple GPU shares the host's memory, so a copy is cheaper there."""
+    return [_digest(one) if one.is_cuda and xxh3.can_split(one) else digest_on_host(one) for one in tensors]
+
+
+def digest_on_host(tensor: Tensor) -> str:
+    content = xxhash.xxh3_128()
+    for block in tensor.detach().reshape(-1).split(BLOCK):
+        content.update(_as_bytes(block.cpu().contiguous()).numpy().data)
+    return content.hexdigest()
+
+
+def _as_bytes(contiguous: Tensor) -> Tensor:
+    return contiguous.as_strided([contiguous.numel()], [1]).view(
+        torch.uint8
+    )  # one element may have any stride
+
+
+def _digest(tensor: Tensor) -> str:
+    """Only the blocks' sums cross to the host: a sixteenth of the bytes."""
+    from .kernels import scramble
+
+    content, lanes = _as_bytes(tensor.detach()), xxh3.FIRST_LANES.copy()
+    keys = upload(xxh3.STRIPE_KEYS.view(np.int64), tensor.device)
+    whole = xxh3.scrambled_blocks(len(content)) * xxh3.BLOCK_BYTES
+    for first in range(0, whole, 4 * BLOCK):
+        words = content[first : min(first + 4 * BLOCK, whole)].view(torch.int64).view(-1, *keys.shape)
+        keyed = words ^ keys
+        products = (keyed >> 32).bitwise_and_(0xFFFFFFFF).mul_(keyed.bitwise_and_(0xFFFFFFFF))
+        sums = products.sum(1) + words.sum(1).unflatten(1, (-1, 2)).flip(2).flatten(1)
+        scramble(lanes, sums.cpu().numpy().view(np.uint64), xxh3.SCRAMBLE_KEY, xxh3.SCRAMBLE_PRIME)
+    return xxh3.finish(lanes, content[-xxh3.BLOCK_BYTES :].cpu().numpy().tobytes(), len(content))

@@ -62,7 +62,8 @@ def whitened(layout: Layout, grads: dict[str, Tensor]) -> dict[str, Tensor]:
         if layout.recipe.whiten and slot.is_matrix and slot.name in grads:
             grads[slot.name] = grads[slot.name].to_dense().contiguous()
             tall = slot.tall(grads[slot.name])
-            tall.copy_(whiten(tall / tall.norm().clamp_min(1e-30)))
+            wide = tall.float()
+            tall.copy_(whiten(wide[None] / wide.norm().clamp_min(1e-30))[0])
     return grads
 
 

@@ -1,4 +1,4 @@
-"""The exact step, as both implementations compute it.
+"""The exact step, as every backend computes it.
 
     votes  = Σ over ballots and their entries of ± weight × pattern       integers below 2²⁴, held in fp32
     weight = fp32(fp32(weight × keep) − fp32(votes × scale))
@@ -7,10 +7,13 @@ The sum is exact in any order, and the rest is three IEEE 754 operations. A weig
 `SMALLEST` counts as zero, so that no subnormal arises and flush-to-zero modes change nothing.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from .basis import RUN
+from .coding import Indexed
 from .layout import Slot
 
 MAX_CONTRIBUTIONS = 4096
@@ -19,17 +22,38 @@ SMALLEST = 2.0**-100
 
 
 class Ballot(NamedTuple):
-    """A decoded payload."""
+    """A payload's part in a step."""
 
-    entries: Tensor
-    basis: int
+    indexed: Indexed
     weight: int
+
+    @property
+    def basis(self) -> int:
+        return self.indexed.payload[0]
 
 
 class Move(NamedTuple):
-    """One parameter's part of a step. Both factors are fp32 numbers."""
+    """The part of a step that falls on some lines of one parameter. Both factors are fp32 numbers."""
 
     slot: Slot
-    tall: Tensor  # a view of the weights
+    weights: Tensor  # the whole parameter, contiguous
+    lines: range  # the first starts a run
     keep: float  # at least 0.5
     scale: float  # 0, or at least SMALLEST
+
+    @property
+    def start(self) -> int:
+        return self.slot.start + self.lines.start * self.slot.width
+
+    @property
+    def end(self) -> int:
+        """The position after its last run."""
+        return self.slot.start + (self.lines.stop * self.slot.width + RUN - 1 & -RUN)
+
+
+def in_pieces(moves: Sequence[Move], elements: int) -> Iterator[Move]:
+    """The same moves, cut so that each covers about this many weights at most."""
+    for move in moves:
+        step = max(1, elements // (RUN * move.slot.width)) * RUN
+        for first in range(0, len(move.lines), step):
+            yield move._replace(lines=move.lines[first : first + step])

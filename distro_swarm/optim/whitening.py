@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 MAX_BLOCK = 512  # wider matrices are whitened in blocks of columns, which caps the cost per parameter
@@ -18,28 +19,29 @@ STEPS = (
 )
 
 
-def whiten(tall: Tensor) -> Tensor:
-    """(lines, width) of norm at most 1 → the same shape in fp32, each block's columns near orthonormal."""
-    has_bf16 = tall.is_cuda and torch.cuda.get_device_capability(tall.device) >= (8, 0)
-    tall = tall.to(torch.bfloat16 if has_bf16 else torch.float32)
-    blocks = [_orthogonalize(x) for x in tall.tensor_split(-(-tall.shape[1] // MAX_BLOCK), 1)]
-    return (torch.cat(blocks, 1) if len(blocks) > 1 else blocks[0]).float()
+def whiten(talls: Tensor) -> Tensor:
+    """(matrices, lines, width), each of norm at most 1 → the same, each block's columns near orthonormal.
 
-
-def _orthogonalize(x: Tensor) -> Tensor:
-    gram = x.T @ x  # (width, width)
-    bound = gram.norm().clamp_min(1e-30)  # of the largest squared singular value
-    x, gram = x * bound.rsqrt(), gram / bound
+    Give it fp32 on every device. In bf16, rounding errors are lifted along with the weak directions.
+    """
+    matrices, lines, width = talls.shape
+    count = -(-width // MAX_BLOCK)
+    padded = F.pad(talls, (0, -width % count)) if width % count else talls
+    blocks = padded.reshape(matrices, lines, count, -1).transpose(1, 2).flatten(0, 1)
+    del talls, padded  # so that a caller who lets go of them needs room for two stacks, not three
+    gram = blocks.mT.bmm(blocks)
+    bound = torch.linalg.matrix_norm(gram, keepdim=True).clamp_min_(1e-30)  # of the squared singular values
     # Several steps can run on the small Gram matrix alone, for as long as its rounding errors stay small.
-    at_once = 3 if x.dtype == torch.float32 and x.shape[0] >= 2 * x.shape[1] else 1
-    for first in range(0, len(STEPS), at_once):
-        x = x @ _factor(x.T @ x if first else gram, STEPS[first : first + at_once])
-    return x
+    at_once = 3 if blocks.dtype == torch.float32 and lines >= 2 * blocks.shape[2] else 1
+    blocks = blocks.bmm(_factor(gram / bound, STEPS[:at_once]).mul_(bound.rsqrt()))
+    for first in range(at_once, len(STEPS), at_once):
+        blocks = blocks.bmm(_factor(blocks.mT.bmm(blocks), STEPS[first : first + at_once]))
+    return blocks.view(matrices, count, lines, -1).transpose(1, 2).flatten(2)[..., :width].contiguous()
 
 
 def _factor(gram: Tensor, steps: Sequence[tuple[float, float, float]]) -> Tensor:
-    """What these steps multiply the matrix by."""
+    """What these steps multiply the matrices by."""
     (a, b, c), *later = steps
-    factor = gram.addmm(gram, gram, beta=b, alpha=c)
-    factor.diagonal().add_(a)
-    return factor @ _factor(factor @ gram @ factor, later) if later else factor
+    factor = gram.baddbmm(gram, gram, beta=b, alpha=c)
+    factor.diagonal(0, 1, 2).add_(a)
+    return factor.bmm(_factor(factor.bmm(gram).bmm(factor), later)) if later else factor

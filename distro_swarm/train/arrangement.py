@@ -1,8 +1,8 @@
 """Where a peer keeps what, chosen from the memory at hand. The agreed weights are fp32 in every case."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-HEADROOM = 1.3  # for activations
+HEADROOM = 1.25  # for activations
 
 
 @dataclass(frozen=True)
@@ -10,23 +10,34 @@ class Arrangement:
     name: str
     device_bytes: int  # per trained parameter, like the next
     host_bytes: int
-    is_lean: bool = False  # a bf16 momentum, no recent gradients, and activation checkpointing
-    is_offloaded: bool = False  # the weights and the momentum stay in host memory
+    is_narrow: bool = False  # the look-ahead and the gradients have 16 bits
+    is_lean: bool = False  # a bf16 momentum, and no recent gradients
+    is_split: bool = False  # the weights stay in host memory
+    is_offloaded: bool = False  # and so does the momentum
 
     def bytes_on(self, *, is_gpu: bool) -> int:
         return self.device_bytes + (0 if is_gpu else self.host_bytes)
 
 
-# Weights 4, gradients 4, the look-ahead 4, and the momentum; a copy for undoing a round is in host memory.
+# Weights 4, the look-ahead 4, gradients 4, the momentum 6; a copy for undoing rounds is in host memory.
 ROOMY = Arrangement("roomy", device_bytes=18, host_bytes=4)
 LEAN = Arrangement("lean", device_bytes=14, host_bytes=4, is_lean=True)
-# The device holds a 16-bit look-ahead and its gradients.
-OFFLOADED = Arrangement("offloaded", device_bytes=4, host_bytes=6, is_lean=True, is_offloaded=True)
-ARRANGEMENTS = (ROOMY, LEAN, OFFLOADED)
+NARROW = Arrangement("narrow", device_bytes=14, host_bytes=4, is_narrow=True)
+COMPACT = replace(NARROW, name="compact", device_bytes=10, is_lean=True)
+SPLIT = replace(COMPACT, name="split", device_bytes=6, is_split=True)
+OFFLOADED = replace(SPLIT, name="offloaded", device_bytes=4, host_bytes=6, is_offloaded=True)
+ARRANGEMENTS = (ROOMY, LEAN, NARROW, COMPACT, SPLIT, OFFLOADED)
+
+
+def arrangements_on(*, is_gpu: bool) -> tuple[Arrangement, ...]:
+    """The roomiest first. 16 bits make a GPU faster and a CPU slower."""
+    return (ROOMY, NARROW, COMPACT, SPLIT, OFFLOADED) if is_gpu else (ROOMY, LEAN, OFFLOADED)
 
 
 def arrangement_for(parameters: int, spare_memory: int, *, is_gpu: bool) -> Arrangement:
     fitting = (
-        one for one in ARRANGEMENTS if HEADROOM * one.bytes_on(is_gpu=is_gpu) * parameters <= spare_memory
+        one
+        for one in arrangements_on(is_gpu=is_gpu)
+        if HEADROOM * one.bytes_on(is_gpu=is_gpu) * parameters <= spare_memory
     )
     return next(fitting, OFFLOADED)

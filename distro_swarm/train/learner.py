@@ -1,8 +1,10 @@
 """A replica that also trains: samples in, one update out."""
 
 import math
+import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,15 +13,19 @@ import torch
 from torch import Tensor
 
 from ..optim import NonFiniteGradient
+from ..optim.backend import kernels_for
+from ..optim.transfers import Staging, is_out_of_memory, unless_out_of_memory
 from ..protocol.errors import UserError
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobSource
 from .arrangement import ROOMY, Arrangement
+from .compute.memory import DeviceMemory
+from .compute.micro_batches import FILLED_SHARE, MicroBatches
 from .data.private import own_source, run_settings_fixed
 from .data.sampling import Draw
 from .data.sources import Progress, no_progress
-from .device import is_out_of_memory, release_memory
-from .engine import Engine, OffloadedEngine
+from .device import release_memory
+from .engine import Engine
 from .output import new_folder
 from .parameters import trained
 from .precision import LossScale, compute_type, computing_in
@@ -31,11 +37,20 @@ from .tasks.language import LanguageObjective
 if TYPE_CHECKING:
     from .ranks import Ranks
 
-__all__ = ["Learner", "LocalUpdate"]
+__all__ = ["Learner", "LocalUpdate", "TooLittleMemory"]
 
-MICRO_BATCHES_PER_ROUND = 8  # so a peer overruns the round's end by little
 # Only a lone GPU survives running out of memory: a CPU's process is killed, and ranks fall out of step.
 SAFE_MICRO_BATCH_TOKENS = 2_048
+ACTIVATION_MARGIN = 1.25  # for the backward pass's own temporaries
+RETRY_SECONDS = 2.0  # for another program's passing need of memory to end
+
+
+class TooLittleMemory(UserError):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(
+            f"{device} has too little free memory to train this model, even one sample at a time.",
+            "Close other programs that use it, or choose another --device.",
+        )
 
 
 class Measurement(NamedTuple):
@@ -57,51 +72,76 @@ class Learner(Replica):
         progress: Progress = no_progress,
         arrangement: Arrangement = ROOMY,
         ranks: "Ranks | None" = None,
+        memory: DeviceMemory | None = None,
     ) -> None:
         """`private_cache` is a folder that keeps the tokens of `private_data` from one start to the next."""
         if ranks:
-            arrangement = replace(arrangement, is_offloaded=True)
-        home = torch.device("cpu") if arrangement.is_offloaded else device
+            arrangement = replace(arrangement, is_narrow=True, is_split=True, is_offloaded=True)
+        self.can_rearrange, self.memory_failures = not ranks, 0
+        self._memory, self._staging = memory or DeviceMemory(device), Staging(device)
+        home = torch.device("cpu") if arrangement.is_narrow else device
         try:
             self.objective = open_objective(manifest, blobs, home, private_data, private_cache, progress)
             super().__init__(manifest, blobs, trained(self.objective.model), device, arrangement)
             self.engine = self._make_engine(ranks)
+            self._scale = LossScale(self.engine.dtype, manifest.rules.token_cap)
+            if not ranks:
+                self.rearrange(arrangement)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise _too_large(device) from None
-        if arrangement.is_lean:
-            self.engine.start_checkpointing()
-        self._scale = LossScale(self.engine.dtype, manifest.rules.token_cap)
-        self.micro_batch = 1  # samples on each rank; follows this machine's speed
-        is_safe_to_probe = device.type != "cpu" and not ranks
-        self._most = (
-            1 << 16 if is_safe_to_probe else max(1, SAFE_MICRO_BATCH_TOKENS // self.objective.sample_tokens)
-        )
+            raise TooLittleMemory(device) from None
+        sample, fewest = self.objective.sample_tokens, self.objective.fewest_samples
+        most = -(-manifest.rules.token_cap // sample)
+        if device.type == "cpu" or ranks:
+            most = min(most, max(1, SAFE_MICRO_BATCH_TOKENS // sample))
+        self.micro_batches = MicroBatches(self._memory, manifest.rules.round_seconds, fewest, most)
+        self._sample_bytes: int | None = 0 if ranks else None  # of activations, without checkpointing
+        self._must_checkpoint = False
 
     def _make_engine(self, ranks: "Ranks | None") -> Engine:
         if ranks:
             from .sharding import ShardedEngine
 
             return ShardedEngine(self.objective, ranks, compute_type(self.device), self.manifest, self._blobs)
-        if self.arrangement.is_offloaded:
-            return OffloadedEngine(self.objective, self.device, compute_type(self.device, must_be_small=True))
-        return Engine(self.objective, self.device, compute_type(self.device))
+        return Engine(self.objective, self.device, compute_type(self.device), self._memory.note)
+
+    def rearrange(self, arrangement: Arrangement) -> None:
+        """If that runs out of memory, call it again with one that needs less."""
+        with self.lock:
+            self.arrangement, dtype = arrangement, self.engine.dtype
+            if arrangement.is_narrow:
+                self.engine.arrange(None)
+            for name, weight in self.weights.items():
+                self.weights[name] = weight.to("cpu" if arrangement.is_split else self.device)
+            if not arrangement.is_narrow:
+                self.engine.arrange(self.weights)
+        if self._made_compressor:
+            self.compressor.rearrange(is_lean=arrangement.is_lean, in_host_memory=arrangement.is_offloaded)
+        if self.engine.dtype != dtype:
+            self._scale = LossScale(self.engine.dtype, self.manifest.rules.token_cap)
+        release_memory(self.device)
 
     def compute(
         self, author: bytes, slot: int, *, look_ahead: bool, should_stop: Callable[[], bool]
     ) -> LocalUpdate:
-        """Trains until `should_stop()` or the token cap, for at least one micro-batch."""
-        draw = Draw(self.manifest.id, author, slot)
+        """Trains until `should_stop()` or the token cap, for at least one micro-batch.
+
+        Raises `NonFiniteGradient`, or `TooLittleMemory` once a wait and every smaller batch have failed.
+        """
+        draw, has_waited = Draw(self.manifest.id, author, slot), False
         self.objective.prepare_to_train()
         while True:
             loss = math.nan
             try:
-                with self.engine.holding(self.looked_ahead(slot) if look_ahead else self.weights.items()):
+                self._memory.enforce(room := self._memory.room())
+                self.micro_batches.begin(room)
+                with self._holding(slot if look_ahead else None):
+                    self._choose_checkpointing(draw, room)
                     loss, tokens = self._accumulate(draw, should_stop)
                 if not math.isfinite(loss):
                     raise NonFiniteGradient("the loss is NaN or infinite")
-                payload = self.compressor.compress(self.engine.gradients())
+                payload = self._compress()
                 self._scale.note_success()
                 return LocalUpdate(payload, min(tokens, self.manifest.rules.token_cap), loss / tokens)
             except NonFiniteGradient:
@@ -113,54 +153,99 @@ class Learner(Replica):
                     raise
             finally:
                 self.engine.drop_gradients()  # a failed backward pass leaves some of them half summed
+            self.memory_failures += 1
             if not self.use_less_memory():
-                raise _too_large(self.device)
+                if has_waited:
+                    raise TooLittleMemory(self.device)
+                has_waited = True
+                time.sleep(RETRY_SECONDS)
+
+    @contextmanager
+    def _holding(self, ahead_to: int | None = None) -> Iterator[None]:
+        """Gives the model the agreed weights, or the guess of them for a slot."""
+        dtype = self.engine.dtype if self.arrangement.is_narrow else None
+        with ExitStack() as stack:
+            with self.lock:
+                agreed = ((name, self._staging.on_device(one, dtype)) for name, one in self.weights.items())
+                weights = agreed if ahead_to is None else self.looked_ahead(ahead_to, dtype)
+                stack.enter_context(self.engine.holding(weights))
+            yield
+
+    def _choose_checkpointing(self, draw: Draw, room: int) -> None:
+        """It costs a third more time, so it is on only where one sample would not fit without it."""
+        engine, objective = self.engine, self.objective
+        if self._sample_bytes is None:
+            engine.set_checkpointing(False)
+            self._sample_bytes = engine.activation_bytes(
+                objective.batch(draw, range(objective.fewest_samples))
+            )
+            if (
+                objective.is_worth_compiling
+                and self.device.type == "cuda"
+                and kernels_for(self.device).name == "triton"
+            ):
+                engine.compile()
+        gradients = (2 if self.arrangement.is_narrow else 4) * self.layout.parameters
+        needed = self._memory.held() + gradients + ACTIVATION_MARGIN * self._sample_bytes
+        if engine.set_checkpointing(self._must_checkpoint or needed > FILLED_SHARE * room):
+            self.micro_batches.size = 1  # what a sample takes has changed
 
     def _accumulate(self, draw: Draw, should_stop: Callable[[], bool]) -> tuple[float, int]:
         """Leaves the summed gradient in the engine. Returns the summed loss and the token count."""
         objective, cap = self.objective, self.manifest.rules.token_cap
-        total, tokens, samples = 0.0, 0, 0
-        while True:
+        losses: list[Tensor] = []
+        tokens = samples = 0
+        while not losses or not (tokens >= cap or should_stop()):
             lacking = -(-(cap - tokens) // objective.sample_tokens)
-            count = max(min(self.micro_batch, -(-lacking // self.engine.ranks)), objective.fewest_samples)
+            count = max(
+                min(self.micro_batches.size, -(-lacking // self.engine.ranks)), objective.fewest_samples
+            )
             firsts = range(samples, samples + lacking, count)[: self.engine.ranks]
             batches = [objective.batch(draw, range(first, first + count)) for first in firsts]
-            started = time.perf_counter()
-            loss, scored = self.engine.run(batches, self._scale.factor)
-            self._fit_micro_batch(count, time.perf_counter() - started)
-            total, tokens, samples = total + loss, tokens + scored, firsts[-1] + count
-            if tokens >= cap or should_stop():
-                return total, tokens
+            with self.micro_batches.measuring(count):
+                loss, scored = self.engine.run(batches, self._scale.factor)
+            losses.append(loss)
+            tokens, samples = tokens + scored, firsts[-1] + count
+        total = _summed(losses)
+        self.micro_batches.end()
+        return total, tokens
+
+    def _compress(self) -> bytes:
+        """A round's work is at stake, so a lack of memory gets a second try before the gradients go."""
+        grads = self.engine.gradients()
+        with unless_out_of_memory():
+            return self.compressor.compress(grads)
+        self.memory_failures += 1
+        release_memory(self.device)
+        time.sleep(RETRY_SECONDS)
+        self._memory.enforce(self._memory.room())
+        return self.compressor.compress(grads)
 
     def gradients_on(self, draw: Draw, numbers: range) -> dict[str, Tensor]:
         """The summed gradient of those samples, which no momentum takes in."""
         try:
-            with self.engine.holding(self.weights.items()):
-                for first in range(0, len(numbers), self.micro_batch):
-                    batch = self.objective.batch(draw, numbers[first : first + self.micro_batch])
-                    self.engine.run([batch], self._scale.factor)
+            with self._holding():
+                for first in range(0, len(numbers), size := self.micro_batches.size):
+                    self.engine.run(
+                        [self.objective.batch(draw, numbers[first : first + size])], self._scale.factor
+                    )
             return dict(self.engine.gradients())
         finally:
             self.engine.drop_gradients()
 
-    def _fit_micro_batch(self, count: int, seconds: float) -> None:
-        affordable = int(
-            count * self.manifest.rules.round_seconds / MICRO_BATCHES_PER_ROUND / max(seconds, 1e-6)
-        )
-        if affordable < count or count >= self.micro_batch:  # a quick remainder says nothing about a full one
-            self.micro_batch = max(1, min(affordable, 4 * count, self._most))
-        self.micro_batch = min(
-            self.micro_batch, -(-self.manifest.rules.token_cap // self.objective.sample_tokens)
-        )
-
     def use_less_memory(self) -> bool:
-        """Halves the micro-batch for good, or else checkpoints activations. False if neither is left."""
-        if self.micro_batch == 1:
-            self._most = 1
-            return self.engine.start_checkpointing()
-        self.micro_batch = self._most = self.micro_batch // 2
+        """Halves the micro-batch, or else checkpoints activations. False if neither is left."""
         release_memory(self.device)
-        return True
+        if self.micro_batches.shrink():
+            return True
+        self._must_checkpoint = True
+        return self.engine.set_checkpointing(True)
+
+    def use_more_memory(self) -> bool:
+        """Takes back `use_less_memory`, as far as the measured memory allows. False if it was not called."""
+        was_limited = self.micro_batches.cap != sys.maxsize
+        self.micro_batches.cap, self._must_checkpoint = sys.maxsize, False
+        return was_limited
 
     def held_out_loss(self) -> float | None:
         """On a fixed part of the held-out data, small enough to measure during a run. None if it cannot."""
@@ -188,13 +273,13 @@ class Learner(Replica):
 
     def _measure(self, batches: Iterable[object], progress: Progress) -> Measurement | None:
         self.objective.prepare_to_measure()
-        total, tokens = 0.0, 0
-        with self.engine.holding(self.weights.items()):
+        losses, tokens = [], 0
+        with self._holding():
             for batch in batches:
                 loss, scored = self.engine.run([batch], None)
-                total, tokens = total + loss, tokens + scored
-                progress("Measuring", tokens, None)
-        return Measurement(total / tokens, tokens) if tokens else None
+                losses.append(loss)
+                progress("Measuring", tokens := tokens + scored, None)
+        return Measurement(_summed(losses) / tokens, tokens) if tokens else None
 
     def export(self, folder: Path) -> None:
         """Writes a folder that transformers or diffusers loads. It must be new or empty."""
@@ -215,8 +300,6 @@ class Learner(Replica):
             return self.objective.generate(prompt, max_tokens, temperature=temperature, seed=seed, chat=chat)
 
 
-def _too_large(device: torch.device) -> UserError:
-    return UserError(
-        f"{device} has too little free memory to train this model, even one sample at a time.",
-        "Close other programs that use it, or choose another --device.",
-    )
+def _summed(losses: list[Tensor]) -> float:
+    """The one wait for the device."""
+    return sum(torch.stack(losses).view(-1).tolist())

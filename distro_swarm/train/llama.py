@@ -102,6 +102,9 @@ class Llama(nn.Module):
             if parameter.ndim == 2:
                 nn.init.normal_(parameter, std=INIT_STD)
 
+    def get_output_embeddings(self) -> nn.Module:
+        return self.lm_head
+
     def forward(self, tokens: Tensor) -> Tensor:
         """(batch, length) token ids -> (batch, length, vocabulary) logits."""
         logits: Tensor = self.lm_head(self.model(tokens))

@@ -64,12 +64,13 @@ class LoopReplica(Replica):
             raise FormatError("the run's model has no frozen weights or buffers")
         self._update = ExitStack()
         self._sums: dict[str, Tensor] = {}
-        self._loss, self.steps = 0.0, 0
+        self._loss: Tensor | float = 0.0  # read once an update, since reading waits for the GPU
+        self.steps = 0
 
     def begin(self, slot: int) -> None:
         self._update.enter_context(lent(self.parameters, self.looked_ahead(slot)))
 
-    def take_gradients(self, loss: float) -> None:
+    def take_gradients(self, loss: Tensor | float) -> None:
         for name, parameter in self.parameters.items():
             if parameter.device != self.device or parameter.dtype != torch.float32:
                 raise UserError(
@@ -84,9 +85,9 @@ class LoopReplica(Replica):
     def end(self) -> LocalUpdate:
         """Raises `NonFiniteGradient`."""
         try:
-            if not math.isfinite(self._loss):
+            if not math.isfinite(loss := float(self._loss)):
                 raise NonFiniteGradient("the loss is NaN or infinite")
-            return LocalUpdate(self.compressor.compress(self._sums), self.steps, self._loss / self.steps)
+            return LocalUpdate(self.compressor.compress(self._sums), self.steps, loss / self.steps)
         finally:
             self.abandon()
 

@@ -1,5 +1,6 @@
 """One peer's copy of the agreed weights, with its private momentum."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from ..optim import Compressor, Contribution, Layout, Recipe, apply_round, checksum
+from ..optim.transfers import host_buffer
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobSource, BlobStore
 from .arrangement import ROOMY, Arrangement
 from .momentum import read_momentum, write_momentum
 from .tensorfile import decode_tensors, encode_tensors
+
+PINNED_ELEMENTS = 1 << 22  # PyTorch rounds a pinned block up to a power of two
 
 
 class LocalUpdate(NamedTuple):
@@ -24,7 +28,10 @@ class LocalUpdate(NamedTuple):
 
 
 class Replica:
-    """The weights change only through `load_weights`, `apply` and `restore`. Not for several threads."""
+    """The weights change only through `load_weights`, `apply` and `restore`.
+
+    A second thread may call those while it holds `lock`, which is also held to read the weights for training.
+    """
 
     def __init__(
         self,
@@ -34,7 +41,7 @@ class Replica:
         device: torch.device,
         arrangement: Arrangement = ROOMY,
     ) -> None:
-        self.arrangement = arrangement
+        self.arrangement, self.lock = arrangement, threading.Lock()
         self.manifest = manifest
         self.rounds = manifest.rules.rounds  # which the schedule spans; a host can extend a run
         self.device = device
@@ -68,6 +75,10 @@ class Replica:
             )
         return self._made_compressor
 
+    @property
+    def weights_device(self) -> torch.device:
+        return self.weights[self.layout.slots[0].name].device
+
     def load_weights(self, blob: bytes) -> None:
         """After `BlobMissing` or `FormatError` the weights may be half written: load others."""
         decode_tensors(self._blobs.stream(blob), self.weights)
@@ -81,12 +92,24 @@ class Replica:
     def apply(self, round: int, contributions: Sequence[Contribution]) -> None:
         apply_round(self.layout, self.weights, contributions, self._rate(round))
 
-    def snapshot(self) -> object:
-        return {name: weight.to("cpu", copy=True) for name, weight in self.weights.items()}
+    def snapshot(self, spare: object = None) -> object:
+        """A copy in host memory, written over a `spare` earlier one. A GPU is not waited for."""
+        parts, device = self._parts(), self.weights_device
+        copies = cast(list[Tensor], spare) or [host_buffer(part.shape, part.dtype, device) for part in parts]
+        for copy, part in zip(copies, parts, strict=True):
+            copy.copy_(part, non_blocking=part.is_cuda)
+        return copies
 
     def restore(self, snapshot: object) -> None:
-        for name, saved in cast(dict[str, Tensor], snapshot).items():
-            self.weights[name].copy_(saved)
+        for part, copy in zip(self._parts(), cast(list[Tensor], snapshot), strict=True):
+            part.copy_(copy, non_blocking=part.is_cuda)
+
+    def _parts(self) -> list[Tensor]:
+        return [
+            part
+            for weight in self.weights.values()
+            for part in (weight.view(-1).split(PINNED_ELEMENTS) if weight.is_contiguous() else [weight])
+        ]
 
     def put_back(self, payload: bytes) -> None:
         self.compressor.put_back(payload)
@@ -103,6 +126,6 @@ class Replica:
     def _rate(self, round: int) -> float:
         return self._recipe.rate(round, self.rounds)
 
-    def looked_ahead(self, slot: int) -> Iterator[tuple[str, Tensor]]:
+    def looked_ahead(self, slot: int, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
         """A guess of the weights after the round that is still travelling."""
-        return self.compressor.looked_ahead(self.weights, self._rate(slot - 1))
+        return self.compressor.looked_ahead(self.weights, self._rate(slot - 1), dtype=dtype)

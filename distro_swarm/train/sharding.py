@@ -32,7 +32,7 @@ class Shard(Engine):
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)
-        self.start_checkpointing()
+        self.set_checkpointing(True)
         mesh = init_device_mesh(ranks.device.type, (ranks.count,))
         self._units: list[Any] = [fully_shard(unit, mesh=mesh) for unit in (*blocks_of(model), model)]
         self.parameters = trained(model)
@@ -53,8 +53,8 @@ class Shard(Engine):
         loss, tokens = self.run([batches[own % len(batches)]], 0.0 if is_spare and factor else factor)
         for unit in self._units:
             unit.reshard()
-        loss, total = self._ranks.sum(*((0, 0) if is_spare else (loss, tokens)))
-        return loss, int(total)
+        summed, total = self._ranks.sum(*((0, 0) if is_spare else (float(loss), tokens)))
+        return summed, int(total)
 
     def gather(self) -> dict[str, Tensor]:
         """In the first rank's host memory."""
@@ -89,7 +89,7 @@ class ShardedEngine(Engine):
             self._ranks.tell(method, *arguments)
             return getattr(self._shard, method)(*arguments)
 
-    def start_checkpointing(self) -> bool:
+    def set_checkpointing(self, is_on: bool) -> bool:
         return False  # it always does
 
     @contextmanager
@@ -100,9 +100,9 @@ class ShardedEngine(Engine):
                 self._shard.take(name, whole)
         yield
 
-    def run(self, batches: Sequence[Any], factor: float | None) -> tuple[float, int]:
+    def run(self, batches: Sequence[Any], factor: float | None) -> tuple[Tensor, int]:
         loss, tokens = self._together("step", batches, factor)
-        return loss, tokens
+        return torch.tensor(loss), tokens
 
     def gradients(self) -> Mapping[str, Tensor]:
         gathered: dict[str, Tensor] = self._together("gather")

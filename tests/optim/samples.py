@@ -55,4 +55,4 @@ def golden_checksum(device="cpu"):
 
 
 def flat(named):
-    return torch.cat([named[name].flatten() for name in sorted(named)]).cpu()
+    return torch.cat([named[name].flatten().cpu() for name in sorted(named)])

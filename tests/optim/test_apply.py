@@ -25,10 +25,12 @@ def test_golden_bits(device):
     assert golden_checksum(device) == GOLDEN
 
 
-def test_golden_bits_in_small_blocks_on_several_threads(device, monkeypatch):
+def test_golden_bits_in_small_blocks_on_several_threads(quick_device, monkeypatch):
+    device = quick_device
     monkeypatch.setattr(plain, "BLOCK", 4096)
     monkeypatch.setattr(fast, "JOB", 4096)
     monkeypatch.setattr(fast, "CACHED_BLOCK", 64)
+    monkeypatch.setattr(fast, "JOBS_AT_ONCE", 5)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert golden_checksum(device) == GOLDEN
 
@@ -91,7 +93,8 @@ def test_a_concentrated_payload_moves_the_weights_no_further_than_the_rate(devic
     assert step.square().mean().sqrt() == pytest.approx(0.01, rel=1e-4)
 
 
-def test_the_fullest_round_is_exact(device):
+def test_the_fullest_round_is_exact(quick_device):
+    device = quick_device
     layout = layout_of({"matrix": (64, 8)}, compression=16)
     full_run = Contribution(layout.code.encode(0, 2 * torch.arange(64)), 1, 0)
     one = step_of(layout, [full_run], device)

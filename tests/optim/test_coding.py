@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -17,8 +18,8 @@ STORED_ENTRIES = [0, 3, 4, 1201, 1300, 7777, 9999]
 
 def decoded(code, payload):
     """Both decoders' verdict, which must be the same."""
-    plain, compiled = code.decode(payload, CPU), fast.decode(code, payload, CPU)
-    assert (plain is None and compiled is None) or plain.equal(compiled)
+    plain, compiled = code.decode(payload, CPU), fast.index(code, [payload])[0]
+    assert (plain is None and compiled is None) or plain.tolist() == compiled.entries(0, 2**62).tolist()
     return None if plain is None else plain.tolist()
 
 
@@ -33,11 +34,30 @@ def test_round_trip(data, universe, size):
     code = Code.fitting(universe, size)
     signs = data.draw(st.dictionaries(st.integers(0, universe - 1), st.booleans(), min_size=1))
     entries = torch.tensor(sorted(2 * position + negative for position, negative in signs.items()))
-    while code.surplus(entries):
-        entries = entries[1:]
+    dropped = data.draw(st.permutations(range(len(entries))))[: min(code.surplus(entries), len(entries) - 1)]
+    entries = entries[[number for number in range(len(entries)) if number not in dropped]]
+    assert not code.surplus(entries)
     payload = code.encode(0, entries)
     assert len(payload) == size
     assert decoded(code, payload) == entries.tolist()
+
+
+@settings(deadline=None, max_examples=30)
+@given(
+    st.integers(0, 2**32), st.sampled_from([1, 50]), st.lists(st.integers(0, 10**5), min_size=2, max_size=2)
+)
+def test_any_range_of_positions_can_be_read_alone(seed, crowding, ends):
+    code, (first, end) = Code.fitting(10**5, 2000), sorted(ends)
+    random = np.random.default_rng(seed)
+    positions = np.unique(random.integers(10**5 - 10**5 // crowding, 10**5, code.count * 3 // 4))
+    entries = 2 * positions + random.integers(2, size=len(positions))
+    payload = code.encode(0, torch.from_numpy(entries))
+    plain, (compiled,) = code.index(payload), fast.index(code, [payload])
+    assert (plain.before.tolist(), plain.floors.tolist()) == (
+        compiled.before.tolist(),
+        compiled.floors.tolist(),
+    )
+    assert plain.entries(first, end).tolist() == entries[(first <= positions) & (positions < end)].tolist()
 
 
 def test_any_flipped_bit_gives_valid_entries_or_none():

@@ -11,39 +11,15 @@ from distro_swarm.optim import (
     Recipe,
     apply_round,
     damping,
-    fast,
     plain,
     whitening,
 )
-from distro_swarm.optim.basis import patterns
+from tests.devices import NO_GPU
 from tests.optim.samples import SHAPES, flat, layout_of, tensors
 
 
 def momentum_of(compressor):
     return compressor.state_dict()["momentum"].clone()
-
-
-@pytest.mark.parametrize("backend", [plain, fast])
-@pytest.mark.parametrize(("shape", "count"), [((150, 128), 40), ((139, 17), 100), ((3, 1), 64), ((0, 9), 1)])
-def test_accumulate_finds_the_largest_coefficients(backend, shape, count, monkeypatch):
-    monkeypatch.setattr(fast, "JOB", 1024)
-    monkeypatch.setattr(plain, "BLOCK", 1024)
-    torch.manual_seed(0)
-    grad, lines, columns = torch.randn(shape), torch.rand(shape[0]), torch.rand(shape[1])
-    momentum = torch.randn(-(-grad.numel() // 64) or 400, 64)
-    added = F.pad((grad * lines.outer(columns)).flatten(), (0, momentum.numel() - grad.numel()))
-    expected = 0.9 * momentum + added.view(-1, 64)
-    coefficients = (expected @ patterns(momentum.device)[7].T).flatten()
-    positions, values = backend.accumulate(momentum, 0.9, grad, lines, columns, 7, count)
-    assert positions.tolist() == sorted(coefficients.abs().argsort()[-count:].tolist())
-    torch.testing.assert_close(values, coefficients[positions], atol=1e-4, rtol=0)
-    torch.testing.assert_close(momentum, expected)
-
-
-def test_compiled_energies_match_plain_ones(monkeypatch):
-    monkeypatch.setattr(fast, "JOB", 1024)
-    tall = tensors("gradient")["tall"]
-    torch.testing.assert_close(fast.energies(tall), plain.energies(tall))
 
 
 @pytest.mark.parametrize("whiten", [True, False])
@@ -69,14 +45,14 @@ def test_a_callers_autocast_changes_nothing():
         assert Compressor(layout_of(), "cpu").compress(tensors("gradient")) == expected
 
 
-@pytest.mark.parametrize("backend", [plain, fast])
-def test_ties_do_not_overfill_a_selection(backend):
-    chosen = backend.largest(torch.tensor([1.0, 2.0, 1.0, 1.0, 0.0, 3.0]), 3).tolist()
+def test_ties_do_not_overfill_a_selection():
+    chosen = plain.largest(torch.tensor([1.0, 2.0, 1.0, 1.0, 0.0, 3.0]).numpy(), 3).tolist()
     assert len(chosen) == 3 and {1, 5} < set(chosen) and 4 not in chosen
 
 
 @pytest.mark.parametrize("settings", [{}, {"whiten": False}, {"stateless": True}])
-def test_steps_go_downhill_in_every_shape(device, settings):
+def test_steps_go_downhill_in_every_shape(quick_device, settings):
+    device = quick_device
     layout = layout_of(compression=30, weight_decay=0, **settings)
     compressor, target = Compressor(layout, device), tensors("target", device)
     weights = {name: torch.zeros_like(tensor) for name, tensor in target.items()}
@@ -85,6 +61,18 @@ def test_steps_go_downhill_in_every_shape(device, settings):
         apply_round(layout, weights, [Contribution(payload, 1, 0)], 2 * layout.recipe.rate(round, 40))
     for name in SHAPES.keys() - {"empty", "scalar"}:
         assert (weights[name] - target[name]).norm() < 0.7 * target[name].norm(), name
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (2,), (65,), (13, 5)])
+@pytest.mark.parametrize("stateless", [False, True])
+def test_a_weight_that_is_alone_in_its_run_moves_at_about_the_rate(shape, stateless):
+    shapes = {"matrix": (256, 64), "small": shape}
+    layout, slope = layout_of(shapes, weight_decay=0, stateless=stateless), tensors("slope", shapes=shapes)
+    slope["small"] = torch.ones(shape)
+    compressor, weights = Compressor(layout, "cpu"), {name: torch.zeros(one) for name, one in shapes.items()}
+    for _ in range(80):
+        apply_round(layout, weights, [Contribution(compressor.compress(slope), 1, 0)], 0.01)
+    assert 0.15 < -weights["small"].flatten()[-1] / (80 * 0.01) < 3
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
@@ -147,7 +135,7 @@ def test_whitening_levels_singular_values_block_by_block(device, monkeypatch):
     monkeypatch.setattr(whitening, "MAX_BLOCK", 32)
     torch.manual_seed(0)
     skewed = torch.randn(200, 60) * torch.logspace(0, -2, 30).repeat(2)
-    whitened = whitening.whiten((skewed / skewed.norm()).to(device)).cpu()
+    whitened = whitening.whiten((skewed / skewed.norm()).to(device)[None])[0].cpu()
     for before, after in zip(skewed.split(30, 1), whitened.split(30, 1), strict=True):
         left, _, right = torch.linalg.svd(before, full_matrices=False)
         assert torch.linalg.matrix_norm(after - left @ right, 2) < 0.35
@@ -158,7 +146,7 @@ def test_damping_shrinks_only_the_steepest_directions(device):
     left, right = (torch.linalg.qr(torch.randn(lines, 60)).Q for lines in (200, 60))
     sizes = torch.cat([torch.linspace(0.5, 0.2, 8), torch.full((52,), 0.005)])
     steep = ((left * sizes) @ right.T).to(device)
-    damped = damping.damp(steep, steep.square().sum(1)).cpu()
+    damped = damping.damp(steep[None], steep.square().sum(1)[None])[0].cpu()
     sizes[:8] *= 0.3
     torch.testing.assert_close(damped, (left * sizes) @ right.T, atol=1e-3, rtol=0)
 
@@ -187,7 +175,7 @@ def test_fine_tuning_sends_what_a_steep_direction_would_drown(device):
     assert agreement(Recipe.finetuning(50)) > 1.25 * agreement(Recipe.pretraining(50, whiten=False)) > 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@NO_GPU
 @pytest.mark.parametrize("recipe", [Recipe.pretraining(200), Recipe.finetuning(200)])
 def test_cuda_waits_no_more_often_for_more_tensors(recwarn, recipe):
     def waits(tensor_count):

@@ -53,6 +53,17 @@ def test_a_model_too_small_for_the_ratio_still_trains():
     assert optimizer.payload_bytes == 16
 
 
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_temperature_beside_matrices_is_learned(shape):
+    model, temperature = network(), nn.Parameter(torch.ones(shape))
+    optimizer = DisTrO([*model.parameters(), temperature], lr=3e-3, compression=100)
+    for _ in range(150):
+        optimizer.zero_grad()
+        (model(torch.ones(20)).sum() + (temperature - 0.8).square().sum()).backward()
+        optimizer.step()
+    assert temperature.item() == pytest.approx(0.8, abs=0.1)
+
+
 def test_groups_schedulers_and_frozen_parameters():
     model = network()
     model[0].bias.requires_grad_(False)

@@ -24,8 +24,8 @@ def build(folder, model=MINI_LLAMA, data='path = "text.txt"', *, rounds=20, swar
     return build_manifest(load_run_file(folder / "run.toml"), blobs), blobs
 
 
-def opened(manifest, blobs, **options):
-    learner = Learner(manifest, blobs, CPU, **options)
+def opened(manifest, blobs, device=CPU, **options):
+    learner = Learner(manifest, blobs, device, **options)
     learner.load_weights(manifest.weights)
     return learner
 

@@ -10,7 +10,6 @@ import torch
 from distro_swarm.optim import NonFiniteGradient
 from distro_swarm.protocol.errors import FormatError, UserError, VersionError
 from distro_swarm.train.data.sampling import Draw
-from distro_swarm.train.device import pick_device
 from tests.train.runs import MINI_LLAMA, build, compute, opened, train
 
 
@@ -73,7 +72,7 @@ def test_saved_momentum_resumes_and_a_damaged_file_is_ignored(run, tmp_path):
     resumed.load_momentum(path)
     path.write_bytes(path.read_bytes()[:-4] + b"\xff" * 4)
     damaged.load_momentum(path)
-    resumed.micro_batch = first.micro_batch  # so that both sum in the same order
+    resumed.micro_batches.size = first.micro_batches.size  # so that both sum in the same order
     assert compute(resumed, 2).payload == compute(first, 2).payload
     assert compute(damaged, 2).payload == compute(opened(*run), 2).payload
 
@@ -92,18 +91,25 @@ def fail_above(learner, samples, error):
 
 
 @pytest.mark.parametrize(
-    "error", [torch.cuda.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory"), MemoryError()]
+    "error",
+    [
+        torch.cuda.OutOfMemoryError("CUDA"),
+        RuntimeError("MPS backend out of memory"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes."),
+        MemoryError(),
+    ],
 )
 def test_out_of_memory_shrinks_the_micro_batch_and_loses_nothing(run, error):
     cramped, roomy = opened(*run), opened(*run)
     fail_above(cramped, 1, error)
-    roomy._most = 1
+    roomy.micro_batches.most = 1
     assert [compute(cramped, slot) for slot in (1, 2)] == [compute(roomy, slot) for slot in (1, 2)]
-    assert cramped.micro_batch == 1
+    assert cramped.micro_batches.size == 1
     assert cramped.held_out_loss() is None
 
 
-def test_no_room_for_one_sample_is_explained_and_other_errors_pass(run):
+def test_no_room_for_one_sample_is_explained_and_other_errors_pass(run, monkeypatch):
+    monkeypatch.setattr("distro_swarm.train.learner.RETRY_SECONDS", 0)
     cramped, broken = opened(*run), opened(*run)
     fail_above(cramped, 0, MemoryError())
     fail_above(broken, 0, RuntimeError("a bug"))
@@ -195,17 +201,3 @@ learner.export({str(tmp_path / "out")!r})
 print(*{{"transformers", "tokenizers", "diffusers", "peft", "pyarrow", "PIL"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2]) == b"\n"
-
-
-def test_devices(monkeypatch):
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert pick_device("auto") == pick_device(" CPU ") == torch.device("cpu")
-    for name, message in {"cuda": "no CUDA GPU", "mps": "no Apple GPU", "gpu": "not a device"}.items():
-        with pytest.raises(UserError, match=message):
-            pick_device(name)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert (pick_device("auto"), pick_device("cuda:1")) == (torch.device("cuda:0"), torch.device("cuda:1"))
-    with pytest.raises(UserError, match="from cuda:0 to cuda:1"):
-        pick_device("cuda:2")

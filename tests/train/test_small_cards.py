@@ -5,21 +5,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from distro_swarm.node import memory_cap
 from distro_swarm.node.budget import Room, arrange, fit
 from distro_swarm.node.profile import Profile
 from distro_swarm.protocol.errors import UserError
-from distro_swarm.train import learner as learner_module
-from distro_swarm.train import precision
-from distro_swarm.train.arrangement import ARRANGEMENTS, LEAN, OFFLOADED, ROOMY
+from distro_swarm.train import engine, precision
+from distro_swarm.train.arrangement import ARRANGEMENTS, LEAN, OFFLOADED
 from distro_swarm.train.data.sampling import Draw
 from distro_swarm.train.learner import Learner
+from tests.devices import NO_GPU
 from tests.train.runs import build, compute, opened, train
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
-]
+DEVICES = ["cpu", pytest.param("cuda:0", marks=NO_GPU)]
 
 
 @pytest.fixture
@@ -71,7 +67,7 @@ def test_a_momentum_outlives_a_change_of_arrangement(run, tmp_path):
 
 def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(run, monkeypatch):
     plain = opened(*run)
-    monkeypatch.setattr(learner_module, "compute_type", lambda *_, **__: torch.float16)
+    monkeypatch.setattr(engine, "compute_type", lambda *_, **__: torch.float16)
     monkeypatch.setattr(precision, "FIRST_SCALE", 2.0**30)
     learner = opened(*run, arrangement=OFFLOADED)
     assert not flat_gradient(learner).isfinite().all()
@@ -80,22 +76,10 @@ def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(run, monkeypatch):
     assert F.cosine_similarity(flat_gradient(learner), flat_gradient(plain), 0) > 0.99
 
 
-def test_a_memory_cap_shrinks_the_batch_then_checkpoints_then_gives_up(run, monkeypatch):
-    learner, peaks = opened(*run), iter(10**9 * 2**n for n in range(9))
-    learner.micro_batch, cap = 2, memory_cap.MemoryCap(torch.device("cpu"), 10**8)
-    monkeypatch.setattr(memory_cap, "_peak_bytes", lambda: next(peaks))
-
-    cap.check(learner)
-    assert learner.micro_batch == 1
-    cap.check(learner)
-    with pytest.raises(UserError, match="one sample at a time"):
-        cap.check(learner)
-
-
 def test_the_arrangement_follows_the_card(run):
     manifest = msgspec.structs.replace(run[0], parameters=1_204_881_408)
-    chosen = [arrange(manifest, gigabytes * 10**9, is_gpu=True) for gigabytes in (80, 24, 8)]
-    assert chosen == [ROOMY, LEAN, OFFLOADED]
+    chosen = [arrange(manifest, gigabytes * 10**9, is_gpu=True) for gigabytes in (80, 24, 16, 12, 8)]
+    assert [one.name for one in chosen] == ["roomy", "narrow", "compact", "split", "offloaded"]
 
     def undo_bytes(host_gigabytes):
         return fit(manifest, Profile(True), Room(8 * 10**9, "", 10**12, "", True, host_gigabytes * 10**9))[

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...protocol.limits import MIB
 from ..data.reading import read_records
 from ..data.records import Conversation, Document
+from ..data.replies import reply_ends
 from ..data.sources import Progress, Source, no_progress
 from ..data.tokenizer import Tokenizer
 from ..llama import NORM_EPSILON, ROPE_BASE, Llama
@@ -21,6 +22,7 @@ from .language import LanguageObjective, text_encoder
 from .objective import Draft, Opening
 
 VOCABULARY_SAMPLE_CHARS = 32 * MIB
+COMPILED_FROM_PARAMETERS = 100_000_000  # a smaller model's run may be over before compiling has paid
 
 
 def draft_llama(run_file: RunFile, shape: LlamaShape, source: Source | None, progress: Progress) -> Draft:
@@ -69,8 +71,10 @@ class LlamaObjective(LanguageObjective):
     def __init__(self, spec: LlamaSpec, opening: Opening) -> None:
         self._shape = shape = spec.shape
         opening.check_size(shape.parameters)
+        self.is_worth_compiling = shape.parameters >= COMPILED_FROM_PARAMETERS
         tokenizer = Tokenizer.from_bytes(opening.asset("tokenizer"))
         corpus = opening.corpus(text_encoder(tokenizer, shape.vocabulary, shape.context))
+        self._stops = sorted({tokenizer.end, *reply_ends(corpus.held_out, tokenizer)})
         super().__init__(Llama(shape), tokenizer, shape.vocabulary, shape.context, corpus)
 
     def logits(self, tokens: Tensor) -> Tensor:
@@ -95,7 +99,7 @@ class LlamaObjective(LanguageObjective):
             "rope_theta": ROPE_BASE,
             "tie_word_embeddings": False,
             "bos_token_id": self.tokenizer.start,
-            "eos_token_id": self.tokenizer.end,
+            "eos_token_id": self._stops if len(self._stops) > 1 else self._stops[0],
         }
         (folder / "config.json").write_text(json.dumps(config, indent=2))
         with (folder / "model.safetensors").open("wb") as file:

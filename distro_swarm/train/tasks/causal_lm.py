@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...optim.transfers import is_out_of_memory
 from ...protocol.errors import FormatError, UserError
 from ..data.replies import reply_ends
 from ..data.tokenizer import Tokenizer
-from ..device import is_out_of_memory
 from ..extras import require
 from ..installation import install_command
 from ..parameters import fixed

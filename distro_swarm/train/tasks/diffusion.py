@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...optim.transfers import upload
 from ...protocol.errors import FormatError
 from ...protocol.limits import MIB
 from ..data.images import read_images
@@ -18,6 +19,7 @@ from ..data.shards import Items
 from ..data.sources import Source
 from ..extras import require
 from ..presets import UNetShape
+from ..shapes_only import shapes_only
 from ..spec import UNetSpec
 from .objective import Corpus, Draft, Encoder, Objective, Opening, Samples, spread
 
@@ -66,7 +68,7 @@ class DiffusionObjective(Objective):
 
     def __init__(self, spec: UNetSpec, opening: Opening) -> None:
         self._shape = spec.shape
-        with torch.device("meta"):
+        with shapes_only():
             opening.check_size(sum(parameter.numel() for parameter in _unet(spec.shape).parameters()))
         self.model = _unet(spec.shape)
         from diffusers import DDIMScheduler
@@ -93,7 +95,7 @@ class DiffusionObjective(Objective):
         return _noisy(pictures, [draw.number("noise", draw.slot, number) for number in numbers])
 
     def loss(self, batch: NoisyBatch) -> tuple[Tensor, int]:
-        images, noise, levels = (part.to(self.device) for part in batch)
+        images, noise, levels = (upload(part, self.device) for part in batch)
         guess = self.model(self._scheduler.add_noise(images, noise, levels), levels).sample
         velocity = self._scheduler.get_velocity(images, noise, levels)
         return F.mse_loss(guess.float(), velocity) * len(images), len(images)

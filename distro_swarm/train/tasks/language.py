@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...optim.transfers import upload
 from ...protocol.errors import FormatError, UserError
 from ..data.reading import read_records
 from ..data.sampling import Draw
@@ -17,9 +17,10 @@ from ..data.sources import Source
 from ..data.templates import TemplateFailure
 from ..data.tokenizer import Tokenizer
 from ..data.tokens import tokenize
+from . import token_loss
 from .objective import Corpus, Encoder, Objective, Samples, spread
+from .token_loss import IGNORED, losses_in_parts, token_losses
 
-IGNORED = -100
 EVALUATION_BATCH_TOKENS = 1_024
 TOP_K = 40
 
@@ -86,6 +87,7 @@ class LanguageObjective(Objective):
             raise FormatError("the run's tokenizer has more tokens than its model")
         self.model, self.tokenizer, self.sample_tokens = model, tokenizer, context
         self._vocabulary = vocabulary
+        self._head: nn.Module | None = cast(Any, model).get_output_embeddings()
         self._samples = Samples(
             corpus, lambda items: TokenShard(items, vocabulary, context).check_trainable(), context
         )
@@ -112,9 +114,13 @@ class LanguageObjective(Objective):
         )
 
     def loss(self, batch: TokenBatch) -> tuple[Tensor, int]:
-        logits = self.logits(batch.inputs.to(self.device)).flatten(0, 1).float()
-        targets = batch.targets.to(self.device).flatten()
-        return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum"), batch.scored
+        inputs, targets = upload(batch.inputs, self.device), upload(batch.targets, self.device)
+        if self._head is not None and targets.numel() * self._vocabulary > token_loss.LOGITS_AT_ONCE:
+            losses = losses_in_parts(self._head, lambda: self.logits(inputs), targets, self._vocabulary)
+            if losses is not None:
+                return losses.sum(), batch.scored
+            self._head = None
+        return token_losses(self.logits(inputs), targets).sum(), batch.scored
 
     def held_out(self, samples: int | None) -> Iterator[TokenBatch]:
         return self._batches(self._held_out, samples) if self._held_out else iter(())

@@ -27,6 +27,7 @@ class Objective(ABC):
     model: nn.Module
     sample_tokens = 1  # the most that one sample holds
     fewest_samples = 1  # in a micro-batch
+    is_worth_compiling = False  # its layers are known to compile, and are large enough to gain
 
     @property
     def device(self) -> torch.device:

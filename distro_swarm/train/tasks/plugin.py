@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from ...optim.transfers import upload
 from ...protocol.errors import UserError
 from ..data.sampling import Draw
 from ..data.sources import Source
@@ -119,7 +120,7 @@ class PluginObjective(Objective):
 
     def loss(self, batch: Any) -> tuple[Tensor, int]:
         samples = _samples_in(batch)
-        moved = tree_map_only(Tensor, lambda tensor: tensor.to(self.device), batch)
+        moved = tree_map_only(Tensor, lambda tensor: upload(tensor, self.device), batch)
         return self._task.loss(self.model, moved) * samples, samples
 
     def held_out(self, samples: int | None) -> Iterator[Any]:

@@ -1,0 +1,1 @@
+"""The backend on Triton kernels, for NVIDIA and AMD cards."""

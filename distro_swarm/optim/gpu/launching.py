@@ -1,0 +1,46 @@
+"""Starts kernels. One launch covers many tensors, whose addresses it reads from a table."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from ..basis import RUN
+from ..transfers import upload
+
+IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
+# The interpreter's time goes into starting programs, so it gets fewer and larger ones.
+TILE_RUNS = 512 if IS_INTERPRETED else 32
+# How the kernels name the types that they read and write.
+KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+# A fused multiply-add rounds once where the other backends round twice.
+OPTIONS = {"enable_fp_fusion": False}
+
+
+def address(tensor: Tensor) -> int:
+    return tensor.data_ptr()
+
+
+def table(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    return upload(np.array(rows, np.int64), device)
+
+
+def is_aligned(width: int) -> bool:
+    return width % RUN == 0
+
+
+def tiles(lines: int, width: int) -> int:
+    """How many `tiles.tile_of` makes of such a matrix."""
+    if is_aligned(width):
+        return -(-lines // TILE_RUNS) * (width // RUN)
+    return -(-lines * width // (TILE_RUNS * RUN))
+
+
+def launch(kernel: Any, programs: int, first: Tensor, *arguments: object, **constants: object) -> None:
+    # Triton uses the current card, whichever the tensors are on.
+    with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
+        kernel[(programs,)](first, *arguments, **constants, **OPTIONS)
