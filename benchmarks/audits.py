@@ -52,7 +52,7 @@ class Honest(Machine):
             self.learner = Learner(
                 world.manifest, world.store, torch.device("cpu"), private_data=self.own_data()
             )
-            self.learner._blobs, self.learner.micro_batch = self.blobs, 8
+            self.learner._blobs, self.learner.micro_batches.size = self.blobs, 8
             self.model, self.auditor = RealModel(self), Auditor(self.learner, self.identity.key)
         super().start()
 
@@ -61,7 +61,7 @@ class Honest(Machine):
 
     def train(self, job, tokens):
         learner, cap = self.learner, self.world.manifest.rules.token_cap
-        learner.micro_batch = max(1, tokens // learner.objective.sample_tokens)
+        learner.micro_batches.size = max(1, tokens // learner.objective.sample_tokens)
         for payload in job.put_back:
             learner.put_back(payload)
         return learner.compute(

@@ -30,6 +30,7 @@ PLAN = (  # setting, method, rates, seeds
     ("tiny", "local-steps", (1.5e-3, 3e-3, 6e-3), 1),
     ("tiny", "distro-857-stateless", (3e-3, 6e-3), 1),
     ("tiny", "distro-857-unwhitened", DEFAULT_RATE, 1),
+    ("tiny", "distro-857-bf16-whitening", (4.5e-3,), 3),
     ("tiny", "distro-857-no-overlap", DEFAULT_RATE, 1),
     ("tiny", "distro-857-no-look-ahead", DEFAULT_RATE, 1),
     ("tiny", "distro-857-slow-half", DEFAULT_RATE, 1),

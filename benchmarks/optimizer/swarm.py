@@ -1,10 +1,12 @@
 """Simulated peers that run the product's compressor, payload code and exact apply."""
 
 from collections import defaultdict
+from unittest import mock
 
 import torch
 
 from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_round
+from distro_swarm.optim.whitening import whiten
 
 from .problems import Problem
 
@@ -42,3 +44,9 @@ def distro(
         apply_round(layout, weights, arriving[setting.rounds], recipe.rate(setting.rounds, setting.rounds))
     torch._foreach_copy_(list(model.values()), list(weights.values()))
     return largest
+
+
+def whitening_in_bf16(problem: Problem, lr: float, **settings) -> float:
+    """As a GPU could do it, in about half the time."""
+    with mock.patch("distro_swarm.optim.compressor.whiten", lambda talls: whiten(talls.bfloat16()).float()):
+        return distro(problem, lr, **settings)

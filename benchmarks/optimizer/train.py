@@ -15,7 +15,7 @@ from distro_swarm.optim import backend
 
 from . import baselines
 from .problems import SETTINGS, Problem
-from .swarm import distro
+from .swarm import distro, whitening_in_bf16
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 METHODS: dict[str, Callable[[Problem, float], float]] = {
@@ -28,6 +28,7 @@ METHODS: dict[str, Callable[[Problem, float], float]] = {
     "distro-10000": partial(distro, compression=10_000),
     "distro-857-stateless": partial(distro, compression=857, stateless=True),
     "distro-857-unwhitened": partial(distro, compression=857, whiten=False),
+    "distro-857-bf16-whitening": partial(whitening_in_bf16, compression=857),
     "distro-857-no-overlap": partial(distro, compression=857, overlap=False),
     "distro-857-no-look-ahead": partial(distro, compression=857, overlap=False, look_ahead=False),
     "distro-857-slow-half": partial(distro, compression=857, slow_by=7),

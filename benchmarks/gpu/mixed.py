@@ -1,0 +1,83 @@
+"""Real node cores with real models on simulated links: GPU peers of each kind beside a CPU peer."""
+
+import argparse
+import json
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from distro_swarm.node import jobs
+from distro_swarm.node.model_worker import WeightJobs
+from distro_swarm.optim.backend import kernels_for
+from distro_swarm.protocol.reports import Notice
+from distro_swarm.sim.machine import Machine
+from distro_swarm.sim.world import World
+from distro_swarm.train.arrangement import ROOMY, arrangements_on
+from distro_swarm.train.device import pick_device
+from distro_swarm.train.learner import Learner
+
+from .runs import found
+
+
+class Trainer(Machine):
+    def __init__(self, source, device, arrangement, world, *given):
+        super().__init__(world, *given)
+        for chunk in source.all_chunks():
+            self.blobs.put_chunk(source.chunk(chunk))
+        self.learner = Learner(world.manifest, self.blobs, device, arrangement=arrangement)
+        self._weight_jobs = WeightJobs(self.learner, self.blobs)
+
+    def perform(self, action):
+        if isinstance(action, jobs.Measure):
+            self.later(0.01, lambda: self.handle(jobs.Measured(self.learner.held_out_loss())))
+        elif isinstance(action, jobs.Load | jobs.Apply | jobs.Rewind | jobs.Save):
+            self.later(0.01, lambda: self.handle(self._weight_jobs.perform(action)))
+        else:
+            super().perform(action)
+
+    def compute(self, job, tokens):
+        for payload in job.put_back:
+            self.learner.put_back(payload)
+        update = self.learner.compute(job.sample_seed, job.slot, look_ahead=True, should_stop=lambda: False)
+        return jobs.Trained(*update)
+
+
+def swarm(device, rounds, model="preset = 'tiny'"):
+    with tempfile.TemporaryDirectory() as folder:
+        manifest, blobs = found(Path(folder), f"[run]\nrounds = {rounds}\n[model]\n{model}")
+        world = World(0, manifest.rules)
+        world.manifest = world.founder.sign(manifest)
+        places = [(torch.device("cpu"), ROOMY), *((device, one) for one in arrangements_on(is_gpu=True))]
+        peers = [world.add(kind=partial(Trainer, blobs, *place)) for place in places]
+    peers[0].learner.load_weights(manifest.weights)
+    before = peers[0].learner.held_out_loss()
+    world.run(lambda: all(peer.has_finished for peer in peers))
+    last = peers[0].log.recent_chain(manifest.rules)
+    authors = {update.author for block in last for update in block.updates}
+    notices = {report.kind for peer in peers for _, report in peer.reports if isinstance(report, Notice)}
+    result = {
+        "kernels": kernels_for(device).name,
+        "rounds": last[-1].round,
+        "peers": len(peers),
+        "contributors": len(authors),
+        "replicas_match": len({peer.learner.checksum() for peer in peers}) == 1
+        and "repairing" not in notices,
+        "loss_before": round(before, 3),
+        "loss_after": round(peers[-1].learner.held_out_loss(), 3),
+    }
+    is_sound = result["replicas_match"] and len(authors) == len(peers) and result["loss_after"] < before
+    return result | {"passed": is_sound}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=pick_device, default="auto")
+    parser.add_argument("--rounds", type=int, default=30)
+    args = parser.parse_args()
+    print(json.dumps(swarm(args.device, args.rounds)))
+
+
+if __name__ == "__main__":
+    main()
