@@ -25,13 +25,20 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
             parser.add_argument(
                 "rounds", type=whole_number(1, MAX_ROUNDS), metavar="ROUNDS", help="how many more"
             )
+        if command != "invite":
+            parser.add_argument(
+                "--wait",
+                type=whole_number(0, 10**8),
+                metavar="SECONDS",
+                help="how long to wait for the order to take effect (default: three rounds)",
+            )
         add_home(parser, "bootstrap")
         add_json(parser)
         parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    from distro_swarm.console.governing import invite, revoke, steer
+    from distro_swarm.console.governing import await_order, invite, revoke, steer
 
     if args.command == "invite":
         token = invite(args.home, args.name).to_text()
@@ -41,10 +48,13 @@ def run(args: argparse.Namespace) -> None:
         order = revoke(args.home, args.name)
     else:
         order = steer(args.home, args.command, getattr(args, "rounds", 0))
+    if not args.json:
+        print(f"Signed order {order.sequence}. It stands even if you stop this command.", flush=True)
+    reason = await_order(args.home, order, args.wait)
     if args.json:
-        print(json.dumps({"event": "order", "kind": order.kind, "sequence": order.sequence}))
+        event = {"event": "order", "kind": order.kind, "sequence": order.sequence, "applied": reason is None}
+        print(json.dumps(event))
+    elif reason:
+        print(f"It is not applied yet: {reason}; it says whether the order takes effect.")
     else:
-        print(
-            f"Signed order {order.sequence}. The bootstrap in this home passes it on while it runs, "
-            "and it takes effect with the next round that a peer trains."
-        )
+        print("It has taken effect.")

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     from distro_swarm.console.output import output_for
     from distro_swarm.console.serving import network_from, serve
     from distro_swarm.node.budget import Room, disk_room
-    from distro_swarm.node.founding import found_run
+    from distro_swarm.node.founding import check_hosted, found_run
     from distro_swarm.node.launch import build_node, place
     from distro_swarm.node.node import Node
     from distro_swarm.node.profile import Profile
@@ -45,12 +45,17 @@ def run(args: argparse.Namespace) -> None:
     network = network_from(args, args.join)
     run_file = load_run_file(args.run_file) if args.run_file else None
     with open_home(args.home) as home, output_for(as_json=args.json, trains=False) as output:
+        for notice in home.take_notices():
+            output.report(notice)
         if not (run_file or network.seeds or home.manifest):
-            raise UserError("There is no run to serve.", "Give a run file (see `init`), or --join ADDR.")
+            raise home.lost_manifest() or UserError(
+                "There is no run to serve.", "Give a run file (see `init`), or --join ADDR."
+            )
         place(home, network, is_bootstrap=True)  # a busy port should not wait for the run to be built
         watchers = watchers_from(args)
         if run_file:
             found_run(home, run_file, output.report)
+        check_hosted(home, run_file, output.report)
 
         def build(report: Callable[[Report], None]) -> Node:
             node = build_node(home, network, Profile(False, args.name, network.seeds), None, report)

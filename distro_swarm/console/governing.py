@@ -1,5 +1,6 @@
 """The host's commands over a run: who may take part, and how long it goes on."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,10 @@ from ..protocol.identity import key_of
 from ..protocol.limits import MAX_ROUNDS
 from ..protocol.standing import Order, OrderKind
 from ..store.home import open_home
-from ..store.office import Office
+from ..store.office import Office, issued_orders, not_applied, verdicts
+
+POLL_SECONDS = 0.1
+WAITED_ROUNDS = 3  # the batch in progress, the one that carries the order, and its seal
 
 
 @contextmanager
@@ -23,7 +27,7 @@ def _office(folder: Path) -> Iterator[Office]:
 
 
 def _live(office: Office, name: str) -> list[Invitation]:
-    revoked = {order.target for order in office.orders()} | office.head().standing.bar_on.keys()
+    revoked = {order.target for order in office.waiting_orders()} | office.head().standing.bar_on.keys()
     same_name = (one for one in office.invitations() if one.name.casefold() == name.strip().casefold())
     return [invitation for invitation in same_name if invitation.key not in revoked]
 
@@ -61,7 +65,7 @@ def steer(folder: Path, kind: OrderKind, more_rounds: int = 0) -> Order:
     """Judged as if the orders that are still on their way had landed."""
     with _office(folder) as office:
         head, rules = office.head(), office.manifest.rules
-        standing = after_orders(head.standing, office.orders(), head.round, rules)
+        standing = after_orders(head.standing, office.waiting_orders(), head.round, rules)
         last = last_round(standing, rules)
         if kind == "extend":
             if last + more_rounds > MAX_ROUNDS:
@@ -73,6 +77,28 @@ def steer(folder: Path, kind: OrderKind, more_rounds: int = 0) -> Order:
             )
         if kind != "end" and standing.paused == (kind == "pause"):
             raise UserError(
-                f"The run is {'already' if standing.paused else 'not'} paused.", "Nothing was changed."
+                f"The run is {'already' if standing.paused else 'not'} paused, as of round {head.round:,}.",
+                "Nothing was changed. If the run is further on, let `distro-bootstrap host` catch up first.",
             )
         return office.order(kind)
+
+
+def await_order(folder: Path, order: Order, seconds: float | None) -> str | None:
+    """Returns why the order has not taken effect yet, if it has not. Raises `UserError` if it never will."""
+    with open_home(folder, writing=False) as home:
+        office = Office(home)
+        rules = office.manifest.rules
+        if seconds is None:
+            seconds = WAITED_ROUNDS * (rules.round_seconds + rules.grace_seconds)
+        deadline = time.monotonic() + seconds
+        while True:
+            orders = issued_orders(home, after=order.sequence - 1)
+            if (verdict := verdicts(orders, office.head(), rules).get(order)) is not None:
+                if verdict:
+                    return None
+                raise not_applied(order)
+            if not home.has_node:
+                return "no node is running in this home. Start one with `distro-bootstrap host`"
+            if time.monotonic() >= deadline:
+                return "no peer has trained a round with it. Keep the bootstrap running"
+            time.sleep(POLL_SECONDS)

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..protocol.errors import UserError
+from ..train.installation import check_platform
 from .settings import fill_in, settable
 from .text import printable
 
@@ -52,6 +53,7 @@ def run_program(
         parser.print_help()
         return 2
     try:
+        check_platform()
         _fill_in_settings(args, sys.argv[1:] if argv is None else argv, commands.choices, name.split("-")[1])
         return int(args.run(args) or 0)
     except UserError as error:

@@ -52,6 +52,9 @@ class Ledger:
     def has_unspread(self) -> bool:
         return bool(self._unspread)
 
+    def is_unspread(self, update: bytes) -> bool:
+        return update in self._unspread
+
     def count_unspread(self, since: float) -> int:
         return sum(self.pool.since[id_] >= since for id_ in self._unspread)
 

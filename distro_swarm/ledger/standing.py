@@ -56,6 +56,20 @@ def after_orders(standing: Standing, orders: Iterable[Order], round_: int, rules
     return standing
 
 
+def is_in_effect(standing: Standing, orders: Sequence[Order], round_: int, rules: Rules) -> bool:
+    """Whether a standing shows the first of these orders, or a later one that has overruled it.
+
+    Its count of orders cannot tell: a host that restores a backup signs a number for the second time.
+    """
+    again = standing
+    for order in orders:
+        again = after_orders(replace(again, orders=order.sequence - 1), [order], round_, rules)
+        is_same = (again.paused, again.bars) == (standing.paused, standing.bars)
+        if is_same and last_round(again, rules) == last_round(standing, rules):
+            return True
+    return False
+
+
 def goes_on(standing: Standing, orders: Sequence[Order], round_: int, rules: Rules) -> bool:
     """Whether a chain takes that round. A paused one needs an order, and a finished one an extension."""
     if not standing.paused and round_ <= last_round(standing, rules):

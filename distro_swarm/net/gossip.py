@@ -5,6 +5,7 @@ A hub announces each piece as it comes. Its neighbours leave each other's uplink
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 
 from ..ledger.chain import check_update
@@ -102,7 +103,9 @@ class Gossip:
         return max(UPLOAD_LEAD * speed / len(self._incoming), least) if speed else None
 
     def publish(self, update: Update, payload: bytes, now: float, holders: Iterable[bytes] = ()) -> None:
-        self._log.put_update(update, payload)
+        # A node that forgot its own update in a power cut would sign another for the same slot.
+        with self._log.synced() if update.author == self._me else nullcontext():
+            self._log.put_update(update, payload)
         self._ledger.hold(update, now)
         holders = set(holders)
         is_from_hub = not holders.isdisjoint(self.hubs.linked)

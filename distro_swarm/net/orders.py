@@ -1,27 +1,23 @@
 """The host's recent orders. Every node passes them on and keeps them, so the host need not stay up."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import count, takewhile
 
 from ..ledger.chain import check_order
 from ..protocol.codec import pack
-from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_ORDERS_PER_MESSAGE, MAX_ORDERS_PER_UPDATE
 from ..protocol.manifest import Manifest
-from ..protocol.messages import Orders, decode_message
+from ..protocol.messages import Orders
 from ..protocol.standing import Order, Standing
 from ..store.log import Log
+from ..store.office import heard_orders
 from .neighbours import Neighbours
 
 
 class OrderBook:
     def __init__(self, manifest: Manifest, log: Log, neighbours: Neighbours) -> None:
         self._manifest, self._log, self._neighbours = manifest, log, neighbours
-        self._known: dict[int, Order] = {}
-        with suppress(FormatError):  # neighbours have them too
-            if isinstance(stored := decode_message(log.fact("orders") or b""), Orders):
-                self._known = {order.sequence: order for order in stored.orders}
+        self._known = {order.sequence: order for order in heard_orders(log)}
 
     @property
     def message(self) -> Orders:

@@ -8,6 +8,7 @@ from ..ledger.chain import Block
 from ..ledger.ledger import Ledger
 from ..ledger.standing import FINDING_ROUNDS
 from ..net.gossip import Gossip
+from ..net.neighbours import Neighbours
 from ..net.orders import OrderBook
 from ..protocol.admission import Pass
 from ..protocol.codec import digest
@@ -32,6 +33,7 @@ class Author:
         admission: Pass | None,
         ledger: Ledger,
         gossip: Gossip,
+        neighbours: Neighbours,
         orders: OrderBook,
         report: Callable[[Report], None],
     ) -> None:
@@ -42,7 +44,7 @@ class Author:
             admission,
         )
         self._ledger, self._gossip, self._orders, self._report = ledger, gossip, orders, report
-        self.own = OwnWork(ledger, report)
+        self.own = OwnWork(identity.key, ledger, neighbours, report)
         room = max(8, min(MOST_EVIDENCE, EVIDENCE_BYTES // manifest.payload_bytes))
         self._evidence: deque[Evidence] = deque(maxlen=room if manifest.rules.audits else 0)
         self._skips, self._rest_until = 0, -math.inf
@@ -62,6 +64,7 @@ class Author:
         slot = self._ledger.open_slot(now, self._orders.unapplied(head.standing))
         if slot is None or now < self._rest_until or self._gossip.is_backed_up(now):
             return None
+        self.own.begin_batch()
         landed = tuple(self._evidence)
         self._evidence.clear()
         return jobs.Train(
@@ -108,7 +111,7 @@ class Author:
             )
         )
         self._gossip.publish(update, payload, now)
-        self.own.add(update, payload, at.block.round)
+        self.own.add(update, payload)
 
     def _unlogged(self, findings: Iterable[Finding], standing: Standing, slot: int) -> tuple[Finding, ...]:
         logged = {

@@ -116,14 +116,14 @@ class Core:
         self.driver = None
         if profile.trains:
             act = self._actions.append
-            author = Author(manifest, identity, profile.admission, ledger, gossip, self.orders, act)
+            author = Author(manifest, identity, profile.admission, ledger, gossip, links, self.orders, act)
             self.driver = Driver(
                 manifest, identity.key, ledger, log, keeper, supply, author, act, profile.undo_bytes
             )
         self.idleness = Idleness(rules.round_seconds)
         self._seeker = Seeker(ledger, keeper, is_archive=not profile.trains, now=now)
         self._journal = Journal(rules, self._actions.append)
-        self._narrator = Narrator(ledger, self.downloads, self._actions.append)
+        self._narrator = Narrator(ledger, self.downloads, links, self._actions.append)
         self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
         self._heartbeat_seconds = min(max(rules.patience_seconds / 3, 1.0), 10.0)
         self._silence_seconds = max(10.0, 3 * self._heartbeat_seconds)
@@ -268,6 +268,8 @@ class Core:
             self._actions.append(Linked(sorted(map(peer_id, self.neighbours.by_key))))
             if not self.neighbours.by_key:  # more likely this node's fault than everyone else's
                 self._is_synced, self._alone_since = False, now
+                if self.driver:
+                    self.driver.author.own.note_cut_off()
 
     def _drop(self, peer: bytes, reason: str, now: float, *, ban: bool = False) -> None:
         self._link_down(peer, now, ban=ban)
@@ -353,6 +355,11 @@ class Core:
 
     def _tidy(self, now: float) -> None:
         self._gossip.forget_hopeless()
+        if self._blobs.has_met_damage:
+            self._blobs.has_met_damage = False
+            self.keeper.check_disk()
+            self._supply.check_disk(now)
+            self._narrator.tell_of_damage()
         if not (self.driver and isinstance(self.driver.job, jobs.Save | jobs.Load)):
             self.keeper.collect(self.profile.log_budget, now)
         dropped = self.ledger.prune(

@@ -165,7 +165,12 @@ class Driver:
     def _end_repair(self, doubted: Position, block: Block, state: bytes) -> None:
         if (block.id, state) == (doubted.block.id, doubted.state):
             self._deaf_rounds = min(2 * self._deaf_rounds, MAX_DEAF_ROUNDS)
-            self._act(Notice("repaired", "Rebuilding gave the same weights, so the fault is another peer's."))
+            self._act(
+                Notice(
+                    "repaired",
+                    "Rebuilding gave the same weights, so the fault is most likely another peer's.",
+                )
+            )
         else:
             self._deaf_rounds = self._rules.staleness
             self._act(

@@ -55,8 +55,9 @@ class Keeper:
         self._jumped: bytes | None = None
         self._tried_at: dict[bytes, float] = {}  # goals that stalled; infinity for those that are invalid
         self._leases: dict[bytes, float] = {}  # by weights: until when a neighbour's download protects them
-        if log.root.id not in self._kept and blobs.has(log.root.weights):
+        if blobs.has(log.root.weights):
             self.add(log.root)
+        self.check_disk()
         for kept in list(self._kept.values()):
             if kept.checkpoint.totals.weight > ledger.head.totals.weight:
                 self.jump_to(kept.checkpoint, now)
@@ -87,6 +88,12 @@ class Keeper:
         self.add(checkpoint, whole=False)
         if for_good:
             self._tried_at[checkpoint.id] = math.inf
+
+    def check_disk(self) -> None:
+        """A checkpoint that has lost a chunk must not be offered, or counted as held."""
+        for kept in list(self._kept.values()):
+            if kept.whole and not self._blobs.has(kept.checkpoint.weights):
+                self.add(kept.checkpoint, whole=False)
 
     def is_fetching(self, now: float) -> bool:
         """Whether a download is making progress."""
@@ -213,6 +220,11 @@ class Keeper:
             wanted.add(self._jumped)
         else:
             self._jumped = None
+        if len(usable) < NEWEST_KEPT:  # until this chain has a spare, these may be the last good weights
+            others = [
+                one.checkpoint for one in self._kept.values() if one.whole and one.checkpoint not in usable
+            ]
+            wanted.update(one.id for one in sorted(others, key=lambda one: one.round)[-NEWEST_KEPT:])
         if not usable:
             wanted.update([id_ for id_, kept in self._kept.items() if not kept.whole][-MAX_PARTIAL:])
         for id_, kept in list(self._kept.items()):

@@ -4,12 +4,16 @@ from collections.abc import Callable, Collection
 
 from ..ledger.ledger import Ledger
 from ..net.downloads import Downloads
+from ..net.neighbours import Neighbours
 from ..protocol.reports import Notice, Progress, Report
 
 
 class Narrator:
-    def __init__(self, ledger: Ledger, downloads: Downloads, report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, ledger: Ledger, downloads: Downloads, neighbours: Neighbours, report: Callable[[Report], None]
+    ) -> None:
         self._ledger, self._downloads, self._report = ledger, downloads, report
+        self._neighbours = neighbours
         self._bars: dict[str, Progress] = {}
         self._said: set[str] = set()
 
@@ -24,12 +28,22 @@ class Narrator:
         self._while(
             any(self._downloads.is_stalled(blob, now) for blob in filter(None, (weights, *assets))),
             "download_stalled",
-            "No node within reach has the weights or files that this one needs. It keeps looking.",
+            "No node within reach has the weights or files that this one needs. It keeps looking."
+            if self._neighbours.by_key
+            else "This node needs weights or files, and has no link to any other node. It keeps trying.",
         )
         self._while(
             head.round == 0 and rules.min_peers > 1,
             "waiting_for_peers",
             f"The run starts once {rules.min_peers} peers have joined.",
+        )
+
+    def tell_of_damage(self) -> None:
+        self._while(
+            True,
+            "damaged_chunks",
+            "Some weights or data on this disk were damaged. This node fetches what it needs again. If no "
+            "node has them, `distro-bootstrap host RUN.toml` rebuilds the data and the first weights.",
         )
 
     def _download(self, label: str, blobs: Collection[bytes]) -> None:
@@ -39,7 +53,7 @@ class Narrator:
 
     def _bar(self, label: str, state: tuple[int, int] | None) -> None:
         if state is None:
-            if last := self._bars.pop(label, None):
+            if (last := self._bars.pop(label, None)) and last.done != last.total:
                 self._report(Progress(label, last.total or 0, last.total))
         elif (bar := Progress(label, *state)) != self._bars.get(label):
             self._bars[label] = bar

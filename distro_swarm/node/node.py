@@ -26,7 +26,7 @@ from ..protocol.manifest import Manifest
 from ..protocol.messages import GetStatuses, Statuses
 from ..protocol.status import Activity
 from ..store.home import Home
-from ..store.office import issued_orders
+from ..store.office import issued_orders, not_applied, verdicts
 from . import events, jobs
 from .budget import Room, fit
 from .core import Core, Leave
@@ -170,6 +170,8 @@ class Node:
 
     async def _start(self) -> None:
         manifest, home = await self._find_run(), self.home
+        for notice in home.take_notices():
+            self._report(notice)
         needs, profile = None, self._profile
         if not manifest.rules.invite_only:
             profile = dataclasses.replace(profile, admission=None)
@@ -220,8 +222,7 @@ class Node:
         self._spawn(self._reach.discover(core))
         self._spawn(self._reach.revive_transport(self._accept))
         self._spawn(self._share_status())
-        if home.is_founder:
-            self._spawn(self._pass_on_orders())
+        self._spawn(self._pass_on_orders(core.ledger.head.standing.orders))
 
     def post(self, event: events.Event | reports.Report | BaseException) -> None:
         """`dispatch`, from any thread."""
@@ -286,11 +287,20 @@ class Node:
             self._report(reports.Energy(status.joules))
         self.dispatch(events.Tick())
 
-    async def _pass_on_orders(self) -> None:
+    async def _pass_on_orders(self, settled: int) -> None:
         """The host's commands leave them in the home folder."""
         while True:
-            if orders := issued_orders(self.home, after=self.core.ledger.head.standing.orders):
+            if orders := issued_orders(self.home, after=settled):
                 self.dispatch(events.Ordered(tuple(orders)))
+            for order, has_effect in verdicts(
+                orders, self.core.ledger.head, self.core.manifest.rules
+            ).items():
+                settled = order.sequence
+                if has_effect:
+                    message = f"Order {order.sequence} ({order.kind}) has taken effect."
+                    self._report(reports.Notice("order_applied", message))
+                else:
+                    self._report(reports.Notice("order_not_applied", str(not_applied(order))))
             await asyncio.sleep(ORDER_SECONDS)
 
     async def _share_status(self) -> None:

@@ -100,12 +100,14 @@ def _replaying(folder: Path, device: str, private_data: Path | None = None) -> I
         except BlobMissing:
             raise UserError(
                 f"{home.folder} does not hold all of the model's weights and files.",
-                "Run the node again until it has caught up; it fetches what is missing or damaged.",
+                "Run the node again until it has caught up; it fetches what is missing or damaged. "
+                "A host that is given its run file also rebuilds the data and the first weights.",
             ) from None
         except FormatError as error:
             raise UserError(
                 f"The run in {home.folder} does not check out: {error}.",
-                "Move log.db* out of that folder and join again: the node keeps its identity.",
+                "Move log.db* and checkpoints/ out of that folder, and join again by another node's address. "
+                "The node keeps its keys, and writes the weights that it had to rescued/.",
             ) from None
 
 

@@ -31,12 +31,17 @@ class Supply:
         self._cached: dict[bytes, int] = {}  # sizes, the longest unused first
         self._cached_bytes = 0
         self._needed: tuple[bytes, ...] = ()
-        self._unmirrored = deque(random.sample(manifest.shards, len(manifest.shards)))
+        self._mirror_order = random.sample(manifest.shards, len(manifest.shards))
         self._mirroring: dict[bytes, None] = {}
-        for asset in manifest.assets:
-            if not blobs.has(asset):
+        self.check_disk(now)
+
+    def check_disk(self, now: float) -> None:
+        for asset in self._manifest.assets:
+            if not self._blobs.has(asset):
                 self.fetch_asset(asset, now)
-        for shard in filter(blobs.has, manifest.shards):
+        self._unmirrored = deque(self._mirror_order)
+        self._cached, self._cached_bytes = {}, 0
+        for shard in filter(self._blobs.has, self._manifest.shards):
             self._note(shard)
 
     def fetch_asset(self, asset: bytes, now: float) -> None:

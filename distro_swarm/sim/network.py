@@ -106,6 +106,8 @@ class Network:
             machine.handle(events.Discovered(target.core.overlay.referrals().contacts))
             machine.handle(ended)
         else:
+            if replaced := self.ports[target].ends.get(key):
+                self._close(replaced)
             near, far = End(machine, Outbox(machine.core.answer)), End(target, Outbox(target.core.answer))
             near.other, far.other = far, near
             self.ports[machine].ends[target_key], self.ports[target].ends[key] = near, far

@@ -8,9 +8,10 @@ from ..node.profile import Profile
 from ..protocol.codec import digest
 from ..protocol.limits import CHUNK_BYTES, PIECE_BYTES
 from ..protocol.manifest import Rules
+from ..protocol.reports import Notice
 from .faulty import Withholder
 from .machine import Hardware, Machine
-from .world import World, share_landed
+from .world import BrokenPromise, World, share_landed
 
 CALM_ROUNDS = 16  # nothing is final, so a split must heal before its sides finish
 CHAOS_LIMIT_SECONDS = 300
@@ -175,5 +176,8 @@ class Scenario:
         self._disturb_the_last_round()
         applied = world.finish()
         honest = [machine for machine in world.machines.values() if machine.is_honest]
+        for machine in honest:
+            if any(isinstance(one, Notice) and one.kind == "shared_identity" for _, one in machine.reports):
+                raise BrokenPromise(f"{machine.name} took its own updates for another node's")
         state = next(machine.model.state for machine in honest if machine.has_finished)
         return Outcome(state, world.clock.now, share_landed(honest, applied))

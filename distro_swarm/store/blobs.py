@@ -10,7 +10,7 @@ from ..protocol.blob import BlobIndex
 from ..protocol.codec import digest
 from ..protocol.errors import FormatError
 from ..protocol.limits import CHUNK_BYTES
-from .files import write_atomically
+from .files import once_free, remove, write_atomically
 
 
 class BlobMissing(Exception):
@@ -42,6 +42,7 @@ class BlobStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.has_met_damage = False  # set by a read that finds a torn chunk; a node clears it
 
     def _path(self, chunk: bytes) -> Path:
         name = chunk.hex()
@@ -52,7 +53,11 @@ class BlobStore:
         if self.chunk(chunk) is None:
             path = self._path(chunk)
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, data, sync=False)
+            try:
+                write_atomically(path, data, sync=False)
+            except PermissionError:  # on Windows, if another thread has just stored it and is reading it
+                if self.chunk(chunk) is None:
+                    raise
         return chunk
 
     def sync(self) -> None:
@@ -64,20 +69,29 @@ class BlobStore:
 
     def chunk(self, chunk: bytes) -> bytes | None:
         try:
-            data = self._path(chunk).read_bytes()
+            data = once_free(self._path(chunk).read_bytes)
         except FileNotFoundError:
             return None
         if digest(data) != chunk:
             self.delete_chunk(chunk)  # so that it is fetched again
+            self.has_met_damage = True
             return None
         return data
 
     def delete_chunk(self, chunk: bytes) -> None:
-        self._path(chunk).unlink(missing_ok=True)
+        remove(self._path(chunk))
 
     def all_chunks(self) -> Iterator[bytes]:
-        for path in self._folder.glob("??/" + "[0-9a-f]" * 62):
+        for path in self._folder.glob("[0-9a-f]" * 2 + "/" + "[0-9a-f]" * 62):
             yield bytes.fromhex(path.parent.name + path.name)
+
+    def all_blobs(self) -> Iterator[tuple[bytes, BlobIndex]]:
+        """Every blob whose index is here."""
+        for chunk in list(self.all_chunks()):
+            if self._path(chunk).stat().st_size != CHUNK_BYTES:  # spares reading nearly all of them
+                with suppress(FormatError):
+                    if index := self.index(chunk):
+                        yield chunk, index
 
     def put(self, parts: bytes | Iterable[bytes | memoryview]) -> bytes:
         """Stores the concatenation of `parts`, a chunk at a time, and returns the blob's name."""
@@ -103,6 +117,14 @@ class BlobStore:
     def has(self, blob: bytes) -> bool:
         index = self.index(blob)
         return index is not None and all(map(self.has_chunk, index.chunks))
+
+    def is_intact(self, blob: bytes) -> bool:
+        """Reads all of it, and so drops every torn chunk."""
+        index = self.index(blob)
+        return index is not None and not self._count_lacking(index.chunks)
+
+    def _count_lacking(self, chunks: Iterable[bytes]) -> int:
+        return sum(self.chunk(chunk) is None for chunk in chunks)
 
     def size(self, blobs: Iterable[bytes]) -> int:
         return sum(index.size for index in map(self.index, blobs) if index)
@@ -134,9 +156,11 @@ class BlobStore:
         index = self.index(blob)
         if index is None:
             raise BlobMissing(blob)
-        for chunk in index.chunks:
+        chunks = iter(index.chunks)
+        for chunk in chunks:
             data = self.chunk(chunk)
             if data is None:
+                self._count_lacking(chunks)  # drops the other torn ones, so that one download heals it
                 raise BlobMissing(blob)
             yield data
 

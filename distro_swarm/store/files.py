@@ -1,13 +1,52 @@
-"""Writes that a crash or a full disk cannot leave half done."""
+"""Writes that a crash, a power cut or a full disk cannot leave half done."""
 
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
+IS_WINDOWS = os.name == "nt"
 _PARTIAL = ".partial"
+_RETRY_SECONDS = (0.002, 0.01, 0.05, 0.2, 0.5)
+
+T = TypeVar("T")
+
+
+def once_free(action: Callable[[], T]) -> T:
+    """Windows refuses to rename or delete a file that a reader or a virus scanner has open."""
+    for seconds in _RETRY_SECONDS if IS_WINDOWS else ():
+        with suppress(PermissionError):
+            return action()
+        time.sleep(seconds)
+    return action()
+
+
+def remove(path: Path) -> None:
+    """On Windows a file that stays open stays, until the next start clears it away."""
+    try:
+        once_free(lambda: path.unlink(missing_ok=True))
+    except PermissionError:
+        if not IS_WINDOWS:
+            raise
+
+
+def sync_folder(folder: Path) -> None:
+    """A new name lasts through a power cut only once its folder is synced."""
+    with suppress(OSError):  # Windows and some network file systems cannot do it
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def make_folder(folder: Path, mode: int = 0o777) -> None:
+    if not folder.is_dir():
+        folder.mkdir(mode, parents=True, exist_ok=True)
+        sync_folder(folder.parent)
 
 
 @contextmanager
@@ -20,9 +59,13 @@ def replacing(path: Path, *, mode: int = 0o644, sync: bool = True) -> Iterator[B
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        once_free(lambda: partial.replace(path))
+    except BaseException:
+        with suppress(OSError):
+            remove(partial)
+        raise
+    if sync:
+        sync_folder(path.parent)
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, sync: bool = True) -> None:
@@ -33,4 +76,4 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, sync: bool =
 def remove_partial_files(folder: Path, pattern: str) -> None:
     """Clears what a killed process left. Call it only while holding the folder's lock."""
     for path in folder.glob(pattern + _PARTIAL):
-        path.unlink(missing_ok=True)
+        remove(path)

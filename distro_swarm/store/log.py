@@ -15,6 +15,7 @@ from ..protocol.limits import HOME_VERSION, MAX_SEALS_PER_MESSAGE, MAX_UPDATES_P
 from ..protocol.manifest import Rules
 from ..protocol.records import Checkpoint, Seal, Totals, Update, split_payload
 from ..protocol.standing import Standing
+from .checkpoints import CheckpointFiles
 
 R = TypeVar("R", bound=Record)
 
@@ -43,7 +44,9 @@ class LogDamaged(Exception):
     """Not a `FormatError`, which would be blamed on whichever neighbour asked."""
 
 
-def _decode(kind: type[R], body: bytes) -> R:
+def _decode(kind: type[R], body: object) -> R:
+    if not isinstance(body, bytes):
+        raise LogDamaged("a record is missing")
     try:
         return kind.decode(body)
     except FormatError as error:
@@ -59,8 +62,18 @@ class Kept:
 class Log:
     """Every change is one transaction, so a crash leaves a valid chain. For use from one thread."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, copies: CheckpointFiles | None = None) -> None:
+        self._copies = copies
         self._db = sqlite3.connect(path, isolation_level=None)
+        try:
+            self._open()
+        except BaseException as error:
+            self._db.close()  # or Windows would not let the file be moved away
+            if isinstance(error, UnicodeDecodeError):  # SQLite's own message quotes the damage
+                raise LogDamaged("its schema is malformed") from None
+            raise
+
+    def _open(self) -> None:
         version = self._one("PRAGMA user_version")
         if version not in (0, HOME_VERSION):
             raise VersionError("the log", version, HOME_VERSION)
@@ -94,6 +107,15 @@ class Log:
         self._db.execute("BEGIN")
         with self._db:
             yield
+
+    @contextmanager
+    def synced(self) -> Iterator[None]:
+        """Changes made inside, and all before them, last through a power cut. Others may be rolled back."""
+        self._db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;")
+        try:
+            yield
+        finally:
+            self._db.executescript("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = OFF;")
 
     def fact(self, name: str) -> bytes | None:
         return self._bytes("SELECT value FROM facts WHERE name = ?", name)
@@ -211,6 +233,8 @@ class Log:
         standing = self.standing_at(after)
         query = "SELECT round, weight, updates, tokens FROM seals WHERE round > ? ORDER BY round"
         for round_, *totals in self._db.execute(query, (after,)).fetchall():
+            if not all(isinstance(value, int) for value in (round_, *totals)):
+                raise LogDamaged("a round's totals are not numbers")
             seal, updates = self.read(round_)
             claims = frozenset(update.claim for update in updates)
             parent = chain[-1] if chain else None
@@ -280,10 +304,14 @@ class Log:
 
     def put_checkpoint(self, kept: Kept) -> None:
         checkpoint = kept.checkpoint
+        if self._copies:
+            self._copies.put(checkpoint)
         self._db.execute(
             "REPLACE INTO checkpoints VALUES (?, ?, ?, ?)",
             (checkpoint.id, checkpoint.round, checkpoint.encode(), kept.whole),
         )
 
     def delete_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if self._copies:
+            self._copies.delete(checkpoint)
         self._db.execute("DELETE FROM checkpoints WHERE id = ?", (checkpoint.id,))

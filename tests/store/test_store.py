@@ -91,6 +91,18 @@ def test_a_damaged_chunk_counts_as_missing(tmp_path):
     assert not store.has(blob)
 
 
+def test_one_read_finds_every_torn_chunk(tmp_path):
+    store = BlobStore(tmp_path)
+    blob = store.put(bytes([number]) * CHUNK_BYTES for number in range(8))
+    torn = store.index(blob).chunks[1:7]
+    for chunk in torn:
+        store._path(chunk).write_bytes(b"")
+
+    with pytest.raises(BlobMissing):
+        store.read(blob)
+    assert [chunk for chunk in store.index(blob).chunks if not store.has_chunk(chunk)] == torn
+
+
 def test_deleting_a_blob_spares_shared_chunks(tmp_path):
     store = BlobStore(tmp_path)
     one, other = (store.put([b"a" * CHUNK_BYTES, tail]) for tail in (b"b", b"c"))
