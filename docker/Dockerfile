@@ -15,7 +15,7 @@ WORKDIR /source
 # conda-forge has a PyTorch with neither CUDA nor MKL, a fraction of the usual size.
 FROM builder AS cpu-build
 RUN micromamba create --yes --quiet --prefix /opt/distro-swarm --channel conda-forge \
-        python=3.12 pip nomkl "pytorch=2.*=cpu_generic*" \
+        python=3.12 pip nomkl "pytorch[version='>=2.6,<2.16',build=cpu_generic*]" \
     && micromamba clean --all --yes --quiet \
     && rm -rf /opt/distro-swarm/include /opt/distro-swarm/share/doc /opt/distro-swarm/share/man
 COPY . .
@@ -29,7 +29,7 @@ ARG TORCH_VERSION=2.*
 ARG TORCH_INDEX=""
 # hadolint ignore=DL3013
 RUN micromamba create --yes --quiet --prefix /opt/distro-swarm --channel conda-forge python=3.12 pip \
-    && pip install "torch==${TORCH_VERSION}" ${TORCH_INDEX:+--index-url "$TORCH_INDEX"}
+    && pip install "torch==${TORCH_VERSION},<2.16" ${TORCH_INDEX:+--index-url "$TORCH_INDEX"}
 COPY . .
 ARG EXTRAS=hf
 # hadolint ignore=DL3013

@@ -1,6 +1,7 @@
 """Chooses a transport. A process can import only one: their protobuf definitions clash."""
 
 import sys
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def open_transport(
         from .libp2p_transport import Libp2pTransport
 
         return Libp2pTransport(identity, placement)
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # hivemind uses it
     from .hivemind_transport import HivemindTransport
 
     return HivemindTransport(identity, identity_path, placement)

@@ -105,5 +105,6 @@ def fit(manifest: Manifest, profile: Profile, room: Room) -> tuple[Needs, Profil
         log_bytes=min(profile.log_budget, quarter) + _least_log(manifest),
         shard_bytes=min(profile.shard_bytes, MIN_SHARD_BYTES + quarter),
         leases=min(profile.leases, quarter // weights),
+        applies_while_training=room.is_gpu,
         undo_bytes=min(profile.undo_bytes, _undo_bytes(manifest, room)),
     )

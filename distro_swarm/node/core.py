@@ -117,9 +117,7 @@ class Core:
         if profile.trains:
             act = self._actions.append
             author = Author(manifest, identity, profile.admission, ledger, gossip, links, self.orders, act)
-            self.driver = Driver(
-                manifest, identity.key, ledger, log, keeper, supply, author, act, profile.undo_bytes
-            )
+            self.driver = Driver(manifest, identity.key, ledger, log, keeper, supply, author, act, profile)
         self.idleness = Idleness(rules.round_seconds)
         self._seeker = Seeker(ledger, keeper, is_archive=not profile.trains, now=now)
         self._journal = Journal(rules, self._actions.append)

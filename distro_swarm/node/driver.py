@@ -19,6 +19,7 @@ from .author import Author
 from .jobs import Position
 from .journal import Journal
 from .keeper import Keeper
+from .profile import Profile
 from .supply import Supply
 
 MAX_UNDO = 4
@@ -36,7 +37,7 @@ class Driver:
         supply: Supply,
         author: Author,
         act: Callable[[jobs.Job | jobs.WrapUp | Report], None],
-        undo_bytes: int,
+        profile: Profile,
     ) -> None:
         self._manifest, self._rules, self._act = manifest, manifest.rules, act
         self._ledger, self._log, self._keeper, self._supply = ledger, log, keeper, supply
@@ -46,6 +47,9 @@ class Driver:
         self.at: Position | None = None
         self.job: jobs.Job | None = None
         self._then: Callable[[jobs.Outcome, float], None] | None = None
+        self._beside: tuple[jobs.Job, Callable[[jobs.Outcome, float], None]] | None = None  # during a `Train`
+        self._base: Position | None = None  # of the last `Train`
+        self._applies_while_training, undo_bytes = profile.applies_while_training, profile.undo_bytes
         undo_depth = max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters))) if undo_bytes else 0
         self._undo: deque[Position] = deque(maxlen=undo_depth)
         self._wants_measuring = False
@@ -58,17 +62,28 @@ class Driver:
         return self.job is None and self.at is not None and self.at.block.id == self._ledger.head.id
 
     def _start(self, job: jobs.Job, then: Callable[[jobs.Outcome, float], None]) -> None:
-        self.job, self._then = job, then
+        if self.job:
+            self._beside = job, then
+        else:
+            self.job, self._then = job, then
         self._act(job)
 
     def on_outcome(self, outcome: jobs.Outcome, now: float) -> None:
-        then, self.job, self._then = self._then, None, None
+        then, beside, self._beside = self._then, self._beside, None
+        if beside and isinstance(outcome, jobs.Moved):
+            then = beside[1]
+        else:
+            self.job, self._then = beside or (None, None)
         assert then is not None
         then(outcome, now)
 
     def advance(self, now: float, *, may_train: bool) -> float:
         """Starts the next job, if it can. Returns when to be called again."""
         if isinstance(self.job, jobs.Train):
+            at, head = self.at, self._ledger.head
+            is_next_sealed = at is self._base and at and at.block.round < head.round and self._is_on_chain(at)
+            if at and is_next_sealed and self._applies_while_training and not self._beside:
+                self._apply(at)
             return self._watch_training(self.job.slot, now)
         if self.job:
             return math.inf
@@ -212,16 +227,20 @@ class Driver:
                 assert isinstance(outcome, jobs.Trained)
                 self.author.publish(outcome, job.slot, at, self._comparison.dissenters(), now)
 
-        self._is_wrapping_up = False
+        self._is_wrapping_up, self._base = False, at
         self._start(job, on_trained)
 
     def _watch_training(self, slot: int, now: float) -> float:
-        assert self.at is not None
+        assert self._base is not None
         if self._is_wrapping_up:
             return math.inf
         head = self._ledger.head
         due = self._ledger.closing_since(slot, now) + self._rules.grace_seconds / 4
-        if now < due and head.round < slot and (head.id == self.at.block.id or self._is_on_chain(self.at)):
+        if (
+            now < due
+            and head.round < slot
+            and (head.id == self._base.block.id or self._is_on_chain(self._base))
+        ):
             return due
         self._is_wrapping_up = True
         self._act(jobs.WrapUp())

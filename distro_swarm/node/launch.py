@@ -1,5 +1,6 @@
 """Builds a real node from a user's choices. torch and hivemind are imported only when those are sound."""
 
+import re
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,9 +40,13 @@ def place(home: Home, network: Network, *, is_bootstrap: bool) -> Placement:
     if network.seeds and all(seed.key == home.identity().key for seed in network.seeds):
         raise UserError(
             f"That address is the node of {home.folder} itself.",
-            "Join with another --home, or another address.",
+            "Join with another --home, or another address. "
+            "If this folder is a copy of that node's, move its identity.key away.",
         )
-    host, _, port = (home.log.fact("listen") or b"").decode().rpartition(" ")
+    noted = re.fullmatch(
+        r"([\w.:%-]+) (\d{1,5})", (home.log.fact("listen") or b"").decode("ascii", "replace")
+    )
+    host, port = noted.groups() if noted and int(noted[2]) < 2**16 else ("", "")  # a damaged hint is no loss
     wanted = network.listen or default_listen(network.seeds, BOOTSTRAP_PORT if is_bootstrap else 0)
     if host and not (network.listen or network.seeds or is_bootstrap) and Endpoint(host, 0).is_loopback:
         wanted = Endpoint(host, 0)

@@ -102,6 +102,8 @@ class _BackgroundNode:
 
 def _found(home: Home, model: nn.Module, rules: Rules, recipe: Recipe) -> None:
     if home.manifest is None:
+        if problem := home.lost_manifest():
+            raise problem
         manifest = assemble("loop", rules, TaskSpec(LoopSpec()), recipe, model, home.blobs)
         home.blobs.sync()  # until a peer joins, this is the only copy
         home.adopt(home.run_key().sign(manifest))

@@ -19,6 +19,7 @@ class Profile:
     mirror_bytes: int = 256 * MIB  # how much of it to fill unasked, so that data outlives the bootstrap
     leases: int = 4  # old checkpoints kept for neighbours that are still downloading them
     undo_bytes: int = 512 * MIB  # one copy of the weights at least; with 0, undoing a round replays the log
+    applies_while_training: bool = False  # the host has time to, while a GPU computes
 
     @property
     def log_budget(self) -> int:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,6 +65,14 @@ class Compressor:
         self._taken: dict[bytes, float] = {}  # by the payload's hash
         self._added: set[str] = set()  # the parameters that a call took in before it failed
         self.rearrange(is_lean=is_lean, in_host_memory=in_host_memory)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An optimizer that version 0.1 pickled whole has its momentum as a bare tensor."""
+        vars(self).update({"_added": set()} | state)
+        if isinstance(values := state["_momentum"], Tensor):
+            self._device = self._line_energy.device
+            self._momentum = Momentum(self.layout, self._device, values.dtype, values.device)
+            self._momentum.values = values
 
     def rearrange(self, *, is_lean: bool, in_host_memory: bool) -> None:
         """Changes how the state is kept. If that runs out of memory, call it again with less."""

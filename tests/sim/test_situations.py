@@ -21,6 +21,17 @@ def test_a_healthy_swarm_loses_no_work_and_is_never_idle():
     assert seconds_per_round(peers[0]) < 1.08 * peers[0].hardware.batch_seconds
 
 
+def test_applying_while_training_hides_the_time_that_it_takes():
+    def pace(is_beside):
+        world, _ = world_of(0)
+        hardware, profile = Hardware(apply_seconds=0.4), Profile(True, applies_while_training=is_beside)
+        peers = [world.add(hardware, profile=profile) for _ in range(3)]
+        assert share_landed(peers, world.finish()) == 1
+        return seconds_per_round(peers[0])
+
+    assert pace(True) < 0.85 * pace(False)
+
+
 def test_a_slow_machine_counts_and_holds_nobody_up():
     plain, usual = world_of(3)
     plain.finish()

@@ -1,11 +1,16 @@
 """Whole rounds on a GPU beside a CPU peer: on the pretend one, and on a real one if it is here."""
 
+import queue
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from distro_swarm.optim import Contribution
+from distro_swarm.node import jobs
+from distro_swarm.node.model_worker import ModelWorker
+from distro_swarm.node.worker import SwarmBlobs
+from distro_swarm.optim import Contribution, backend
 from distro_swarm.train.arrangement import COMPACT, NARROW, OFFLOADED, ROOMY, SPLIT, arrangements_on
 from distro_swarm.train.tasks import token_loss
 from distro_swarm.train.undo import Undo
@@ -142,3 +147,24 @@ def test_a_peer_changes_its_arrangement_and_keeps_its_weights_and_momentum(tmp_p
             assert learner.checksum() == steady.checksum()
     bytes_each = [round((one - held[4]) / run[0].parameters) for one in held]
     assert bytes_each == [10, 10, 6, 2, 0, 6, 0, 10]  # between rounds, with no look-ahead or gradients
+
+
+def test_weights_on_the_host_are_stepped_while_the_gpu_trains(tmp_path):
+    manifest, blobs = build(tmp_path, swarm="token_cap = 1_000_000")
+    on_cpu, outcomes = opened(manifest, blobs), queue.SimpleQueue()
+    share = jobs.Share(on_cpu.compute(b"", 1, look_ahead=False, should_stop=lambda: True).payload, 1, 0)
+    on_cpu.apply(1, [Contribution(*share)])
+    home = SimpleNamespace(momentum_path=tmp_path / "momentum", private_path=None)
+    with pretend_gpu():
+        backend._chosen[CUDA, "triton"] = backend._chosen[CUDA, "triton"]._replace(name="cpu")
+        worker = ModelWorker(CUDA, home, 1, None)
+        worker.start(manifest, SwarmBlobs(manifest, blobs, lambda _: None, lambda _: False), outcomes.put)
+        try:
+            for job in (jobs.Load(manifest.weights), jobs.Train(b"", 2, ()), jobs.Apply(1, [share], 1, 20)):
+                worker.submit(job)
+            moved = [
+                one for one in (outcomes.get(timeout=60) for _ in range(3)) if isinstance(one, jobs.Moved)
+            ]
+        finally:
+            worker.close()
+    assert moved[1:] == [jobs.Moved(on_cpu.checksum())] and isinstance(outcomes.get_nowait(), jobs.Trained)
