@@ -15,9 +15,9 @@ import msgspec
 import torch
 
 from distro_swarm.audit.auditor import Auditor
-from distro_swarm.node import jobs
-from distro_swarm.node.model_worker import WeightJobs
-from distro_swarm.node.profile import Profile
+from distro_swarm.core import jobs
+from distro_swarm.core.config import Config
+from distro_swarm.node.worker.model_worker import WeightJobs
 from distro_swarm.sim.machine import Hardware, Machine
 from distro_swarm.sim.model import MemoryBlobs
 from distro_swarm.sim.world import World
@@ -48,7 +48,7 @@ class Honest(Machine):
 
     def start(self):
         world = self.world
-        if self.profile.trains:
+        if self.config.trains:
             self.learner = Learner(
                 world.manifest, world.store, torch.device("cpu"), private_data=self.own_data()
             )
@@ -168,7 +168,7 @@ def play(attack, seed, rounds, *, peers=6, slow=False, private=False):
             msgspec.structs.replace(manifest, nonce=random.Random(seed).randbytes(32))
         )
         world.store, world.latest, world.private = store, None, private_corpora(folder, 6) if private else []
-        host = Machine(world, "host", Profile(trains=False), Hardware())
+        host = Machine(world, "host", Config(trains=False), Hardware())
         host.blobs = store
         world.machines[host.identity.key] = host
         host.start()

@@ -13,7 +13,7 @@ from statistics import median
 import msgspec
 
 from distro_swarm.dashboard.metrics import render_metrics
-from distro_swarm.store.history import History
+from distro_swarm.dashboard.observer.history import History
 from tests.dashboard.scene import Scene, keys
 
 SIZES = [(10, 1_000), (1_000, 1_000), (1_000, 100_000)]  # peers, rounds

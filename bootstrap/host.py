@@ -31,11 +31,11 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.console.output import output_for
     from distro_swarm.console.serving import network_from, serve
-    from distro_swarm.node.budget import Room, disk_room
-    from distro_swarm.node.founding import check_hosted, found_run
+    from distro_swarm.core.config import Config
+    from distro_swarm.node.create_run import check_hosted, found_run
     from distro_swarm.node.launch import build_node, place
     from distro_swarm.node.node import Node
-    from distro_swarm.node.profile import Profile
+    from distro_swarm.node.resources.budget import Room, disk_room
     from distro_swarm.protocol.reports import Report
     from distro_swarm.store.home import open_home
     from distro_swarm.train.runfile import load_run_file
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
         check_hosted(home, run_file, output.report)
 
         def build(report: Callable[[Report], None]) -> Node:
-            node = build_node(home, network, Profile(False, args.name, network.seeds), None, report)
+            node = build_node(home, network, Config(False, args.name, network.seeds), None, report)
             node.watchers = watchers
             node.find_room = lambda: Room(sys.maxsize, "", *disk_room(home.folder, args.max_disk))
             return node

@@ -10,7 +10,7 @@ from distro_swarm.protocol.limits import MAX_UPDATES_PER_SEAL
 from distro_swarm.train.presets import PRESETS
 
 if TYPE_CHECKING:
-    from distro_swarm.node.planning import Plan, Way
+    from distro_swarm.node.resources.planning import Plan, Way
 
 EXAMPLES = """\
 examples:
@@ -65,7 +65,7 @@ def _parameters(args: argparse.Namespace) -> int:
 def run(args: argparse.Namespace) -> None:
     import msgspec
 
-    from distro_swarm.node.planning import Links, plan
+    from distro_swarm.node.resources.planning import Links, plan
     from distro_swarm.optim.recipe import Recipe
     from distro_swarm.train.runfile.rules import derive_rules
 

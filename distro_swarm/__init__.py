@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 _PUBLIC = {
     "DisTrO": "distro_swarm.optim",
-    "SwarmOptimizer": "distro_swarm.node.library",
+    "SwarmOptimizer": "distro_swarm.node.swarm_optimizer",
     "Task": "distro_swarm.train.tasks.plugin",
     "UserError": "distro_swarm.protocol.errors",
 }

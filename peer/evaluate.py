@@ -41,8 +41,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.node.replay import open_newest
-    from distro_swarm.train.device import use_threads
-    from distro_swarm.train.zero_shot import check_installed, run_benchmarks
+    from distro_swarm.train.compute.device import use_threads
+    from distro_swarm.train.export.zero_shot import check_installed, run_benchmarks
 
     tasks = ZERO_SHOT_TASKS if args.zero_shot else args.tasks
     if tasks:

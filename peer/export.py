@@ -24,7 +24,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
-    from distro_swarm.train.output import check_unused
+    from distro_swarm.train.export.folders import check_unused
 
     check_unused(args.folder)
     from distro_swarm.node.replay import open_newest

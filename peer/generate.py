@@ -46,8 +46,8 @@ def _temperature(text: str) -> float:
 
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.node.replay import open_newest
-    from distro_swarm.train.device import use_threads
-    from distro_swarm.train.output import new_file
+    from distro_swarm.train.compute.device import use_threads
+    from distro_swarm.train.export.folders import new_file
     from distro_swarm.train.tasks.diffusion import DiffusionObjective
 
     use_threads(args.threads)

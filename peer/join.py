@@ -81,8 +81,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _follow(args: argparse.Namespace) -> None:
-    from distro_swarm.train.follower import follow
-    from distro_swarm.train.ranks import devices_of_a_peer
+    from distro_swarm.train.compute.rank_main import follow
+    from distro_swarm.train.compute.ranks import devices_of_a_peer
 
     with devices_of_a_peer(args.device, args.threads) as (_, ranks):
         assert ranks is not None
@@ -93,15 +93,15 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
     from distro_swarm.console.output import output_for
     from distro_swarm.console.serving import serve
     from distro_swarm.console.shifts import Shifts
-    from distro_swarm.node.budget import disk_room
-    from distro_swarm.node.hardware import describe_hardware, room_for
+    from distro_swarm.core.config import Config
     from distro_swarm.node.launch import build_node
-    from distro_swarm.node.model_worker import ModelWorker
     from distro_swarm.node.node import Node
-    from distro_swarm.node.profile import Profile
+    from distro_swarm.node.resources.budget import disk_room
+    from distro_swarm.node.resources.hardware import describe_hardware, room_for
+    from distro_swarm.node.worker.model_worker import ModelWorker
     from distro_swarm.optim.backend import use_kernels
     from distro_swarm.protocol.reports import Notice, Report
-    from distro_swarm.train.ranks import devices_of_a_peer
+    from distro_swarm.train.compute.ranks import devices_of_a_peer
 
     with devices_of_a_peer(args.device, args.threads) as (device, ranks):
         kernels = use_kernels(device, args.kernels)
@@ -109,7 +109,7 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
 
         def build(report: Callable[[Report], None]) -> Node:
             worker = ModelWorker(device, home, args.threads, args.data, args.max_memory, ranks)
-            node = build_node(home, network, Profile(True, args.name, network.seeds), worker, report)
+            node = build_node(home, network, Config(True, args.name, network.seeds), worker, report)
             node.hardware, node.watchers = hardware, watchers_from(args)
             node.find_room = lambda: room_for(
                 device, args.max_memory, disk_room(home.folder, args.max_disk), count

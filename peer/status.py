@@ -25,8 +25,8 @@ def run(args: argparse.Namespace) -> None:
     import asyncio
 
     from distro_swarm.console.output import describe_needs
-    from distro_swarm.node.budget import needs_of
     from distro_swarm.node.enquiry import enquire
+    from distro_swarm.node.resources.budget import needs_of
     from distro_swarm.protocol.address import parse_addresses
     from distro_swarm.protocol.admission import Token
     from distro_swarm.protocol.identity import peer_id

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from distro_swarm.net import link
+from distro_swarm.core.core import Core
 from distro_swarm.net.overlay import Overlay
-from distro_swarm.node.core import Core
 from distro_swarm.optim import Compressor
 from distro_swarm.protocol import messages
 from distro_swarm.train.learner import Learner
 from distro_swarm.train.tasks.language import LanguageObjective
+from distro_swarm.transport import link
 
 
 def _wrap(owner, name, before):

@@ -28,9 +28,9 @@ PEER, BOOTSTRAP = "distro_peer.main", "distro_bootstrap.main"
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     [
-        "distro_swarm.net.hivemind_transport",
-        "distro_swarm.node.model_worker",
-        "distro_swarm.node.observer_watcher",
+        "distro_swarm.transport.hivemind_transport",
+        "distro_swarm.node.worker.model_worker",
+        "distro_swarm.node.watcher",
         "distro_swarm.train.prepare",
         __name__,
     ]

@@ -14,8 +14,8 @@ import pytest
 
 from distro_bootstrap.main import main as bootstrap_main
 from distro_peer.main import main as peer_main
-from distro_swarm.net.transport import Unreachable
 from distro_swarm.node import launch, node
+from distro_swarm.transport.interface import Unreachable
 from tests.harness import TIMEOUT, small_run
 
 QUICK = {"round_seconds": 0.05, "grace_seconds": 0.01, "patience_seconds": 0.1, "checkpoint_every": 4}
@@ -75,7 +75,7 @@ def _serve(words, home, until):
 
     async def run_until(self):
         async def watch():
-            while not (self._switchboard and until(self)):
+            while not (self._connections and until(self)):
                 await asyncio.sleep(0.002)
             self.stop()
 
@@ -103,7 +103,7 @@ def join(home, *words, rounds=None):
     """Trains alone until its weights are at that round, or else to the end."""
 
     def until(running):
-        at = running.core.driver.at
+        at = running.core.scheduler.at
         return rounds is not None and at and at.checkpoint and at.block.round >= rounds
 
     return _serve(["join", "--device", "cpu", "--threads", 1, *words], home, until)

@@ -16,10 +16,10 @@ import psutil
 import torch
 
 from distro_swarm import UserError, __version__
-from distro_swarm.node.hardware import device_name
+from distro_swarm.node.resources.hardware import device_name
 from distro_swarm.optim.backend import use_kernels
+from distro_swarm.train.compute.device import pick_device
 from distro_swarm.train.compute.memory import DeviceMemory
-from distro_swarm.train.device import pick_device
 
 ROOT = Path(__file__).parents[2]
 TOTAL_SECONDS = 450

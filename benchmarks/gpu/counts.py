@@ -14,9 +14,9 @@ from statistics import mean, median
 
 import torch
 
-from distro_swarm.node import jobs
-from distro_swarm.node.budget import arrange
-from distro_swarm.node.model_worker import WeightJobs
+from distro_swarm.core import jobs
+from distro_swarm.node.resources.budget import choose_mode
+from distro_swarm.node.worker.model_worker import WeightJobs
 from distro_swarm.optim import backend
 from distro_swarm.protocol.limits import GIB
 from distro_swarm.train.llama import PRESETS
@@ -58,8 +58,8 @@ def count(run, gigabytes, peers, rounds):
     """The first round is left out. It alone runs the model, for the peak of memory."""
     with TimedGPU(gigabytes * GIB, shapes_only=True) as gpu:
         backend._chosen[CUDA, "triton"] = backend.Kernels("triton", backend._load("triton", CUDA))
-        arrangement = arrange(run[0], gigabytes * GIB, is_gpu=True)
-        learner = open_learner(run, CUDA, arrangement=arrangement)
+        mode = choose_mode(run[0], gigabytes * GIB, is_gpu=True)
+        learner = open_learner(run, CUDA, mode=mode)
         learner.objective.is_worth_compiling = False
         gpu.spacing = learner.layout.positions * 2 // learner.layout.code.count
         shares = [jobs.Share(payload, 1, 0) for payload in payloads(learner.layout, peers)]
@@ -81,7 +81,7 @@ def count(run, gigabytes, peers, rounds):
     costs = {key: [b[key] - a[key] for a, b in pairwise(readings)] for key in readings[0]}
     return {
         "card_gb": gigabytes,
-        "arrangement": arrangement.name,
+        "mode": mode.name,
         "checkpointing": learner.engine.is_checkpointing,
         "peak_gb": round(gpu.highest / 1e9, 2),
         **{key: round(mean(values), 2) for key, values in costs.items()},
@@ -100,7 +100,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         run = unweighted_run(Path(folder), args.preset)
         for gigabytes in args.cards:
-            rounds = args.rounds or (4 if arrange(run[0], gigabytes * GIB, is_gpu=True).is_split else 18)
+            rounds = args.rounds or (4 if choose_mode(run[0], gigabytes * GIB, is_gpu=True).is_split else 18)
             print(json.dumps(count(run, gigabytes, args.peers, rounds)), flush=True)
 
 

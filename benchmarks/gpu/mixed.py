@@ -8,25 +8,25 @@ from pathlib import Path
 
 import torch
 
-from distro_swarm.node import jobs
-from distro_swarm.node.model_worker import WeightJobs
+from distro_swarm.core import jobs
+from distro_swarm.node.worker.model_worker import WeightJobs
 from distro_swarm.optim.backend import kernels_for
 from distro_swarm.protocol.reports import Notice
 from distro_swarm.sim.machine import Machine
 from distro_swarm.sim.world import World
-from distro_swarm.train.arrangement import ROOMY, arrangements_on
-from distro_swarm.train.device import pick_device
+from distro_swarm.train.compute.device import pick_device
+from distro_swarm.train.compute.memory_modes import ROOMY, modes_on
 from distro_swarm.train.learner import Learner
 
 from .runs import found
 
 
 class Trainer(Machine):
-    def __init__(self, source, device, arrangement, world, *given):
+    def __init__(self, source, device, mode, world, *given):
         super().__init__(world, *given)
         for chunk in source.all_chunks():
             self.blobs.put_chunk(source.chunk(chunk))
-        self.learner = Learner(world.manifest, self.blobs, device, arrangement=arrangement)
+        self.learner = Learner(world.manifest, self.blobs, device, mode=mode)
         self._weight_jobs = WeightJobs(self.learner, self.blobs)
 
     def perform(self, action):
@@ -49,7 +49,7 @@ def swarm(device, rounds, model="preset = 'tiny'"):
         manifest, blobs = found(Path(folder), f"[run]\nrounds = {rounds}\n[model]\n{model}")
         world = World(0, manifest.rules)
         world.manifest = world.founder.sign(manifest)
-        places = [(torch.device("cpu"), ROOMY), *((device, one) for one in arrangements_on(is_gpu=True))]
+        places = [(torch.device("cpu"), ROOMY), *((device, one) for one in modes_on(is_gpu=True))]
         peers = [world.add(kind=partial(Trainer, blobs, *place)) for place in places]
     peers[0].learner.load_weights(manifest.weights)
     before = peers[0].learner.held_out_loss()

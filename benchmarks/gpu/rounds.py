@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
-from distro_swarm.node import jobs
-from distro_swarm.node.memory_manager import MemoryManager
-from distro_swarm.node.model_worker import WeightJobs
+from distro_swarm.core import jobs
+from distro_swarm.node.worker.memory_manager import MemoryManager
+from distro_swarm.node.worker.model_worker import WeightJobs
 from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_round, checksum
 from distro_swarm.optim.backend import use_kernels
+from distro_swarm.train.compute.device import pick_device
 from distro_swarm.train.compute.memory import DeviceMemory
-from distro_swarm.train.device import pick_device
 from distro_swarm.train.llama import PRESETS, Llama
 
 from ..optimizer.speed import seconds
@@ -49,7 +49,7 @@ def whole_rounds(device, preset, round_seconds, limit, compiles):
     with tempfile.TemporaryDirectory() as folder:
         run = unweighted_run(Path(folder), preset, round_seconds)
         manager = MemoryManager(run[0], memory, lambda _: None, applies_on_cpu=False)
-        learner = manager.open(lambda one: open_learner(run, device, arrangement=one, memory=memory))
+        learner = manager.open(lambda one: open_learner(run, device, mode=one, memory=memory))
         learner.objective.is_worth_compiling &= compiles
         weight_jobs = WeightJobs(learner, run[1])
         others = [jobs.Share(payload, 1, 0) for payload in payloads(learner.layout, PEERS - 1)]
@@ -76,7 +76,7 @@ def whole_rounds(device, preset, round_seconds, limit, compiles):
     )
     peak = next((value for ending, value in PEAK_TFLOPS.items() if name.endswith(ending)), None)
     return {
-        "arrangement": learner.arrangement.name,
+        "mode": learner.mode.name,
         "checkpointing": learner.engine.is_checkpointing,
         "micro_batch": learner.micro_batches.size,
         "memory_failures": learner.memory_failures,

@@ -9,7 +9,7 @@ import tempfile
 import time
 from functools import partial
 
-from distro_swarm.node.core import Core
+from distro_swarm.core.core import Core
 from distro_swarm.protocol.messages import Missing
 from tests import faults, netns
 from tests.harness import Swarm, agreed_round, until

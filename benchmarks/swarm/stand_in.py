@@ -15,15 +15,15 @@ from pathlib import Path
 import msgspec
 
 from distro_swarm.console.serving import serve
-from distro_swarm.net import link
-from distro_swarm.net.fetcher import Fetcher
-from distro_swarm.node import jobs
+from distro_swarm.core import jobs
+from distro_swarm.core.config import Config
+from distro_swarm.net.fetch.requests import Fetcher
 from distro_swarm.node.launch import Network, build_node
-from distro_swarm.node.profile import Profile
 from distro_swarm.protocol.address import Endpoint, parse_addresses
 from distro_swarm.protocol.manifest import Manifest, Rules
 from distro_swarm.sim.model import Model, put_weights
 from distro_swarm.store.home import open_home
+from distro_swarm.transport import link
 
 WEIGHT_BYTES = 1_000
 PORT = 31337
@@ -123,8 +123,8 @@ def main(arguments):
         if args.rules:
             found(home, msgspec.convert(msgspec.structs.astuple(Rules(**args.rules)), Rules), args.payload)
         worker = StandInWorker(args.compute) if args.compute else None
-        profile = Profile(worker is not None, seeds=network.seeds)
+        config = Config(worker is not None, seeds=network.seeds)
         serve(
-            lambda report: build_node(home, network, profile, worker, report),
+            lambda report: build_node(home, network, config, worker, report),
             lambda report: say(**msgspec.to_builtins(report), distinct=sum(distinct.values())),
         )

@@ -31,7 +31,7 @@ def fit_to_samples(
     layout = learner.layout
     probes = [probe_of(layout, evidence.payload) for evidence in (*history, *controls)]
     claimed = max(1, audited.tokens // learner.objective.sample_tokens)
-    stride = min(claimed, max(1, max(len(probe.runs) for probe in probes) // WHOLE_BATCH_ENTRIES))
+    stride = min(claimed, max(1, max(len(probe.segments) for probe in probes) // WHOLE_BATCH_ENTRIES))
     draw = Draw(learner.manifest.id, audited.author, audited.slot, is_audit=True)
     try:
         grads = learner.gradients_on(draw, range(random.randrange(stride), claimed, stride))

@@ -13,12 +13,10 @@ from typing import Literal
 
 import torch
 
-from ..net.placement import Placement, claim_port
-from ..net.transports import open_transport
-from ..node.budget import disk_room, fit
+from ..core.config import Config
 from ..node.enquiry import enquire, ignore_stream
-from ..node.hardware import device_name, memory_room, room_for
-from ..node.profile import Profile
+from ..node.resources.budget import disk_room, fit
+from ..node.resources.hardware import device_name, memory_room, room_for
 from ..optim.backend import use_kernels
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Token
@@ -27,10 +25,12 @@ from ..protocol.limits import GIB
 from ..protocol.manifest import Manifest
 from ..store.home import Home, explaining_disk_errors
 from ..train.compute.cards import first_card, remedy_for_unseen
+from ..train.compute.device import pick_device
 from ..train.compute.memory import DeviceMemory
-from ..train.device import pick_device
-from ..train.needs import check_can_train
+from ..train.requirements import check_can_train
 from ..train.spec import TaskSpec
+from ..transport.choice import open_transport
+from ..transport.listen import Placement, claim_port
 from .output import describe_needs
 from .text import size
 
@@ -112,7 +112,7 @@ class _Checkup:
     def run(self) -> tuple[str, str]:
         assert self.manifest is not None
         room = room_for(self._device, None, self._disk_room())
-        needs, _ = fit(self.manifest, Profile(trains=True), room)
+        needs, _ = fit(self.manifest, Config(trains=True), room)
         try:
             if TaskSpec.of(self.manifest).private:
                 return describe_needs(needs), "The run's data is private: join with --data and your own."

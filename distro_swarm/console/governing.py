@@ -12,7 +12,7 @@ from ..protocol.identity import key_of
 from ..protocol.limits import MAX_ROUNDS
 from ..protocol.standing import Order, OrderKind
 from ..store.home import open_home
-from ..store.office import Office, issued_orders, not_applied, verdicts
+from ..store.issuer import Office, issued_orders, not_applied, verdicts
 
 POLL_SECONDS = 0.1
 WAITED_ROUNDS = 3  # the batch in progress, the one that carries the order, and its seal

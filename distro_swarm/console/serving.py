@@ -6,13 +6,13 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..net import loop as event_loop
-from ..net.transports import chosen_transport
 from ..node.launch import Network
 from ..node.node import Node
 from ..protocol.address import parse_addresses, parse_endpoint
 from ..protocol.admission import Token
 from ..protocol.reports import Notice, Reorg, Report, RoundDone
+from ..transport import loop as event_loop
+from ..transport.choice import chosen_transport
 from .shifts import Shifts
 
 SHIFT_CHECK_SECONDS = 0.5

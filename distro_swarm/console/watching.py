@@ -42,8 +42,8 @@ def add_watching(parser: argparse.ArgumentParser, role: str) -> None:
 
 
 def _endpoints(text: str) -> "list[Endpoint]":
-    from ..net.placement import claim_port
     from ..protocol.address import Endpoint, parse_endpoint
+    from ..transport.listen import claim_port
 
     text = text.strip().lower().removeprefix("http://").removesuffix("/")
     if text in ("off", "no", "false"):
@@ -63,7 +63,7 @@ def watchers_from(args: argparse.Namespace) -> "list[Watcher]":
     if not (endpoints or folder):
         return []
     from ..dashboard.tensorboard import check_tensorboard
-    from ..node.observer_watcher import ObservingWatcher
+    from ..node.watcher import ObservingWatcher
 
     if folder:
         check_tensorboard(folder)

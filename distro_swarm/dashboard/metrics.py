@@ -6,7 +6,7 @@ from typing import get_args
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..protocol.stats import Peer, Phase, Stats
+from .stats import Peer, Phase, Stats
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

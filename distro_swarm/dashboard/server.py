@@ -15,12 +15,12 @@ from typing import Protocol
 import msgspec
 from aiohttp import web
 
-from ..net.placement import claim_port
 from ..protocol.address import Endpoint
 from ..protocol.errors import FormatError, UserError
 from ..protocol.identity import key_of
-from ..protocol.stats import PeerDetail, Stats
+from ..transport.listen import claim_port
 from .metrics import METRICS_TYPE, render_metrics
+from .stats import PeerDetail, Stats
 
 STATIC = Path(__file__).with_name("static")
 REST_PER_WORK = 20  # however many people watch, each kind of answer gets a twentieth of the node's loop

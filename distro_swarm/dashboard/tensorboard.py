@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..protocol.errors import UserError
-from ..store.history import RoundRecord
-from ..train.extras import require
+from ..train.requirements import require
+from .observer.history import RoundRecord
 
 QUEUED_EVENTS = 65_536  # the writer has its own thread, and makes the caller wait only when this is full
 FLUSH_SECONDS = 5

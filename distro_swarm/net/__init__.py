@@ -1,1 +1,1 @@
-"""The network: pure protocol state machines, and the transport that carries their messages."""
+"""Neighbours, chain sync and statuses, as state machines with no asyncio, sockets or clock."""

@@ -9,8 +9,8 @@ from ..protocol.limits import MAX_ORDERS_PER_MESSAGE, MAX_ORDERS_PER_UPDATE
 from ..protocol.manifest import Manifest
 from ..protocol.messages import Orders
 from ..protocol.standing import Order, Standing
+from ..store.issuer import heard_orders
 from ..store.log import Log
-from ..store.office import heard_orders
 from .neighbours import Neighbours
 
 

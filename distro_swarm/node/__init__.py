@@ -1,1 +1,1 @@
-"""Joins the layers into a node: a pure core, and the shell that gives it sockets, a clock and a model."""
+"""The asyncio shell, which gives a core its sockets, its clock and its model."""

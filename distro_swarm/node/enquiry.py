@@ -4,15 +4,15 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..net.introduction import About, Introduction
-from ..net.meter import Meter
-from ..net.placement import Placement, claim_port
-from ..net.transport import Stream
-from ..net.transports import open_transport
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Token
 from ..protocol.identity import Identity
 from ..store.files import write_atomically
+from ..transport.bandwidth import Meter
+from ..transport.choice import open_transport
+from ..transport.first_contact import About, FirstContact
+from ..transport.interface import Stream
+from ..transport.listen import Placement, claim_port
 
 
 async def ignore_stream(_: Stream) -> None:
@@ -21,7 +21,7 @@ async def ignore_stream(_: Stream) -> None:
 
 async def enquire(seeds: Sequence[Address], token: Token | None, transport_name: str | None = None) -> About:
     identity = Identity()
-    introduction = Introduction(seeds, 0, lambda _: None, token.pass_for(identity.key) if token else None)
+    introduction = FirstContact(seeds, 0, lambda _: None, token.pass_for(identity.key) if token else None)
     await introduction.wait_for_a_listener()
     placement = Placement(claim_port(Endpoint("127.0.0.1", 0), "--listen"))
     with tempfile.TemporaryDirectory() as folder:

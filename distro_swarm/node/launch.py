@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ..net.meter import Meter
-from ..net.placement import Placement, claim_port, default_listen
-from ..net.transports import open_transport
+from ..core.config import Config
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Pass, Token
 from ..protocol.errors import FormatError, UserError
 from ..protocol.reports import Report
 from ..store.home import Home
+from ..transport.bandwidth import Meter
+from ..transport.choice import open_transport
+from ..transport.listen import Placement, claim_port, default_listen
 from .node import DEFAULT_WAIT_SECONDS, Node
-from .profile import Profile
-from .worker import Worker
+from .worker.interface import Worker
 
 BOOTSTRAP_PORT = 31337
 
@@ -82,14 +82,14 @@ def _admission(home: Home, token: Token | None) -> Pass | None:
 def build_node(
     home: Home,
     network: Network,
-    profile: Profile,
+    config: Config,
     worker: Worker | None,
     report: Callable[[Report], None],
 ) -> Node:
     placement = place(home, network, is_bootstrap=worker is None)
     hub = worker is None and not network.max_upload if network.hub is None else network.hub
-    profile = replace(profile, admission=_admission(home, network.token), hub=hub)
+    config = replace(config, admission=_admission(home, network.token), hub=hub)
     transport = open_transport(network.transport, home.identity(), home.identity_path, placement)
-    node = Node(home, profile, placement, transport, worker, report, network.wait_seconds)
+    node = Node(home, config, placement, transport, worker, report, network.wait_seconds)
     node.meter = Meter(network.max_upload, network.max_download)
     return node

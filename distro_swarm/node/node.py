@@ -11,14 +11,13 @@ from typing import Protocol
 
 import msgspec
 
+from ..core import events, jobs
+from ..core.config import Config
+from ..core.core import Core, Leave
 from ..ledger.standing import last_round
 from ..ledger.tree import Switch
-from ..net.introduction import Introduction, turned_away
-from ..net.meter import Meter
 from ..net.neighbours import Dial, Drop, Send
-from ..net.placement import Placement
-from ..net.presence import status_seconds
-from ..net.transport import Stream, Transport
+from ..net.statuses import status_seconds
 from ..protocol import reports
 from ..protocol.address import Address
 from ..protocol.errors import FormatError, UserError, VersionError
@@ -26,15 +25,16 @@ from ..protocol.manifest import Manifest
 from ..protocol.messages import GetStatuses, Statuses
 from ..protocol.status import Activity
 from ..store.home import Home
-from ..store.office import issued_orders, not_applied, verdicts
-from . import events, jobs
-from .budget import Room, fit
-from .core import Core, Leave
-from .profile import Profile
-from .reach import Reach
-from .selfreport import Hardware, SelfReport
-from .switchboard import Switchboard
-from .worker import SwarmBlobs, Worker
+from ..store.issuer import issued_orders, not_applied, verdicts
+from ..transport.bandwidth import Meter
+from ..transport.connections import Connections
+from ..transport.discovery import Discovery
+from ..transport.first_contact import FirstContact, turned_away
+from ..transport.interface import Stream, Transport
+from ..transport.listen import Placement
+from .resources.budget import Room, fit
+from .status import Hardware, SelfReport
+from .worker.interface import SwarmBlobs, Worker
 
 DEFAULT_WAIT_SECONDS = 90
 FAREWELL_SECONDS = 0.1
@@ -65,7 +65,7 @@ class Node:
     def __init__(
         self,
         home: Home,
-        profile: Profile,
+        config: Config,
         placement: Placement,
         transport: Transport,
         worker: Worker | None,
@@ -74,14 +74,14 @@ class Node:
     ) -> None:
         self.hardware = Hardware()
         self.watchers: list[Watcher] = []
-        self.find_room: Callable[[], Room] | None = None  # without it, the profile is taken as it is
-        self.home, self._profile, self._placement = home, profile, placement
+        self.find_room: Callable[[], Room] | None = None  # without it, the config is taken as it is
+        self.home, self._config, self._placement = home, config, placement
         self._transport, self._worker, self._report = transport, worker, report
-        self._introduction = Introduction(profile.seeds, wait_seconds, report, profile.admission)
+        self._introduction = FirstContact(config.seeds, wait_seconds, report, config.admission)
         self._identity = home.identity()
         self.meter = Meter()
-        self._reach = Reach(self._identity.key, placement, transport, self.dispatch, report)
-        self._switchboard: Switchboard | None = None
+        self._reach = Discovery(self._identity.key, placement, transport, self.dispatch, report)
+        self._connections: Connections | None = None
         self._blobs: SwarmBlobs | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -97,7 +97,7 @@ class Node:
 
     def stop(self, farewell: Activity = "left") -> None:
         """Call it on the node's loop."""
-        if self._switchboard and not (self._ended.is_set() or self._has_said_farewell):
+        if self._connections and not (self._ended.is_set() or self._has_said_farewell):
             self._has_said_farewell = True
             self._tell_status(farewell)
             self._loop.call_later(FAREWELL_SECONDS, self._ended.set)
@@ -151,8 +151,8 @@ class Node:
         return task
 
     async def _accept(self, stream: Stream) -> None:
-        if self._switchboard and not self._ended.is_set():
-            await self._switchboard.accept(stream)
+        if self._connections and not self._ended.is_set():
+            await self._connections.accept(stream)
 
     async def _find_run(self) -> Manifest:
         home, introduction = self.home, self._introduction
@@ -161,7 +161,7 @@ class Node:
         await self._transport.start(self._accept)
         if home.manifest is None:
             home.adopt((await introduction.about(self._transport, self.meter)).manifest)
-        elif self._profile.seeds and (
+        elif self._config.seeds and (
             found := await introduction.about_if_reachable(self._transport, self.meter)
         ):
             home.adopt(found.manifest)  # refuses another run
@@ -172,27 +172,27 @@ class Node:
         manifest, home = await self._find_run(), self.home
         for notice in home.take_notices():
             self._report(notice)
-        needs, profile = None, self._profile
+        needs, config = None, self._config
         if not manifest.rules.invite_only:
-            profile = dataclasses.replace(profile, admission=None)
-        elif profile.admission:
-            home.log.set_fact("pass", profile.admission.encode())
+            config = dataclasses.replace(config, admission=None)
+        elif config.admission:
+            home.log.set_fact("pass", config.admission.encode())
         if self.find_room:
-            needs, profile = fit(manifest, profile, self.find_room())
+            needs, config = fit(manifest, config, self.find_room())
         self.core = core = Core(
             manifest,
             self._identity,
             home.log,
             home.blobs,
-            profile,
+            config,
             random.Random(),
             time.monotonic(),
         )
         self._self_report = SelfReport(core, self._identity, self.meter, self.hardware)
-        core.presence.note(self._self_report.status(), time.monotonic())
+        core.statuses.note(self._self_report.status(), time.monotonic())
         self._reach.addresses = await self._reach.find_addresses()
         dashboard = next(filter(None, [await watcher.start(self) for watcher in self.watchers]), None)
-        self._switchboard = Switchboard(
+        self._connections = Connections(
             core,
             self._identity.key,
             self._transport,
@@ -237,11 +237,11 @@ class Node:
     def dispatch(self, event: events.Event) -> None:
         if self._ended.is_set():
             return
-        assert self._switchboard is not None
+        assert self._connections is not None
         try:
             for action in self.core.handle(event, time.monotonic()):
                 if isinstance(action, Send | Dial | Drop):
-                    self._switchboard.perform(action)
+                    self._connections.perform(action)
                 elif isinstance(action, reports.Report):
                     self._pass_on(action)
                 elif isinstance(action, Leave):
@@ -277,7 +277,7 @@ class Node:
 
     def _tell_status(self, activity: Activity | None = None) -> None:
         status = self._self_report.status(activity)
-        self.core.presence.note(status, time.monotonic())
+        self.core.statuses.note(status, time.monotonic())
         self.core.neighbours.broadcast(Statuses((status,)))
         if self.watchers:
             peers = list(self.core.neighbours.by_key)

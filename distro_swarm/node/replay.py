@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core.jobs import shares
 from ..ledger.chain import Block, block_at, check_update, extend
 from ..ledger.credit import Credits, credited, credits_at
 from ..ledger.standing import last_round
@@ -17,11 +18,10 @@ from ..protocol.records import Checkpoint
 from ..protocol.standing import Standing
 from ..store.blobs import BlobMissing, BlobStore
 from ..store.home import Home, open_home
-from ..store.office import issued_invitations
-from ..train.device import pick_device
+from ..store.issuer import issued_invitations
+from ..train.compute.device import pick_device
 from ..train.learner import Learner
-from .jobs import shares
-from .model_worker import fit_threads
+from .worker.model_worker import fit_threads
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,9 @@ def apply_round(
         raise ValueError(f"a round holds at most {MAX_CONTRIBUTIONS} contributions, not {len(contributions)}")
     if not 0 <= rate < math.inf:
         raise ValueError(f"the rate must be finite and not negative, not {rate}")
-    dense = {slot.name: weights[slot.name].contiguous() for slot in layout.slots}
-    for slot in layout.slots:
-        slot.check(dense[slot.name])
+    dense = {region.name: weights[region.name].contiguous() for region in layout.regions}
+    for region in layout.regions:
+        region.check(dense[region.name])
     indexed = backend_for(CPU, layout.parameters).index(layout.code, [c.payload for c in contributions])
     valid = [(c, one) for c, one in zip(contributions, indexed, strict=True) if one]
     if not valid:
@@ -54,13 +54,13 @@ def apply_round(
     keep = max(0.5, 1 - rate * layout.recipe.weight_decay)
     moves = [
         Move(
-            slot,
-            dense[slot.name],
-            range(slot.lines),
-            _fp32(keep if slot.is_matrix else 1),
-            _fp32(unit * slot.gain),
+            region,
+            dense[region.name],
+            range(region.lines),
+            _fp32(keep if region.is_matrix else 1),
+            _fp32(unit * region.gain),
         )
-        for slot in layout.slots
+        for region in layout.regions
     ]
     backend_for(moves[0].weights.device, layout.parameters).step(moves, ballots)
     torch.autograd.graph.increment_version(dense.values())  # autograd cannot see a kernel's writes

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from .backend import CPU, backend_for
 from .balancing import balance
-from .basis import BASES, RUN
+from .basis import BASES, SEGMENT
 from .damping import damp
-from .groups import Runs, in_groups
+from .groups import Segments, in_groups
 from .interface import Backend
-from .layout import Layout, Slot
+from .layout import Layout, Region
 from .momentum import Momentum
 from .tails import Tails
 from .whitening import whiten
@@ -54,7 +54,7 @@ class Compressor:
     ) -> None:
         """A lean one keeps 2 bytes per parameter, not 6: a bf16 momentum, and no recent gradients."""
         self.layout = layout
-        lines = {slot.name: slot.lines for slot in layout.slots if slot.is_matrix}
+        lines = {region.name: region.lines for region in layout.regions if region.is_matrix}
         self._line_energy = torch.zeros(sum(lines.values()), dtype=torch.float32, device=device)
         self._histories = dict(zip(lines, self._line_energy.split([*lines.values()]), strict=False))
         self._device = self._line_energy.device  # with its index
@@ -105,7 +105,7 @@ class Compressor:
         payload = layout.code.encode(basis, entries)
         digest = hashlib.sha256(payload).digest()
         if len(entries) and not layout.recipe.stateless:
-            self._taken[digest] = SENT_SHARE * tails.true_mean(sizes) / RUN
+            self._taken[digest] = SENT_SHARE * tails.true_mean(sizes) / SEGMENT
             momentum.add_patterns(entries, basis, -self._taken[digest])
             if len(self._taken) > REMEMBERED_PAYLOADS:
                 del self._taken[next(iter(self._taken))]
@@ -162,29 +162,33 @@ class Compressor:
     def _backend(self) -> Backend:
         return backend_for(self._device, self.layout.parameters)
 
-    def _talls(self, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _talls(self, regions: Sequence[Region], tensors: Sequence[Tensor]) -> list[Tensor]:
         on_device = map(self._momentum.staging.on_device, tensors)
-        return [slot.tall(tensor) for slot, tensor in zip(slots, on_device, strict=True)]
+        return [region.tall(tensor) for region, tensor in zip(regions, on_device, strict=True)]
 
     def _measured(self, grads: Mapping[str, Tensor]) -> dict[str, _Gradient]:
         """The gradients that are not zero. It waits for the device once, however many there are."""
-        slots = [slot for slot in self.layout.slots if slot.name in grads]
-        dense = {slot.name: grads[slot.name].to_dense().contiguous() for slot in slots}
-        energies: list[tuple[Slot, Tensor, Tensor]] = []
+        regions = [region for region in self.layout.regions if region.name in grads]
+        dense = {region.name: grads[region.name].to_dense().contiguous() for region in regions}
+        energies: list[tuple[Region, Tensor, Tensor]] = []
         sums = []
-        for group in in_groups(slots, self._momentum.group_elements, lambda slot: dense[slot.name].dtype):
-            lines, columns = self._backend.energies(self._talls(group, [dense[slot.name] for slot in group]))
+        for group in in_groups(
+            regions, self._momentum.group_elements, lambda region: dense[region.name].dtype
+        ):
+            lines, columns = self._backend.energies(
+                self._talls(group, [dense[region.name] for region in group])
+            )
             energies += zip(group, lines, columns, strict=True)
             sums.append(torch.stack([lines.sum(1), lines.sqrt().sum(1)], 1))
         measured = {}
         totals = torch.cat(sums).tolist() if sums else []
-        for (slot, lines, columns), (total, line_norms) in zip(energies, totals, strict=True):
+        for (region, lines, columns), (total, line_norms) in zip(energies, totals, strict=True):
             if not total <= ENERGY_RANGE[1]:
-                raise NonFiniteGradient(f"the gradient of {slot.name} holds NaN or is too large")
+                raise NonFiniteGradient(f"the gradient of {region.name} holds NaN or is too large")
             if total >= ENERGY_RANGE[0]:
                 # At RMS 1, the few rows of an embedding that a batch used would outbid everything else.
-                claim = min(slot.lines, ACTIVE_REACH * line_norms**2 / total) * slot.width
-                measured[slot.name] = _Gradient(dense[slot.name], lines, columns, claim)
+                claim = min(region.lines, ACTIVE_REACH * line_norms**2 / total) * region.width
+                measured[region.name] = _Gradient(dense[region.name], lines, columns, claim)
         return measured
 
     def _accumulate(
@@ -192,38 +196,42 @@ class Compressor:
     ) -> list[tuple[Tensor, Tensor]]:
         """Adds the gradients to the momentum, and returns the candidates for the payload."""
         layout, momentum, found = self.layout, self._momentum, []
-        claims = {s.name: measured[s.name].claim if s.name in measured else s.size for s in layout.slots}
+        claims = {s.name: measured[s.name].claim if s.name in measured else s.size for s in layout.regions}
         per_claim = MAX_SHARE * layout.code.count / sum(claims.values())
         fresh = {name: grad for name, grad in measured.items() if name not in self._added}
 
-        def kind(slot: Slot) -> object:
-            return fresh[slot.name].tensor.dtype if slot.name in fresh else slot.name in self._added
+        def kind(region: Region) -> object:
+            return fresh[region.name].tensor.dtype if region.name in fresh else region.name in self._added
 
-        for group in in_groups(layout.slots, momentum.group_elements, kind):
-            runs, (whole, rest) = momentum.fetch(group), divmod(group[0].size, RUN)
-            peaks = self._add(runs, [fresh[slot.name] for slot in group if slot.name in fresh], basis)
+        for group in in_groups(layout.regions, momentum.group_elements, kind):
+            segments, (whole, rest) = momentum.fetch(group), divmod(group[0].size, SEGMENT)
+            peaks = self._add(
+                segments, [fresh[region.name] for region in group if region.name in fresh], basis
+            )
             if whole:
-                counts = [int(per_claim * claims[slot.name]) + SPARE_CANDIDATES for slot in group]
-                counts = [min(count, whole * RUN) for count in counts]
-                found.append(self._backend.candidates(runs, peaks[:, :whole], basis, counts))
+                counts = [int(per_claim * claims[region.name]) + SPARE_CANDIDATES for region in group]
+                counts = [min(count, whole * SEGMENT) for count in counts]
+                found.append(self._backend.candidates(segments, peaks[:, :whole], basis, counts))
             if rest:
-                found.append(tails.candidates(runs))
+                found.append(tails.candidates(segments))
         return found
 
-    def _add(self, runs: Runs, grads: list[_Gradient], basis: int) -> Tensor:
+    def _add(self, segments: Segments, grads: list[_Gradient], basis: int) -> Tensor:
         """Adds a group's gradients at RMS 1. The state changes only once nothing more needs memory."""
-        slots, recipe = runs.slots, self.layout.recipe
+        regions, recipe = segments.regions, self.layout.recipe
         changes: list[tuple[list[Tensor], Tensor]] = []
         if grads:
-            talls, lines, columns = self._scaled(slots, grads, changes)
+            talls, lines, columns = self._scaled(regions, grads, changes)
         else:
-            talls = [torch.zeros(slots[0].lines, slots[0].width, dtype=torch.float32, device=self._device)]
-            talls *= len(slots)
-            lines, columns = (talls[0].new_zeros(len(slots), side) for side in talls[0].shape)
+            talls = [
+                torch.zeros(regions[0].lines, regions[0].width, dtype=torch.float32, device=self._device)
+            ]
+            talls *= len(regions)
+            lines, columns = (talls[0].new_zeros(len(regions), side) for side in talls[0].shape)
         decay = MOMENTUM_DECAY if recipe.whiten else UNWHITENED_DECAY
-        is_repeat = slots[0].name in self._added
-        peaks = self._backend.accumulate(runs, 1.0 if is_repeat else decay, talls, lines, columns, basis)
-        self._momentum.store(runs)
+        is_repeat = regions[0].name in self._added
+        peaks = self._backend.accumulate(segments, 1.0 if is_repeat else decay, talls, lines, columns, basis)
+        self._momentum.store(segments)
         for targets, stack in changes:
             if targets[0].device == stack.device:
                 torch._foreach_copy_(targets, stack.unbind())
@@ -231,33 +239,33 @@ class Compressor:
                 for target, source in zip(targets, stack, strict=True):
                     self._momentum.staging.copy(target, source)
         if not recipe.stateless:
-            self._added.update(slot.name for slot in slots)
+            self._added.update(region.name for region in regions)
         return peaks
 
     def _scaled(
-        self, slots: list[Slot], grads: list[_Gradient], changes: list[tuple[list[Tensor], Tensor]]
+        self, regions: list[Region], grads: list[_Gradient], changes: list[tuple[list[Tensor], Tensor]]
     ) -> tuple[Sequence[Tensor], Tensor, Tensor]:
         """Matrices, and the factors of their lines and columns. Lists the state's `changes`, unmade."""
         recipe = self.layout.recipe
-        talls: Sequence[Tensor] = self._talls(slots, [grad.tensor for grad in grads])
+        talls: Sequence[Tensor] = self._talls(regions, [grad.tensor for grad in grads])
         line_energy = torch.stack([grad.line_energy for grad in grads])
         column_energy = torch.stack([grad.column_energy for grad in grads])
-        if not slots[0].is_matrix:
-            return talls, torch.ones_like(line_energy), column_energy.rsqrt() * math.sqrt(slots[0].size)
+        if not regions[0].is_matrix:
+            return talls, torch.ones_like(line_energy), column_energy.rsqrt() * math.sqrt(regions[0].size)
         if recipe.whiten:
-            talls = whiten(self._smoothed(slots, talls, line_energy, changes)).unbind()
+            talls = whiten(self._smoothed(regions, talls, line_energy, changes)).unbind()
         elif recipe.damp:
-            talls = damp(self._smoothed(slots, talls, line_energy, changes), line_energy).unbind()
+            talls = damp(self._smoothed(regions, talls, line_energy, changes), line_energy).unbind()
         if recipe.whiten or recipe.damp:
             line_energy, column_energy = self._backend.energies(talls)
-        histories = [self._histories[slot.name] for slot in slots]
+        histories = [self._histories[region.name] for region in regions]
         lines, columns, latest = balance(line_energy, column_energy, torch.stack(histories), recipe.whiten)
         changes.append((histories, latest))
         return talls, lines, columns
 
     def _smoothed(
         self,
-        slots: list[Slot],
+        regions: list[Region],
         talls: Sequence[Tensor],
         line_energy: Tensor,
         changes: list[tuple[list[Tensor], Tensor]],
@@ -265,7 +273,7 @@ class Compressor:
         """A stack of the gradients at norm 1, or of the running means of those if they are kept."""
         stack = torch.stack(list(talls)).float().div_(line_energy.sum(1).sqrt_().view(-1, 1, 1))
         if len(self._recent):
-            recents = [self._recent[slot.start : slot.start + slot.size] for slot in slots]
+            recents = [self._recent[region.start : region.start + region.size] for region in regions]
             means = torch.stack(list(map(self._momentum.staging.on_device, recents)))
             flat = stack.view(means.shape).mul_(1 - RECENT_DECAY).add_(means, alpha=RECENT_DECAY)
             changes.append((recents, means.copy_(flat)))

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from . import kernels, plain
-from .basis import MASKS, RUN, patterns
+from .basis import MASKS, SEGMENT, patterns
 from .coding import CHUNK_BITS, Code, Indexed, Integers
-from .groups import Runs
+from .groups import Segments
 from .plain import digests, largest, look_ahead, strongest
 from .steps import Ballot, Move, in_pieces
 
@@ -67,27 +67,29 @@ def _energies(tall: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def accumulate(
-    runs: Runs, decay: float, talls: Sequence[Tensor], lines: Tensor, columns: Tensor, basis: int
+    segments: Segments, decay: float, talls: Sequence[Tensor], lines: Tensor, columns: Tensor, basis: int
 ) -> Tensor:
-    parts, step = runs.parts(), _lines_per_job(talls[0])
+    parts, step = segments.parts(), _lines_per_job(talls[0])
     wide, peaks = [part.float() for part in parts], np.empty((len(parts), len(parts[0])), np.float32)
-    job_runs, jobs = step * talls[0].shape[1] // RUN, []
+    job_segments, jobs = step * talls[0].shape[1] // SEGMENT, []
     for member, tall in enumerate(talls):
         matrix, factors = tall.detach().float().contiguous().numpy(), lines[member].numpy()
         for job in range(-(-len(matrix) // step)):
-            own_lines, own_runs = (slice(job * size, (job + 1) * size) for size in (step, job_runs))
-            momentum, scaled = wide[member].numpy()[own_runs].reshape(-1), factors[own_lines]
+            own_lines, own_segments = (slice(job * size, (job + 1) * size) for size in (step, job_segments))
+            momentum, scaled = wide[member].numpy()[own_segments].reshape(-1), factors[own_lines]
             arguments = (matrix[own_lines], scaled, columns[member].numpy(), MASKS[basis])
-            jobs.append(partial(kernels.accumulate, momentum, decay, *arguments, peaks[member, own_runs]))
+            jobs.append(partial(kernels.accumulate, momentum, decay, *arguments, peaks[member, own_segments]))
     _run(jobs)
-    if runs.momentum.dtype != torch.float32:
+    if segments.momentum.dtype != torch.float32:
         torch._foreach_copy_(parts, wide)
     return torch.from_numpy(peaks)
 
 
-def candidates(runs: Runs, peaks: Tensor, basis: int, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+def candidates(segments: Segments, peaks: Tensor, basis: int, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
     entries, sizes = [], []
-    for slot, part, own, count in zip(runs.slots, runs.parts(), peaks.numpy(), counts, strict=True):
+    for region, part, own, count in zip(
+        segments.regions, segments.parts(), peaks.numpy(), counts, strict=True
+    ):
         loud = largest(own, count)
         least = float(own[loud].min()) if len(loud) == count else 0.0  # `count` coefficients reach this
         rows = loud
@@ -95,12 +97,12 @@ def candidates(runs: Runs, peaks: Tensor, basis: int, counts: Sequence[int]) -> 
             part, rows = part[torch.from_numpy(loud)].float(), np.arange(len(loud))
             least *= 0.95  # the peaks are from before the rounding to bf16
         at, values = (
-            np.empty(len(loud) * RUN, np.int64),
-            np.empty(len(loud) * RUN, np.float32),
+            np.empty(len(loud) * SEGMENT, np.int64),
+            np.empty(len(loud) * SEGMENT, np.float32),
         )  # mostly unused
         found = kernels.collect(part.view(-1).numpy(), rows, MASKS[basis], least, at, values)
         chosen = largest(np.abs(values[:found]), count)
-        positions = slot.start + loud[at[chosen] >> 6] * RUN + (at[chosen] & RUN - 1)
+        positions = region.start + loud[at[chosen] >> 6] * SEGMENT + (at[chosen] & SEGMENT - 1)
         entries.append(2 * positions + (values[chosen] < 0))
         sizes.append(np.abs(values[chosen]))
     return torch.from_numpy(np.concatenate(entries)), torch.from_numpy(np.concatenate(sizes))
@@ -136,11 +138,11 @@ def step(moves: Sequence[Move], ballots: Sequence[Ballot]) -> None:
 
 
 def _step(move: Move, code: Code, ballots: Integers) -> None:
-    slot = move.slot
+    region = move.region
     kernels.step(
         move.weights.detach().view(-1).numpy(),
-        (slot.start, slot.lines, slot.width, slot.transposed),
-        (move.lines.start, move.lines.stop, max(1, CACHED_BLOCK // (RUN * slot.width)) * RUN),
+        (region.start, region.lines, region.width, region.transposed),
+        (move.lines.start, move.lines.stop, max(1, CACHED_BLOCK // (SEGMENT * region.width)) * SEGMENT),
         (move.keep, move.scale),
         (code.size, code.unary_start(0), code.low_bits),
         ballots,
@@ -149,7 +151,7 @@ def _step(move: Move, code: Code, ballots: Integers) -> None:
 
 
 def _lines_per_job(tall: Tensor) -> int:
-    return max(1, JOB // (RUN * tall.shape[1])) * RUN  # so that each job starts on a run
+    return max(1, JOB // (SEGMENT * tall.shape[1])) * SEGMENT  # so that each job starts on a segment
 
 
 def _run(jobs: Sequence[Callable[[], T]]) -> list[T]:

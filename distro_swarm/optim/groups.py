@@ -6,25 +6,27 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .layout import Slot
+from .layout import Region
 
 
-class Runs(NamedTuple):
+class Segments(NamedTuple):
     """The momentum of a group."""
 
-    slots: list[Slot]
-    momentum: Tensor  # (runs, RUN), contiguous; it may hold other parameters too
-    firsts: list[int]  # each slot's first run in it
+    regions: list[Region]
+    momentum: Tensor  # (segments, SEGMENT), contiguous; it may hold other parameters too
+    firsts: list[int]  # each region's first segment in it
 
     def parts(self) -> list[Tensor]:
-        return [self.momentum[first : first + self.slots[0].runs] for first in self.firsts]
+        return [self.momentum[first : first + self.regions[0].segments] for first in self.firsts]
 
 
-def in_groups(slots: Iterable[Slot], elements: int, kind: Callable[[Slot], Hashable]) -> Iterator[list[Slot]]:
+def in_groups(
+    regions: Iterable[Region], elements: int, kind: Callable[[Region], Hashable]
+) -> Iterator[list[Region]]:
     """Slots that are alike in shape and in `kind`: as many as hold that many elements, or else one."""
     alike = defaultdict(list)
-    for slot in slots:
-        alike[slot.lines, slot.width, slot.transposed, kind(slot)].append(slot)
+    for region in regions:
+        alike[region.lines, region.width, region.transposed, kind(region)].append(region)
     for same in alike.values():
         step = max(1, elements // same[0].size)
         for first in range(0, len(same), step):

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from .coding import Code, Indexed
-from .groups import Runs
+from .groups import Segments
 from .steps import Ballot, Move
 
 
@@ -16,11 +16,17 @@ class Backend(Protocol):
     def energies(self, talls: Sequence[Tensor]) -> tuple[Tensor, Tensor]: ...
 
     def accumulate(
-        self, runs: Runs, decay: float, talls: Sequence[Tensor], lines: Tensor, columns: Tensor, basis: int
+        self,
+        segments: Segments,
+        decay: float,
+        talls: Sequence[Tensor],
+        lines: Tensor,
+        columns: Tensor,
+        basis: int,
     ) -> Tensor: ...
 
     def candidates(
-        self, runs: Runs, peaks: Tensor, basis: int, counts: Sequence[int]
+        self, segments: Segments, peaks: Tensor, basis: int, counts: Sequence[int]
     ) -> tuple[Tensor, Tensor]: ...
 
     def strongest(self, entries: Tensor, sizes: Tensor, count: int) -> tuple[Tensor, Tensor]: ...
@@ -28,7 +34,7 @@ class Backend(Protocol):
     def add_patterns(self, momentum: Tensor, entries: Tensor, basis: int, amount: float) -> None: ...
 
     def look_ahead(
-        self, runs: Runs, weights: Sequence[Tensor], outs: Sequence[Tensor], stride: Tensor
+        self, segments: Segments, weights: Sequence[Tensor], outs: Sequence[Tensor], stride: Tensor
     ) -> None: ...
 
     def step(self, moves: Sequence[Move], ballots: Sequence[Ballot]) -> None: ...

@@ -14,7 +14,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from .basis import RUN
+from .basis import SEGMENT
 from .coding import CHUNK_BITS, Integers
 from .steps import SMALLEST
 
@@ -30,29 +30,31 @@ def _compiled(function: Callable[..., Any], **options: object) -> Any:
 
 def _emit_transform(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     """LLVM does not find the shuffles of a Hadamard transform itself. Written so, it uses any CPU's SIMD."""
-    floats, integers = (ir.VectorType(element, RUN) for element in (ir.FloatType(), ir.IntType(32)))
+    floats, integers = (ir.VectorType(element, SEGMENT) for element in (ir.FloatType(), ir.IntType(32)))
 
     def pointer(argument: int, offset: Any = None) -> Any:
         data = context.make_array(signature.args[argument])(context, builder, arguments[argument]).data
         return builder.bitcast(data if offset is None else builder.gep(data, [offset]), floats.as_pointer())
 
     def partners(vector: Any, distance: int) -> Any:
-        return builder.shuffle_vector(vector, vector, integers([place ^ distance for place in range(RUN)]))
+        return builder.shuffle_vector(
+            vector, vector, integers([place ^ distance for place in range(SEGMENT)])
+        )
 
-    distances = [1 << stage for stage in range(RUN.bit_length() - 1)]
+    distances = [1 << stage for stage in range(SEGMENT.bit_length() - 1)]
     x = builder.fmul(builder.load(pointer(0, arguments[1]), align=4), builder.load(pointer(2), align=4))
     for distance in distances:
-        signs = floats([-1.0 if place & distance else 1.0 for place in range(RUN)])
+        signs = floats([-1.0 if place & distance else 1.0 for place in range(SEGMENT)])
         x = builder.fadd(partners(x, distance), builder.fmul(x, signs))
     builder.store(x, pointer(3), align=4)
-    peak = builder.and_(builder.bitcast(x, integers), integers([0x7FFFFFFF] * RUN))  # orders as |x| does
+    peak = builder.and_(builder.bitcast(x, integers), integers([0x7FFFFFFF] * SEGMENT))  # orders as |x| does
     for distance in reversed(distances):
         other = partners(peak, distance)
         peak = builder.select(builder.icmp_signed(">", other, peak), other, peak)
     return builder.bitcast(builder.extract_element(peak, ir.IntType(32)(0)), ir.FloatType())
 
 
-# transform(flat, offset, mask, out) writes the coefficients of one run and returns their largest magnitude.
+# transform(flat, offset, mask, out) writes one segment's coefficients and returns their largest magnitude.
 _transform = intrinsic(
     lambda _, flat, offset, mask, out: (numba.float32(flat, numba.intp, mask, out), _emit_transform)
 )
@@ -82,35 +84,35 @@ def energies(tall: Floats, lines: Floats, columns: Floats) -> None:
 def accumulate(
     momentum: Floats, decay: float, tall: Floats, lines: Floats, columns: Floats, mask: Floats, peaks: Floats
 ) -> None:
-    keep, width, scratch = np.float32(decay), len(columns), np.empty(RUN, np.float32)
+    keep, width, scratch = np.float32(decay), len(columns), np.empty(SEGMENT, np.float32)
     done = 0
     for line in range(len(lines)):
         own, factor = momentum[line * width : (line + 1) * width], lines[line]
         for i in range(width):
             own[i] = keep * own[i] + factor * columns[i] * tall[line, i]
-        while (done + 1) * RUN <= (line + 1) * width:  # while the line is still in the cache
-            peaks[done] = _transform(momentum, done * RUN, mask, scratch)
+        while (done + 1) * SEGMENT <= (line + 1) * width:  # while the line is still in the cache
+            peaks[done] = _transform(momentum, done * SEGMENT, mask, scratch)
             done += 1
     for i in range(tall.size, len(momentum)):
         momentum[i] *= keep
-    for run in range(done, len(peaks)):
-        peaks[run] = _transform(momentum, run * RUN, mask, scratch)
+    for segment in range(done, len(peaks)):
+        peaks[segment] = _transform(momentum, segment * SEGMENT, mask, scratch)
 
 
 @_compiled
 def collect(
-    momentum: Floats, runs: Integers, mask: Floats, least: float, at: Integers, values: Floats
+    momentum: Floats, segments: Integers, mask: Floats, least: float, at: Integers, values: Floats
 ) -> int:
-    """Writes out the coefficients of magnitude `least` or more, and where in `runs` they lie. How many?"""
-    scratch, threshold, found = np.empty(RUN, np.float32), np.float32(least), 0
-    for number, run in enumerate(runs):
-        _transform(momentum, run * RUN, mask, scratch)
+    """Writes out the coefficients of size `least` or more, placed within `segments`, and counts them."""
+    scratch, threshold, found = np.empty(SEGMENT, np.float32), np.float32(least), 0
+    for number, segment in enumerate(segments):
+        _transform(momentum, segment * SEGMENT, mask, scratch)
         large = np.uint64(0)
-        for i in range(RUN):
+        for i in range(SEGMENT):
             large |= np.uint64(abs(scratch[i]) >= threshold) << np.uint64(i)
         while large:
             place = np.int64(trailing_zeros(large))
-            at[found], values[found] = number * RUN + place, scratch[place]
+            at[found], values[found] = number * SEGMENT + place, scratch[place]
             found += 1
             large &= large - np.uint64(1)
     return found
@@ -153,9 +155,9 @@ def index(
 @_compiled
 def _add_pattern(flat: Floats, position: int, patterns: Floats, amount: np.float32) -> None:
     """`patterns` is one basis: (coefficient, place)."""
-    run, pattern = np.uint64(position & -RUN), np.uint64(position & RUN - 1)
-    for place in range(RUN):
-        flat[run + np.uint64(place)] += amount * patterns[pattern, place]
+    segment, pattern = np.uint64(position & -SEGMENT), np.uint64(position & SEGMENT - 1)
+    for place in range(SEGMENT):
+        flat[segment + np.uint64(place)] += amount * patterns[pattern, place]
 
 
 @_compiled
@@ -166,15 +168,15 @@ def add_patterns(flat: Floats, entries: Integers, patterns: Floats, amount: floa
 
 @_compiled
 def add_patterns_bf16(flat: NDArray[np.uint16], entries: Integers, patterns: Floats, amount: float) -> None:
-    wide = np.empty(RUN, np.float32)
+    wide = np.empty(SEGMENT, np.float32)
     bits = wide.view(np.uint32)
     for entry in entries:
-        run = flat[entry >> 1 & -RUN :]
-        for place in range(RUN):
-            bits[place] = np.uint32(run[place]) << 16
-        _add_pattern(wide, entry >> 1 & RUN - 1, patterns, np.float32(amount * (1 - 2 * (entry & 1))))
-        for place in range(RUN):
-            run[place] = bits[place] + 0x7FFF + (bits[place] >> 16 & 1) >> 16  # to the nearest even
+        segment = flat[entry >> 1 & -SEGMENT :]
+        for place in range(SEGMENT):
+            bits[place] = np.uint32(segment[place]) << 16
+        _add_pattern(wide, entry >> 1 & SEGMENT - 1, patterns, np.float32(amount * (1 - 2 * (entry & 1))))
+        for place in range(SEGMENT):
+            segment[place] = bits[place] + 0x7FFF + (bits[place] >> 16 & 1) >> 16  # to the nearest even
 
 
 @_compiled
@@ -204,19 +206,19 @@ def _vote(
 @_compiled
 def step(
     weights: Floats,  # the whole parameter, flat
-    slot: tuple[int, int, int, bool],  # start, lines, width, transposed
+    region: tuple[int, int, int, bool],  # start, lines, width, transposed
     own: tuple[int, int, int],  # the first line, the end, and how many at a time
     factors: tuple[float, float],  # keep, scale
     code: tuple[int, int, int],  # a payload's size, the bit at which its fields start, and the low bits
     ballots: Integers,  # rows of address, unary start, count, basis, weight; a cursor's entry, bit, floor
     patterns: Floats,  # (basis, coefficient, place)
 ) -> None:
-    start, lines, width, transposed = slot
+    start, lines, width, transposed = region
     keep, scale, smallest = np.float32(factors[0]), np.float32(factors[1]), np.float32(SMALLEST)
-    votes, column = np.empty(own[2] * width + RUN, np.float32), np.empty(own[2], np.float32)
+    votes, column = np.empty(own[2] * width + SEGMENT, np.float32), np.empty(own[2], np.float32)
     for first in range(own[0], own[1], own[2]):
         end = min(first + own[2], own[1])
-        origin, limit = start + first * width, start + (end * width + RUN - 1 & -RUN)
+        origin, limit = start + first * width, start + (end * width + SEGMENT - 1 & -SEGMENT)
         for i in range(limit - origin):
             votes[i] = 0
         for ballot in ballots:

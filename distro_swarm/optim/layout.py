@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..protocol.errors import UserError
 from ..protocol.limits import PIECE_BYTES
-from .basis import RUN
+from .basis import SEGMENT
 from .coding import Code
 from .recipe import Recipe
 
@@ -18,10 +18,10 @@ DENSEST = 16  # one bit per parameter: with more, picking the largest coefficien
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A parameter seen as a tall matrix, read line by line and padded with zeros to whole runs.
+class Region:
+    """A parameter seen as a tall matrix, read line by line and padded with zeros to whole segments.
 
-    A line is then a neuron or a token, and a run seldom mixes two of them.
+    A line is then a neuron or a token, and a segment seldom mixes two of them.
     """
 
     name: str
@@ -37,11 +37,11 @@ class Slot:
 
     @property
     def end(self) -> int:
-        return self.start + -(-self.size // RUN) * RUN
+        return self.start + -(-self.size // SEGMENT) * SEGMENT
 
     @property
-    def runs(self) -> int:
-        return (self.end - self.start) // RUN
+    def segments(self) -> int:
+        return (self.end - self.start) // SEGMENT
 
     @property
     def is_matrix(self) -> bool:
@@ -74,15 +74,15 @@ class Layout:
         self, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe, *, stretch: bool = False
     ) -> None:
         self.recipe = recipe
-        self.slots: list[Slot] = []
+        self.regions: list[Region] = []
         self.positions = 0  # parameters and padding
         for name, shape in sorted(shapes.items()):
             if size := math.prod(shape):
                 rows = shape[0] if shape else 1
                 short, long = sorted((rows, size // rows))
-                self.slots.append(Slot(name, tuple(shape), long, short, 1 < rows < long, self.positions))
-                self.positions = self.slots[-1].end
-        self.parameters = sum(slot.size for slot in self.slots)
+                self.regions.append(Region(name, tuple(shape), long, short, 1 < rows < long, self.positions))
+                self.positions = self.regions[-1].end
+        self.parameters = sum(region.size for region in self.regions)
         if not self.parameters:
             raise UserError("The model has no parameters to train.", "Unfreeze at least one.")
         budget = int(2 * self.parameters // max(recipe.compression, DENSEST))
@@ -95,3 +95,14 @@ class Layout:
                 "Lower the compression or train a larger model.",
             )
         self.payload_bytes = self.code.size
+
+    @property
+    def slots(self) -> list[Region]:
+        """The name that version 0.1 gave to `regions`."""
+        return self.regions
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"regions" if name == "slots" else name: value for name, value in state.items()})
+
+
+Slot = Region  # version 0.1's name, which its pickles hold

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .backend import backend_for
-from .basis import RUN
-from .groups import Runs, in_groups
-from .layout import Layout, Slot
+from .basis import SEGMENT
+from .groups import Segments, in_groups
+from .layout import Layout, Region
 from .transfers import Staging, unless_out_of_memory, upload
 
 ENTRIES_AT_ONCE = 1 << 18
@@ -19,12 +19,12 @@ CPU_GROUP, LEAST_GPU_GROUP, MOST_GPU_GROUP = 1 << 20, 1 << 24, 1 << 27  # elemen
 
 
 class Momentum:
-    """`values` is (runs, RUN), and empty in a stateless recipe."""
+    """`values` is (segments, SEGMENT), and empty in a stateless recipe."""
 
     def __init__(self, layout: Layout, device: torch.device, dtype: torch.dtype, store: torch.device) -> None:
         self._layout, self._device = layout, device
-        runs = 0 if layout.recipe.stateless else layout.positions // RUN
-        self.values = torch.zeros(runs, RUN, dtype=dtype, device=store)
+        segments = 0 if layout.recipe.stateless else layout.positions // SEGMENT
+        self.values = torch.zeros(segments, SEGMENT, dtype=dtype, device=store)
         self.staging = Staging(device)
         self._owed: deque[tuple[Tensor, int, float]] = deque()
 
@@ -41,26 +41,26 @@ class Momentum:
         most = MOST_GPU_GROUP // 4 if self.is_away else MOST_GPU_GROUP
         return min(max(self._layout.parameters // 8, LEAST_GPU_GROUP), most)
 
-    def fetch(self, slots: list[Slot]) -> Runs:
-        """These slots' runs on the device. After changing them, call `store`."""
+    def fetch(self, regions: list[Region]) -> Segments:
+        """These regions' segments on the device. After changing them, call `store`."""
         if len(self.values) and not self.is_away:
-            return self._own(slots)
-        count = slots[0].runs
-        copy = torch.zeros(len(slots) * count, RUN, dtype=self.values.dtype, device=self._device)
-        runs = Runs(slots, copy, list(range(0, len(copy), count)))
+            return self._own(regions)
+        count = regions[0].segments
+        copy = torch.zeros(len(regions) * count, SEGMENT, dtype=self.values.dtype, device=self._device)
+        segments = Segments(regions, copy, list(range(0, len(copy), count)))
         if len(self.values):
-            for target, source in zip(runs.parts(), self._own(slots).parts(), strict=True):
+            for target, source in zip(segments.parts(), self._own(regions).parts(), strict=True):
                 self.staging.copy(target, source)
-        return runs
+        return segments
 
-    def store(self, runs: Runs) -> None:
+    def store(self, segments: Segments) -> None:
         """It is whole after `staging.finish`."""
         if len(self.values) and self.is_away:
-            for target, source in zip(self._own(runs.slots).parts(), runs.parts(), strict=True):
+            for target, source in zip(self._own(segments.regions).parts(), segments.parts(), strict=True):
                 self.staging.copy(target, source)
 
-    def _own(self, slots: list[Slot]) -> Runs:
-        return Runs(slots, self.values, [slot.start // RUN for slot in slots])
+    def _own(self, regions: list[Region]) -> Segments:
+        return Segments(regions, self.values, [region.start // SEGMENT for region in regions])
 
     def add_patterns(self, entries: Tensor, basis: int, amount: float) -> None:
         """What there is no memory for now is left to `settle`."""
@@ -78,44 +78,46 @@ class Momentum:
     ) -> Iterator[tuple[str, Tensor]]:
         """Copies of the weights on the device, moved down the momentum by this RMS times their gain."""
         if not len(self.values):
-            for slot in self._layout.slots:
-                yield slot.name, self.staging.on_device(weights[slot.name], dtype).clone()
+            for region in self._layout.regions:
+                yield region.name, self.staging.on_device(weights[region.name], dtype).clone()
             return
         stride = distance * math.sqrt(self._layout.parameters) / self._norm().clamp_min_(1e-20)
-        for slots in in_groups(self._layout.slots, self.group_elements, lambda one: weights[one.name].dtype):
-            sources = [weights[slot.name].contiguous() for slot in slots]
+        for regions in in_groups(
+            self._layout.regions, self.group_elements, lambda one: weights[one.name].dtype
+        ):
+            sources = [weights[region.name].contiguous() for region in regions]
             yield from zip(
-                (slot.name for slot in slots), self._moved(slots, sources, stride, dtype), strict=True
+                (region.name for region in regions), self._moved(regions, sources, stride, dtype), strict=True
             )
 
     def _norm(self) -> Tensor:
-        # By runs: one fp32 norm over a billion numbers loses most of them to rounding. Only CUDA reads
+        # By segments: one fp32 norm over a billion numbers loses most of them to rounding. Only CUDA reads
         # bf16 without making a wide copy.
-        parts = [self.values] if self.values.is_cuda else self.values.split(CACHED_ELEMENTS // RUN)
+        parts = [self.values] if self.values.is_cuda else self.values.split(CACHED_ELEMENTS // SEGMENT)
         norms = (torch.linalg.vector_norm(part, dim=1, dtype=torch.float32) for part in parts)
         return torch.stack([norm.square_().sum() for norm in norms]).sum().sqrt_()
 
     def _moved(
-        self, slots: list[Slot], sources: Sequence[Tensor], stride: Tensor, dtype: torch.dtype | None
+        self, regions: list[Region], sources: Sequence[Tensor], stride: Tensor, dtype: torch.dtype | None
     ) -> list[Tensor]:
         outs = [torch.empty(one.shape, dtype=dtype or one.dtype, device=self._device) for one in sources]
         if self.values.device.type == sources[0].device.type == "cpu":
-            for slot, source, out in zip(slots, sources, outs, strict=True):
-                self._move_on_host(slot, source, out, float(stride))
+            for region, source, out in zip(regions, sources, outs, strict=True):
+                self._move_on_host(region, source, out, float(stride))
             return outs
         if sources[0].device != self._device:
             sources = [self.staging.copy(out, source) for out, source in zip(outs, sources, strict=True)]
         backend = backend_for(self._device, self._layout.parameters)
-        backend.look_ahead(self.fetch(slots), sources, outs, upload(stride, self._device))
+        backend.look_ahead(self.fetch(regions), sources, outs, upload(stride, self._device))
         return outs
 
-    def _move_on_host(self, slot: Slot, source: Tensor, out: Tensor, stride: float) -> None:
+    def _move_on_host(self, region: Region, source: Tensor, out: Tensor, stride: float) -> None:
         """So that a GPU gets the result, in 16 bits, and not both of its terms."""
-        heading = self.values.view(-1)[slot.start :][: slot.size].view(slot.lines, slot.width)
-        heading = heading.T if slot.transposed else heading
+        heading = self.values.view(-1)[region.start :][: region.size].view(region.lines, region.width)
+        heading = heading.T if region.transposed else heading
         rows = max(1, CACHED_ELEMENTS // heading.shape[1])
         blocks = (one.split(rows) for one in (out.view(heading.shape), source.view(heading.shape), heading))
         for target, weight, direction in zip(*blocks, strict=True):
-            if slot.transposed:  # PyTorch transposes quickly only within a small, dense block
+            if region.transposed:  # PyTorch transposes quickly only within a small, dense block
                 direction = direction.T.contiguous().T.contiguous()
-            self.staging.copy(target, torch.add(weight, direction, alpha=-stride * slot.gain))
+            self.staging.copy(target, torch.add(weight, direction, alpha=-stride * region.gain))

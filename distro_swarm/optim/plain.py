@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import xxh3
-from .basis import RUN, patterns
+from .basis import SEGMENT, patterns
 from .coding import Code, Indexed, Integers
-from .groups import Runs
+from .groups import Segments
 from .steps import SMALLEST, Ballot, Move, in_pieces
 from .transfers import unless_out_of_memory, upload
 
@@ -33,36 +33,38 @@ def energies(talls: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def accumulate(
-    runs: Runs, decay: float, talls: Sequence[Tensor], lines: Tensor, columns: Tensor, basis: int
+    segments: Segments, decay: float, talls: Sequence[Tensor], lines: Tensor, columns: Tensor, basis: int
 ) -> Tensor:
     """Decays the momentum and adds the matrices, scaled by line and by column.
 
-    Returns the largest coefficient's size in each run. If it runs out of memory, it has changed nothing.
+    Returns the largest coefficient's size in each segment. If it runs out of memory, it has changed nothing.
     """
-    parts = runs.parts()
+    parts = segments.parts()
     summed = torch.stack(parts).float().mul_(decay)
     for own, tall, line_factors, column_factors in zip(summed, talls, lines, columns, strict=True):
         own.view(-1)[: tall.numel()].view(tall.shape).addcmul_(tall * column_factors, line_factors[:, None])
-    rounded, transform = summed.to(runs.momentum.dtype), patterns(summed.device)[basis].T
-    blocks = rounded.view(-1, RUN).split(BLOCK // RUN)
+    rounded, transform = summed.to(segments.momentum.dtype), patterns(summed.device)[basis].T
+    blocks = rounded.view(-1, SEGMENT).split(BLOCK // SEGMENT)
     peaks = torch.cat([(block.float() @ transform).abs_().amax(1) for block in blocks])
     torch._foreach_copy_(parts, rounded.unbind())
     return peaks.view(len(parts), -1)
 
 
-def candidates(runs: Runs, peaks: Tensor, basis: int, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The entries and sizes of each slot's `count` largest coefficients, among the runs with a peak.
+def candidates(segments: Segments, peaks: Tensor, basis: int, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The entries and sizes of each region's `count` largest coefficients, among the segments with a peak.
 
     Their order is free, and entries of size 0 may be added.
     """
     entries, values = [], []
-    for slot, part, own, count in zip(runs.slots, runs.parts(), peaks, counts, strict=True):
-        # The largest coefficients all lie in the runs with the largest peaks.
+    for region, part, own, count in zip(segments.regions, segments.parts(), peaks, counts, strict=True):
+        # The largest coefficients all lie in the segments with the largest peaks.
         loud = own.topk(min(count, len(own)), sorted=False).indices
         coefficients = (part[loud].float() @ patterns(part.device)[basis].T).view(-1)
         chosen = coefficients.abs().topk(count, sorted=False).indices
         values.append(coefficients[chosen])
-        entries.append(2 * (slot.start + loud[chosen >> 6] * RUN + (chosen & RUN - 1)) + (values[-1] < 0))
+        entries.append(
+            2 * (region.start + loud[chosen >> 6] * SEGMENT + (chosen & SEGMENT - 1)) + (values[-1] < 0)
+        )
     return torch.cat(entries), torch.cat(values).abs_()
 
 
@@ -87,26 +89,26 @@ def strongest(entries: Tensor, sizes: Tensor, count: int) -> tuple[Tensor, Tenso
 def add_patterns(momentum: Tensor, entries: Tensor, basis: int, amount: float) -> None:
     """Adds ± amount × the patterns of sorted entries. If it runs out of memory, it has changed nothing."""
     on_host = entries.cpu().numpy()
-    touched, places = np.unique(on_host // (2 * RUN), return_inverse=True)
-    sums = torch.zeros(len(touched), RUN, dtype=torch.float32, device=momentum.device)
-    _add_rows(sums, np.stack([places, basis * RUN + (on_host >> 1) % RUN, 1 - 2 * (on_host & 1)]))
-    runs = upload(touched, momentum.device)
-    momentum[runs] = sums.mul_(amount).add_(momentum[runs]).to(momentum.dtype)
+    touched, places = np.unique(on_host // (2 * SEGMENT), return_inverse=True)
+    sums = torch.zeros(len(touched), SEGMENT, dtype=torch.float32, device=momentum.device)
+    _add_rows(sums, np.stack([places, basis * SEGMENT + (on_host >> 1) % SEGMENT, 1 - 2 * (on_host & 1)]))
+    segments = upload(touched, momentum.device)
+    momentum[segments] = sums.mul_(amount).add_(momentum[segments]).to(momentum.dtype)
 
 
 def _add_rows(sums: Tensor, rows: Integers) -> None:
-    """`rows` holds the runs, the rows of the pattern table, and their whole multiples."""
-    runs, own, multiples = upload(rows.astype(np.int32), sums.device)
-    table = patterns(sums.device).view(-1, RUN)
-    sums.index_add_(0, runs, table.index_select(0, own).mul_(multiples.float()[:, None]))
+    """`rows` holds the segments, the rows of the pattern table, and their whole multiples."""
+    segments, own, multiples = upload(rows.astype(np.int32), sums.device)
+    table = patterns(sums.device).view(-1, SEGMENT)
+    sums.index_add_(0, segments, table.index_select(0, own).mul_(multiples.float()[:, None]))
 
 
-def look_ahead(runs: Runs, weights: Sequence[Tensor], outs: Sequence[Tensor], stride: Tensor) -> None:
+def look_ahead(segments: Segments, weights: Sequence[Tensor], outs: Sequence[Tensor], stride: Tensor) -> None:
     """out = weight − stride × gain × momentum. An `out` may be its weight."""
-    for slot, part, weight, out in zip(runs.slots, runs.parts(), weights, outs, strict=True):
-        heading = part.view(-1)[: slot.size].view(slot.lines, slot.width)
-        heading = (heading.T if slot.transposed else heading).view(slot.shape)
-        torch.addcmul(weight, heading, stride, value=-slot.gain, out=out)
+    for region, part, weight, out in zip(segments.regions, segments.parts(), weights, outs, strict=True):
+        heading = part.view(-1)[: region.size].view(region.lines, region.width)
+        heading = (heading.T if region.transposed else heading).view(region.shape)
+        torch.addcmul(weight, heading, stride, value=-region.gain, out=out)
 
 
 def step(moves: Sequence[Move], ballots: Sequence[Ballot]) -> None:
@@ -126,11 +128,11 @@ def _step(waiting: deque[Move], ballots: Sequence[Ballot], device: torch.device)
     while waiting:
         start = waiting[0].start
         end = max(waiting[0].end, min(start + BLOCK, waiting[-1].end))
-        votes = torch.zeros((end - start) // RUN, RUN, dtype=torch.float32, device=device)
+        votes = torch.zeros((end - start) // SEGMENT, SEGMENT, dtype=torch.float32, device=device)
         for rows in _rows(ballots, start, end):
             _add_rows(votes, rows)
         while waiting and (move := waiting[0]).end <= end:
-            weight = move.slot.tall(move.weights)[move.lines.start : move.lines.stop]
+            weight = move.region.tall(move.weights)[move.lines.start : move.lines.stop]
             change = votes.view(-1)[move.start - start :][: weight.numel()].view(weight.shape)
             wide = weight.to(device, torch.promote_types(weight.dtype, torch.float32))
             # One rounding per call: a fused multiply-add would give other bits.
@@ -146,12 +148,14 @@ def _rows(ballots: Sequence[Ballot], start: int, end: int) -> Iterator[Integers]
         entries = ballot.indexed.entries(start, end)
         positions, signs = (entries >> 1) - start, 1 - 2 * (entries & 1)
         held.append(
-            np.stack([positions >> 6, ballot.basis * RUN + (positions & RUN - 1), signs * ballot.weight])
+            np.stack(
+                [positions >> 6, ballot.basis * SEGMENT + (positions & SEGMENT - 1), signs * ballot.weight]
+            )
         )
         count += len(entries)
-        if count >= BLOCK // RUN or number == len(ballots):
+        if count >= BLOCK // SEGMENT or number == len(ballots):
             rows, held, count = np.hstack(held), [], 0
-            yield from np.hsplit(rows, range(BLOCK // RUN, rows.shape[1], BLOCK // RUN))
+            yield from np.hsplit(rows, range(BLOCK // SEGMENT, rows.shape[1], BLOCK // SEGMENT))
 
 
 def digests(tensors: Sequence[Tensor]) -> list[str]:

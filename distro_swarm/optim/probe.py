@@ -1,6 +1,6 @@
 """How far a payload points the same way as a gradient or a momentum, at about the cost of reading it.
 
-Each run counts alike, so no tensor's scale decides, and a random payload scores a standard normal value.
+Each segment counts alike, so no tensor's scale decides, and a random payload scores a standard normal value.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .basis import RUN, patterns
+from .basis import SEGMENT, patterns
 from .layout import Layout
 from .whitening import whiten
 
@@ -20,7 +20,7 @@ SAMPLED_ENTRIES = 16_384  # more would add cost, and no certainty that matters
 class Probe(NamedTuple):
     """Some of a payload's coefficients."""
 
-    runs: Tensor
+    segments: Tensor
     rows: Tensor  # of the pattern table
     signs: Tensor
 
@@ -31,7 +31,9 @@ def probe_of(layout: Layout, payload: bytes) -> Probe:
     if entries is None or not len(entries):
         return Probe(*torch.zeros(3, 0, dtype=torch.int64))
     entries = entries[:: -(-len(entries) // SAMPLED_ENTRIES)]
-    return Probe(entries // (2 * RUN), payload[0] * RUN + (entries >> 1) % RUN, 1 - 2 * (entries & 1))
+    return Probe(
+        entries // (2 * SEGMENT), payload[0] * SEGMENT + (entries >> 1) % SEGMENT, 1 - 2 * (entries & 1)
+    )
 
 
 def overlap(layout: Layout, one: bytes, other: bytes) -> float:
@@ -45,23 +47,23 @@ def overlap(layout: Layout, one: bytes, other: bytes) -> float:
 
 
 def _score(probe: Probe, values: Tensor) -> float:
-    """`values` is (entries, RUN): each coefficient's run."""
-    projections = (values * patterns(values.device).view(-1, RUN)[probe.rows]).sum(1)
+    """`values` is (entries, SEGMENT): each coefficient's segment."""
+    projections = (values * patterns(values.device).view(-1, SEGMENT)[probe.rows]).sum(1)
     votes = (projections / values.norm(dim=1)).nan_to_num_(0, 0, 0) * probe.signs
     return float(votes.sum() / votes.norm().clamp_min(1))
 
 
 def agreement_with_momentum(probe: Probe, momentum: Tensor) -> float:
     """Positive if the payload's step lowers the loss on the samples of the last hundred rounds or so."""
-    return _score(probe, momentum.view(-1, RUN)[probe.runs.to(momentum.device)].float().cpu())
+    return _score(probe, momentum.view(-1, SEGMENT)[probe.segments.to(momentum.device)].float().cpu())
 
 
 def whitened(layout: Layout, grads: dict[str, Tensor]) -> dict[str, Tensor]:
     """In place, if the run whitens: what sets a batch apart lies in the directions that whitening lifts."""
-    for slot in layout.slots:
-        if layout.recipe.whiten and slot.is_matrix and slot.name in grads:
-            grads[slot.name] = grads[slot.name].to_dense().contiguous()
-            tall = slot.tall(grads[slot.name])
+    for region in layout.regions:
+        if layout.recipe.whiten and region.is_matrix and region.name in grads:
+            grads[region.name] = grads[region.name].to_dense().contiguous()
+            tall = region.tall(grads[region.name])
             wide = tall.float()
             tall.copy_(whiten(wide[None] / wide.norm().clamp_min(1e-30))[0])
     return grads
@@ -70,13 +72,19 @@ def whitened(layout: Layout, grads: dict[str, Tensor]) -> dict[str, Tensor]:
 def agreements_with_gradient(
     layout: Layout, probes: Sequence[Probe], grads: Mapping[str, Tensor]
 ) -> list[float]:
-    runs, places = torch.cat([probe.runs for probe in probes]).unique(return_inverse=True)
-    values = torch.zeros(len(runs), RUN)
-    bounds = torch.searchsorted(runs, torch.tensor([slot.end // RUN for slot in layout.slots])).tolist()
-    for slot, first, last in zip(layout.slots, [0, *bounds], bounds, strict=False):
-        if first < last and slot.name in grads:
-            flat = slot.tall(grads[slot.name].to_dense()).reshape(-1)
-            table = (F.pad(flat, (0, -slot.size % RUN)) if slot.size % RUN else flat).view(-1, RUN)
-            values[first:last] = table[(runs[first:last] - slot.start // RUN).to(flat.device)].float().cpu()
-    parts = places.split([len(probe.runs) for probe in probes])
+    segments, places = torch.cat([probe.segments for probe in probes]).unique(return_inverse=True)
+    values = torch.zeros(len(segments), SEGMENT)
+    bounds = torch.searchsorted(
+        segments, torch.tensor([region.end // SEGMENT for region in layout.regions])
+    ).tolist()
+    for region, first, last in zip(layout.regions, [0, *bounds], bounds, strict=False):
+        if first < last and region.name in grads:
+            flat = region.tall(grads[region.name].to_dense()).reshape(-1)
+            table = (F.pad(flat, (0, -region.size % SEGMENT)) if region.size % SEGMENT else flat).view(
+                -1, SEGMENT
+            )
+            values[first:last] = (
+                table[(segments[first:last] - region.start // SEGMENT).to(flat.device)].float().cpu()
+            )
+    parts = places.split([len(probe.segments) for probe in probes])
     return [_score(probe, values[part]) for probe, part in zip(probes, parts, strict=True)]

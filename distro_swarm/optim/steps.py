@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .basis import RUN
+from .basis import SEGMENT
 from .coding import Indexed
-from .layout import Slot
+from .layout import Region
 
 MAX_CONTRIBUTIONS = 4096
-MAX_WEIGHT = 64  # 4096 ballots × 64 entries in a run × 64 = 2²⁴
+MAX_WEIGHT = 64  # 4096 ballots × 64 entries in a segment × 64 = 2²⁴
 SMALLEST = 2.0**-100
 
 
@@ -35,25 +35,25 @@ class Ballot(NamedTuple):
 class Move(NamedTuple):
     """The part of a step that falls on some lines of one parameter. Both factors are fp32 numbers."""
 
-    slot: Slot
+    region: Region
     weights: Tensor  # the whole parameter, contiguous
-    lines: range  # the first starts a run
+    lines: range  # the first starts a segment
     keep: float  # at least 0.5
     scale: float  # 0, or at least SMALLEST
 
     @property
     def start(self) -> int:
-        return self.slot.start + self.lines.start * self.slot.width
+        return self.region.start + self.lines.start * self.region.width
 
     @property
     def end(self) -> int:
-        """The position after its last run."""
-        return self.slot.start + (self.lines.stop * self.slot.width + RUN - 1 & -RUN)
+        """The position after its last segment."""
+        return self.region.start + (self.lines.stop * self.region.width + SEGMENT - 1 & -SEGMENT)
 
 
 def in_pieces(moves: Sequence[Move], elements: int) -> Iterator[Move]:
     """The same moves, cut so that each covers about this many weights at most."""
     for move in moves:
-        step = max(1, elements // (RUN * move.slot.width)) * RUN
+        step = max(1, elements // (SEGMENT * move.region.width)) * SEGMENT
         for first in range(0, len(move.lines), step):
             yield move._replace(lines=move.lines[first : first + step])

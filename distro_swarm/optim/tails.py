@@ -1,7 +1,7 @@
-"""Candidates from each parameter's last run, where that is partly padding.
+"""Candidates from each parameter's last segment, where that is partly padding.
 
-A run with one weight has coefficients an eighth of the usual size, and would never be among the largest.
-So they are ranked as if the run were whole.
+A segment with one weight has coefficients an eighth of the usual size, and would never be among the largest.
+So they are ranked as if the segment were whole.
 """
 
 import math
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .basis import HADAMARD, MASKS, PATTERN_NORM, RUN, patterns
-from .groups import Runs
+from .basis import HADAMARD, MASKS, PATTERN_NORM, SEGMENT, patterns
+from .groups import Segments
 from .layout import Layout
 from .transfers import upload
 
@@ -24,21 +24,21 @@ class Tails:
 
     def __init__(self, layout: Layout, basis: int) -> None:
         self._basis = basis
-        self._count = min(RUN, max(FEWEST_CANDIDATES, RUN * layout.code.count // layout.positions))
+        self._count = min(SEGMENT, max(FEWEST_CANDIDATES, SEGMENT * layout.code.count // layout.positions))
         self._found: list[Tensor] = []  # (2, candidates): the ranked sizes and the true ones
 
-    def candidates(self, runs: Runs) -> tuple[Tensor, Tensor]:
+    def candidates(self, segments: Segments) -> tuple[Tensor, Tensor]:
         """Entries and ranked sizes."""
-        device, (whole, rest) = runs.momentum.device, divmod(runs.slots[0].size, RUN)
-        tails = runs.momentum[upload(np.array(runs.firsts) + whole, device), :rest].float()
+        device, (whole, rest) = segments.momentum.device, divmod(segments.regions[0].size, SEGMENT)
+        tails = segments.momentum[upload(np.array(segments.firsts) + whole, device), :rest].float()
         values = tails @ patterns(device)[self._basis, :, :rest].T
-        ranked = values.abs() * math.sqrt(RUN / rest)
-        if rest < FLAT_BELOW:  # these are all about the same size, where a whole run's scatter
+        ranked = values.abs() * math.sqrt(SEGMENT / rest)
+        if rest < FLAT_BELOW:  # these are all about the same size, where a whole segment's scatter
             ranked *= upload(np.abs(HADAMARD @ MASKS[self._basis]) / PATTERN_NORM, device)
         sizes, chosen = ranked.topk(self._count, sorted=False)
         values = values.gather(1, chosen)
         self._found.append(torch.stack([sizes, values.abs()]).view(2, -1))
-        starts = upload(np.array([[slot.start + whole * RUN] for slot in runs.slots]), device)
+        starts = upload(np.array([[region.start + whole * SEGMENT] for region in segments.regions]), device)
         return (2 * (starts + chosen) + (values < 0)).view(-1), sizes.view(-1)
 
     def true_mean(self, sizes: Tensor) -> float:

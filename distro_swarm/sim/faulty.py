@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from ..core import events, jobs
+from ..core.core import Action, Core
 from ..ledger.chain import Block
 from ..net.neighbours import Answer, Send
-from ..node import events, jobs
-from ..node.core import Action, Core
 from ..protocol.limits import MAX_FINDINGS_PER_UPDATE
 from ..protocol.messages import Have, Head, Want
 from ..protocol.records import Seal, Update, piece_hashes
@@ -39,7 +39,7 @@ class Faulty(Machine):
         update = Update(
             self.world.manifest.id, base.id, slot, 1, 1.0, blank, blank, len(payload), piece_hashes(payload)
         )
-        update = self.identity.sign(structs.replace(update, admission=self.profile.admission))
+        update = self.identity.sign(structs.replace(update, admission=self.config.admission))
         self.log.put_update(update, payload)
         self._ledger.hold(update, self.now)
         return update
@@ -76,7 +76,7 @@ class Censor(Faulty):
 
     def handle(self, event: events.Event) -> None:
         ledger, slot = self._ledger, self._ledger.head.round + 1
-        victim = next(key for key, machine in self.world.machines.items() if machine.profile.trains)
+        victim = next(key for key, machine in self.world.machines.items() if machine.config.trains)
         others = [update for update in ledger.pool.includable.values() if update.author != victim]
         if sum(update.slot == slot for update in others) > ledger.rules.faults:
             self._advertise(self._seal(ledger.head, others))

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import TYPE_CHECKING
 
+from ..core import events, jobs
+from ..core.config import Config
+from ..core.core import Action, Core, Leave
 from ..ledger.chain import genesis
 from ..ledger.tree import Switch
 from ..net.neighbours import Dial, Drop, Send
-from ..node import events, jobs
-from ..node.core import Action, Core, Leave
-from ..node.profile import Profile
 from ..protocol import reports
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Token
@@ -41,14 +41,14 @@ class Hardware:
 class Machine:
     is_honest = True
 
-    def __init__(self, world: World, name: str, profile: Profile, hardware: Hardware) -> None:
-        self.world, self.name, self.profile, self.hardware = world, name, profile, hardware
+    def __init__(self, world: World, name: str, config: Config, hardware: Hardware) -> None:
+        self.world, self.name, self.config, self.hardware = world, name, config, hardware
         self.random = Random(world.random.getrandbits(64))
         self.identity = Identity(self.random.randbytes(32))
         self.address = Address(Endpoint("192.0.2.1", 1), self.identity.key)
         if world.manifest.rules.invite_only:
             token = Token.issue(world.manifest, world.founder, name, self.random.randbytes(32))
-            self.profile = replace(profile, admission=profile.admission or token.pass_for(self.identity.key))
+            self.config = replace(config, admission=config.admission or token.pass_for(self.identity.key))
         self.left_because: str | None = None
         self.log, self.blobs = Log(":memory:"), MemoryBlobs()
         self.log.start(genesis(world.manifest))
@@ -72,7 +72,7 @@ class Machine:
         if self.core is None and not self.has_finished:
             self._clock_offset, self._wake_at = self.random.uniform(0, 1e4), math.inf
             self.core = Core(
-                self.world.manifest, self.identity, self.log, self.blobs, self.profile, self.random, self.now
+                self.world.manifest, self.identity, self.log, self.blobs, self.config, self.random, self.now
             )
             self.handle(events.Reachable(() if self.hardware.is_behind_nat else (self.address,)))
 
@@ -127,7 +127,7 @@ class Machine:
         elif isinstance(action, reports.Report):
             self.reports.append((self.world.clock.now, action))
             self.world.trace(self, action)
-            self.has_finished |= isinstance(action, reports.Finished) and self.profile.trains
+            self.has_finished |= isinstance(action, reports.Finished) and self.config.trains
         elif isinstance(action, Leave):
             self.left_because = action.reason
         elif isinstance(action, jobs.WrapUp):

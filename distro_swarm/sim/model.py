@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..node import jobs
+from ..core import jobs
 from ..protocol.codec import digest, pack
 from ..protocol.limits import CHUNK_BYTES
 from ..store.blobs import BlobMissing, BlobStore

@@ -6,9 +6,9 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from random import Random
 
+from ..core import events
 from ..net.neighbours import Dial, Drop, LinkAction
 from ..net.outbox import Outbox
-from ..node import events
 from ..protocol import messages
 from .clock import Clock
 from .machine import Machine
@@ -97,10 +97,10 @@ class Network:
             machine.later(DIAL_TIMEOUT_SECONDS, machine.handle, ended)
         elif not (machine.core and target.core) or target_key in self.ports[machine].ends:
             machine.handle(ended)
-        elif reason := target.core.gate.refusal(key, machine.profile.admission):
-            machine.handle(events.LinkUp(target_key, True, target.profile.admission))
+        elif reason := target.core.gate.refusal(key, machine.config.admission):
+            machine.handle(events.LinkUp(target_key, True, target.config.admission))
             machine.handle(events.Received(target_key, messages.Refused(reason)))
-        elif machine.core.gate.refusal(target_key, target.profile.admission):
+        elif machine.core.gate.refusal(target_key, target.config.admission):
             machine.handle(ended)
         elif not target.core.overlay.admits(key, target.now):
             machine.handle(events.Discovered(target.core.overlay.referrals().contacts))
@@ -111,8 +111,8 @@ class Network:
             near, far = End(machine, Outbox(machine.core.answer)), End(target, Outbox(target.core.answer))
             near.other, far.other = far, near
             self.ports[machine].ends[target_key], self.ports[target].ends[key] = near, far
-            machine.handle(events.LinkUp(target_key, True, target.profile.admission))
-            target.handle(events.LinkUp(key, False, machine.profile.admission))
+            machine.handle(events.LinkUp(target_key, True, target.config.admission))
+            target.handle(events.LinkUp(key, False, machine.config.admission))
 
     def _close(self, end: End, *, silently: bool = False) -> None:
         del self.ports[end.machine].ends[end.other.machine.identity.key]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from ..node.profile import Profile
+from ..core.config import Config
 from ..protocol.codec import digest
 from ..protocol.limits import CHUNK_BYTES, PIECE_BYTES
 from ..protocol.manifest import Rules
@@ -70,9 +70,9 @@ class Scenario:
     def _join(self, *, trains: bool) -> None:
         public = [one for one in self.world.running if not one.hardware.is_behind_nat]
         via = [self._random.choice(public or [self._host]), *([self._host] if self._host_returns else [])]
-        profile = Profile(trains, hub=not trains, log_bytes=self._random.choice([None, None, 1]))
+        config = Config(trains, hub=not trains, log_bytes=self._random.choice([None, None, 1]))
         hardware = self._hardware() if trains else Hardware()
-        self._members.append(self.world.add(hardware, trains=trains, via=via, profile=profile))
+        self._members.append(self.world.add(hardware, trains=trains, via=via, config=config))
         self.world.trace(self._members[-1], f"joins with {hardware}")
 
     def _strike(self) -> None:
@@ -109,8 +109,8 @@ class Scenario:
         core, rules = victim.core, self.world.manifest.rules
         if (
             core
-            and core.driver
-            and core.driver.at
+            and core.scheduler
+            and core.scheduler.at
             and len({key for key, _ in core.ledger.head.claims}) > 2 + rules.faults
         ):
             victim.model.state = digest(b"a flipped bit" + victim.model.state)
@@ -122,7 +122,7 @@ class Scenario:
         world = self.world
         world.trace(None, "CALM")
         world.network.split({})
-        trainers = [machine for machine in self._members if machine.profile.trains]
+        trainers = [machine for machine in self._members if machine.config.trains]
         if self._host_returns:
             self._gone = [
                 machine for machine in trainers[1:] if not machine.core and self._random.random() < 0.3
@@ -131,7 +131,9 @@ class Scenario:
             machine.resume()
             self._restart(machine)
         if not self._host_returns:
-            world.run(lambda: all(one.core and one.core.driver and one.core.driver.at for one in trainers))
+            world.run(
+                lambda: all(one.core and one.core.scheduler and one.core.scheduler.at for one in trainers)
+            )
             links = [one.core.neighbours.by_key for one in self._members if one.core]
             world.run(
                 lambda: (
@@ -151,7 +153,7 @@ class Scenario:
         world.trace(victim, "FAULT at the last round")
         if self._host_returns and victim is self._host:
             self._join(trains=True)
-        elif victim.profile.trains and random.random() < 0.5:
+        elif victim.config.trains and random.random() < 0.5:
             victim.crash()
             world.run_for(random.uniform(0, 20 if self._host_returns else 3))
             victim.start()

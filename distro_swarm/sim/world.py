@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
-from ..node.events import Ordered
-from ..node.profile import Profile
+from ..core.config import Config
+from ..core.events import Ordered
 from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.standing import Order, OrderKind
@@ -61,13 +61,13 @@ class World:
         trains: bool = True,
         via: list[Machine] | None = None,
         kind: type[Machine] = Machine,
-        profile: Profile | None = None,
+        config: Config | None = None,
     ) -> Machine:
         """Starts a machine. The first hosts the run; the rest join through it unless told otherwise."""
         seeds = tuple(machine.address for machine in via or list(self.machines.values())[:1])
         name = f"{'peer' if trains else 'bootstrap'}-{len(self.machines)}"
-        profile = replace(profile or Profile(trains, hub=not trains), trains=trains, seeds=seeds)
-        machine = kind(self, name, profile, hardware or Hardware())
+        config = replace(config or Config(trains, hub=not trains), trains=trains, seeds=seeds)
+        machine = kind(self, name, config, hardware or Hardware())
         if not self.machines:
             put_weights(machine.blobs, FIRST_STATE, self.weight_bytes)
         self.machines[machine.identity.key] = machine
@@ -112,7 +112,7 @@ class World:
         for machine in self.machines.values():
             core = machine.core
             if (
-                not (core and core.driver and core.driver.at and machine.is_honest)
+                not (core and core.scheduler and core.scheduler.at and machine.is_honest)
                 or machine.paused is not None
             ):
                 self._moved.pop(machine, None)
@@ -131,7 +131,7 @@ class World:
 
     def finish(self, limit_seconds: float = 3_600) -> list[bytes]:
         """Runs to the end and checks the outcome. Returns the payloads that the final weights are made of."""
-        self.run(lambda: not any(machine.profile.trains for machine in self.running), limit_seconds)
+        self.run(lambda: not any(machine.config.trains for machine in self.running), limit_seconds)
         finished = [one for one in self.machines.values() if one.has_finished and one.is_honest]
         tips = {
             one.log.recent_chain(self.manifest.rules)[-1].id: one.name for one in (*finished, *self.running)

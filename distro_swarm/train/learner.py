@@ -18,24 +18,24 @@ from ..optim.transfers import Staging, is_out_of_memory, unless_out_of_memory
 from ..protocol.errors import UserError
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobSource
-from .arrangement import ROOMY, Arrangement
+from .compute.device import release_memory
+from .compute.engine import Engine
 from .compute.memory import DeviceMemory
+from .compute.memory_modes import ROOMY, MemoryMode
 from .compute.micro_batches import FILLED_SHARE, MicroBatches
+from .compute.precision import LossScale, compute_type, computing_in
 from .data.private import own_source, run_settings_fixed
 from .data.sampling import Draw
 from .data.sources import Progress, no_progress
-from .device import release_memory
-from .engine import Engine
-from .output import new_folder
+from .export.folders import new_folder
 from .parameters import trained
-from .precision import LossScale, compute_type, computing_in
 from .replica import LocalUpdate, Replica
 from .spec import TaskSpec
 from .tasks.catalog import open_objective
 from .tasks.language import LanguageObjective
 
 if TYPE_CHECKING:
-    from .ranks import Ranks
+    from .compute.ranks import Ranks
 
 __all__ = ["Learner", "LocalUpdate", "TooLittleMemory"]
 
@@ -70,23 +70,23 @@ class Learner(Replica):
         private_data: Path | None = None,
         private_cache: Path | None = None,
         progress: Progress = no_progress,
-        arrangement: Arrangement = ROOMY,
+        mode: MemoryMode = ROOMY,
         ranks: "Ranks | None" = None,
         memory: DeviceMemory | None = None,
     ) -> None:
         """`private_cache` is a folder that keeps the tokens of `private_data` from one start to the next."""
         if ranks:
-            arrangement = replace(arrangement, is_narrow=True, is_split=True, is_offloaded=True)
-        self.can_rearrange, self.memory_failures = not ranks, 0
+            mode = replace(mode, is_narrow=True, is_split=True, is_offloaded=True)
+        self.can_change_mode, self.memory_failures = not ranks, 0
         self._memory, self._staging = memory or DeviceMemory(device), Staging(device)
-        home = torch.device("cpu") if arrangement.is_narrow else device
+        home = torch.device("cpu") if mode.is_narrow else device
         try:
             self.objective = open_objective(manifest, blobs, home, private_data, private_cache, progress)
-            super().__init__(manifest, blobs, trained(self.objective.model), device, arrangement)
+            super().__init__(manifest, blobs, trained(self.objective.model), device, mode)
             self.engine = self._make_engine(ranks)
             self._scale = LossScale(self.engine.dtype, manifest.rules.token_cap)
             if not ranks:
-                self.rearrange(arrangement)
+                self.set_mode(mode)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -101,23 +101,23 @@ class Learner(Replica):
 
     def _make_engine(self, ranks: "Ranks | None") -> Engine:
         if ranks:
-            from .sharding import ShardedEngine
+            from .compute.fsdp import ShardedEngine
 
             return ShardedEngine(self.objective, ranks, compute_type(self.device), self.manifest, self._blobs)
         return Engine(self.objective, self.device, compute_type(self.device), self._memory.note)
 
-    def rearrange(self, arrangement: Arrangement) -> None:
+    def set_mode(self, mode: MemoryMode) -> None:
         """If that runs out of memory, call it again with one that needs less."""
         with self.lock:
-            self.arrangement, dtype = arrangement, self.engine.dtype
-            if arrangement.is_narrow:
+            self.mode, dtype = mode, self.engine.dtype
+            if mode.is_narrow:
                 self.engine.arrange(None)
             for name, weight in self.weights.items():
-                self.weights[name] = weight.to("cpu" if arrangement.is_split else self.device)
-            if not arrangement.is_narrow:
+                self.weights[name] = weight.to("cpu" if mode.is_split else self.device)
+            if not mode.is_narrow:
                 self.engine.arrange(self.weights)
         if self._made_compressor:
-            self.compressor.rearrange(is_lean=arrangement.is_lean, in_host_memory=arrangement.is_offloaded)
+            self.compressor.rearrange(is_lean=mode.is_lean, in_host_memory=mode.is_offloaded)
         if self.engine.dtype != dtype:
             self._scale = LossScale(self.engine.dtype, self.manifest.rules.token_cap)
         release_memory(self.device)
@@ -163,7 +163,7 @@ class Learner(Replica):
     @contextmanager
     def _holding(self, ahead_to: int | None = None) -> Iterator[None]:
         """Gives the model the agreed weights, or the guess of them for a slot."""
-        dtype = self.engine.dtype if self.arrangement.is_narrow else None
+        dtype = self.engine.dtype if self.mode.is_narrow else None
         with ExitStack() as stack:
             with self.lock:
                 agreed = ((name, self._staging.on_device(one, dtype)) for name, one in self.weights.items())
@@ -185,7 +185,7 @@ class Learner(Replica):
                 and kernels_for(self.device).name == "triton"
             ):
                 engine.compile()
-        gradients = (2 if self.arrangement.is_narrow else 4) * self.layout.parameters
+        gradients = (2 if self.mode.is_narrow else 4) * self.layout.parameters
         needed = self._memory.held() + gradients + ACTIVATION_MARGIN * self._sample_bytes
         if engine.set_checkpointing(self._must_checkpoint or needed > FILLED_SHARE * room):
             self.micro_batches.size = 1  # what a sample takes has changed

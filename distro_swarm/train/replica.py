@@ -14,7 +14,7 @@ from ..optim.transfers import host_buffer
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobSource, BlobStore
-from .arrangement import ROOMY, Arrangement
+from .compute.memory_modes import ROOMY, MemoryMode
 from .momentum import read_momentum, write_momentum
 from .tensorfile import decode_tensors, encode_tensors
 
@@ -39,9 +39,9 @@ class Replica:
         blobs: BlobSource,
         parameters: Mapping[str, nn.Parameter],
         device: torch.device,
-        arrangement: Arrangement = ROOMY,
+        mode: MemoryMode = ROOMY,
     ) -> None:
-        self.arrangement, self.lock = arrangement, threading.Lock()
+        self.mode, self.lock = mode, threading.Lock()
         self.manifest = manifest
         self.rounds = manifest.rules.rounds  # which the schedule spans; a host can extend a run
         self.device = device
@@ -70,14 +70,14 @@ class Replica:
             self._made_compressor = Compressor(
                 self.layout,
                 self.device,
-                is_lean=self.arrangement.is_lean,
-                in_host_memory=self.arrangement.is_offloaded,
+                is_lean=self.mode.is_lean,
+                in_host_memory=self.mode.is_offloaded,
             )
         return self._made_compressor
 
     @property
     def weights_device(self) -> torch.device:
-        return self.weights[self.layout.slots[0].name].device
+        return self.weights[self.layout.regions[0].name].device
 
     def load_weights(self, blob: bytes) -> None:
         """After `BlobMissing` or `FormatError` the weights may be half written: load others."""

@@ -9,9 +9,9 @@ from rich.console import Console
 from distro_swarm.console import checkup
 from distro_swarm.console.live import LiveView
 from distro_swarm.console.output import JsonLines, PlainLines
-from distro_swarm.node.budget import Room, fit
-from distro_swarm.node.hardware import energy_meter
-from distro_swarm.node.profile import Profile
+from distro_swarm.core.config import Config
+from distro_swarm.node.resources.budget import Room, fit
+from distro_swarm.node.resources.hardware import energy_meter
 from distro_swarm.protocol import reports
 from distro_swarm.protocol.errors import UserError
 from tests.ledger.builders import Run
@@ -77,14 +77,14 @@ def test_budgets_fit_the_room_or_say_why_not():
     manifest = replace(Run().manifest, parameters=10**8, shard_bytes=10**11)
     room = Room(8 * 10**9, "this machine has", 4 * 10**9, "--max-disk allows")
 
-    needs, profile = fit(manifest, Profile(trains=True), room)
+    needs, config = fit(manifest, Config(trains=True), room)
 
-    assert 6 * 4e8 + 2 * profile.log_bytes + profile.shard_bytes + profile.leases * 4e8 < room.disk
+    assert 6 * 4e8 + 2 * config.log_bytes + config.shard_bytes + config.leases * 4e8 < room.disk
     assert needs.download < 10**9, "a trainer does not fetch the corpus first"
     with pytest.raises(UserError, match="of memory, and this machine has 1"):
-        fit(manifest, Profile(trains=True), Room(10**9, "this machine has", 10**12, ""))
+        fit(manifest, Config(trains=True), Room(10**9, "this machine has", 10**12, ""))
     with pytest.raises(UserError, match="of disk, and --max-disk allows 4"):
-        fit(manifest, Profile(trains=False), room)
+        fit(manifest, Config(trains=False), room)
 
 
 def test_energy_counts_from_the_start_where_nvml_reports_it(monkeypatch):

@@ -1,5 +1,5 @@
 from distro_swarm.console.output import PlainLines
-from distro_swarm.node.pacing import paced
+from distro_swarm.node.worker.pacing import paced
 from distro_swarm.train.data.reading import read_records
 from distro_swarm.train.data.sources import Source
 

@@ -8,14 +8,14 @@ from random import Random
 
 from msgspec.structs import replace
 
+from distro_swarm.core.config import Config
+from distro_swarm.core.core import Core
+from distro_swarm.dashboard.observer.history import History, RoundRecord
+from distro_swarm.dashboard.observer.observer import Observer
+from distro_swarm.dashboard.observer.snapshot import Snapshot
 from distro_swarm.dashboard.server import Server
 from distro_swarm.ledger.chain import block_at, extend, genesis
-from distro_swarm.net.meter import Meter
 from distro_swarm.net.neighbours import Neighbour
-from distro_swarm.node.core import Core
-from distro_swarm.node.observer import Observer
-from distro_swarm.node.observer_stats import Snapshot
-from distro_swarm.node.profile import Profile
 from distro_swarm.protocol.address import Address, Endpoint
 from distro_swarm.protocol.codec import digest
 from distro_swarm.protocol.identity import peer_id
@@ -23,8 +23,8 @@ from distro_swarm.protocol.records import Checkpoint, Credit, PastSeal, Seal, To
 from distro_swarm.protocol.standing import Order
 from distro_swarm.protocol.status import LINK_PREFIX_BYTES, Status
 from distro_swarm.store.blobs import BlobStore
-from distro_swarm.store.history import History, RoundRecord
 from distro_swarm.store.log import Log
+from distro_swarm.transport.bandwidth import Meter
 from tests.ledger.builders import A, Run
 
 EPOCH = 1_800_000_000
@@ -39,7 +39,7 @@ class Scene:
     def __init__(self, folder, *, trains=False, seeds=(), sink=None, **rules):
         self.folder, self.sink, self.now = folder, sink, 100.0
         self.manifest = replace(Run(**{"rounds": 1000} | rules).manifest, parameters=10**6, payload_bytes=300)
-        self.rules, self.profile = self.manifest.rules, Profile(trains, "hub", seeds)
+        self.rules, self.config = self.manifest.rules, Config(trains, "hub", seeds)
         self.log = Log(":memory:")
         self.log.start(genesis(self.manifest))
         self.start()
@@ -47,7 +47,7 @@ class Scene:
     def start(self):
         """Or restart, with the same log and history."""
         blobs = BlobStore(self.folder / "blobs")
-        self.core = Core(self.manifest, A, self.log, blobs, self.profile, Random(0), self.now)
+        self.core = Core(self.manifest, A, self.log, blobs, self.config, Random(0), self.now)
         self.history = History(self.folder / "history.db")
         self.observer = Observer(self.core, self.history, self.now, self.sink, lambda: EPOCH + self.now)
 
@@ -111,7 +111,7 @@ class Scene:
         usual |= {"tokens_per_second": 5.0, "sent": 0, "received": 0, "held_out": None}
         prefixes = b"".join(key[:LINK_PREFIX_BYTES] for key in links)
         status = Status(name=name, activity=activity, links=prefixes, author=author, **usual | fields)
-        self.core.presence.note(status, self.now)
+        self.core.statuses.note(status, self.now)
 
     def link(self, key):
         self.core.neighbours.by_key[key] = Neighbour(True, self.now, self.now)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from distro_swarm.node.observer_watcher import open_history
+from distro_swarm.dashboard.observer import history as store
+from distro_swarm.dashboard.observer.history import History, RoundRecord
+from distro_swarm.dashboard.stats import Event
+from distro_swarm.node.watcher import open_history
 from distro_swarm.protocol.identity import peer_id
-from distro_swarm.protocol.stats import Event
-from distro_swarm.store import history as store
-from distro_swarm.store.history import History, RoundRecord
 from tests.dashboard.scene import keys
 
 SAMPLES = Path(__file__).with_name("samples")

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from distro_swarm.node import observer_roster
+from distro_swarm.dashboard.observer import peers as observer_roster
 from distro_swarm.protocol.address import Address, Endpoint
 from distro_swarm.protocol.identity import peer_id
 from distro_swarm.protocol.messages import Contact, Head

@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from distro_swarm.net.meter import Meter
-from distro_swarm.node import jobs, selfreport
+from distro_swarm.core import jobs
+from distro_swarm.node import status as selfreport
 from distro_swarm.protocol.reports import Published
+from distro_swarm.transport.bandwidth import Meter
 from tests.dashboard.scene import Scene, keys
 from tests.ledger.builders import A
 
@@ -15,14 +16,14 @@ from tests.ledger.builders import A
 def trainer(tmp_path, monkeypatch):
     scene = Scene(tmp_path, trains=True)
     monkeypatch.setattr(selfreport, "time", SimpleNamespace(monotonic=lambda: scene.now))
-    scene.core.driver.at = SimpleNamespace(block=scene.head, state=None)
+    scene.core.scheduler.at = SimpleNamespace(block=scene.head, state=None)
     return scene, selfreport.SelfReport(scene.core, A, Meter(), selfreport.Hardware())
 
 
 def test_it_is_training_during_its_first_batch(trainer):
     scene, report = trainer
     assert report.status().activity == "waiting"
-    scene.core.driver.job = object.__new__(jobs.Train)
+    scene.core.scheduler.job = object.__new__(jobs.Train)
     assert report.status().activity == "training"
 
 

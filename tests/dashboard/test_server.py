@@ -13,12 +13,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from distro_swarm.console import watching
 from distro_swarm.dashboard.server import STATIC, _bind
+from distro_swarm.dashboard.stats import Stats
 from distro_swarm.dashboard.tensorboard import TensorBoardLog
-from distro_swarm.node import observer_watcher
+from distro_swarm.node import watcher as observer_watcher
 from distro_swarm.protocol.address import Endpoint
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.identity import peer_id
-from distro_swarm.protocol.stats import Stats
 from tests.dashboard.client import HOSTILE, TAMED, get, metrics, stats
 from tests.dashboard.scene import Scene, Still, keys, serving
 

@@ -4,8 +4,8 @@ from hivemind.dht.routing import DHTID
 from hivemind.dht.validation import DHTRecord
 from hivemind.utils import MSGPackSerializer
 
-from distro_swarm.net.hivemind_directory import ListingValidator, _shelf
 from distro_swarm.protocol.messages import Contact, Listing
+from distro_swarm.transport.hivemind_directory import ListingValidator, _shelf
 from tests.ledger.builders import A, B
 
 RUN = b"r" * 32

@@ -1,7 +1,7 @@
 import pytest
 
-from distro_swarm.net.downloads import Downloads
-from distro_swarm.net.fetcher import Fetcher
+from distro_swarm.net.fetch.blobs import Downloads
+from distro_swarm.net.fetch.requests import Fetcher
 from distro_swarm.net.neighbours import Answer, Neighbours
 from distro_swarm.net.outbox import Outbox
 from distro_swarm.protocol.codec import digest

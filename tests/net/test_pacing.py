@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from distro_swarm.net import link
-from distro_swarm.net.meter import Meter
 from distro_swarm.protocol.limits import PIECE_BYTES
 from distro_swarm.protocol.manifest import Rules
 from distro_swarm.sim.machine import Hardware
 from distro_swarm.sim.world import World
+from distro_swarm.transport import link
+from distro_swarm.transport.bandwidth import Meter
 
 
 def test_a_paced_write_goes_in_timed_slices_until_the_pace_is_lifted(monkeypatch):

@@ -10,12 +10,12 @@ import pytest
 from hivemind.p2p import P2P
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, read_pbmsg_safe, write_pbmsg
 
-from distro_swarm.net import hivemind_relay, hivemind_transport, loop
-from distro_swarm.net.hivemind_relay import CONNECT, HOP, OK, RESERVE, Hop
-from distro_swarm.net.hivemind_transport import HivemindTransport, _id
-from distro_swarm.net.placement import Placement
 from distro_swarm.protocol.address import Address, Endpoint, decode_address
 from distro_swarm.protocol.identity import Identity
+from distro_swarm.transport import hivemind_relay, hivemind_transport, loop
+from distro_swarm.transport.hivemind_relay import CONNECT, HOP, OK, RESERVE, Hop
+from distro_swarm.transport.hivemind_transport import HivemindTransport, _id
+from distro_swarm.transport.listen import Placement
 from tests import netns
 
 PORT, SIZE = 31337, 2_000_000

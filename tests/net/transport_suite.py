@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from distro_swarm.net import loop
-from distro_swarm.net.link import CLOSED
-from distro_swarm.net.placement import Placement, claim_port
-from distro_swarm.net.transport import Unreachable
-from distro_swarm.net.transports import open_transport
 from distro_swarm.protocol.address import Address, Endpoint
 from distro_swarm.protocol.identity import Identity
+from distro_swarm.transport import loop
+from distro_swarm.transport.choice import open_transport
+from distro_swarm.transport.interface import Unreachable
+from distro_swarm.transport.link import CLOSED
+from distro_swarm.transport.listen import Placement, claim_port
 
 SIZE = 3_000_000
 PLACES = 3  # for inbound connections to py-libp2p, whose 300 would take a minute to use up

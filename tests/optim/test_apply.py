@@ -16,7 +16,7 @@ GOLDEN = "af74992bfed006b1b477091b9859d1756f43a4eeae908bf58fcc925ec875762d"
 
 
 def step_of(layout, contributions, device="cpu", rate=0.01):
-    weights = {slot.name: torch.zeros(slot.shape, device=device) for slot in layout.slots}
+    weights = {slot.name: torch.zeros(slot.shape, device=device) for slot in layout.regions}
     apply_round(layout, weights, contributions, rate)
     return flat(weights)
 

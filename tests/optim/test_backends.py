@@ -7,11 +7,11 @@ import xxhash
 
 from distro_swarm.optim import Compressor, Contribution, apply_round, backend, checksum, fast, plain
 from distro_swarm.optim.basis import patterns
-from distro_swarm.optim.groups import Runs
+from distro_swarm.optim.groups import Segments
 from tests.optim.samples import flat, integers, layout_of, payload, tensors
 
 CPU = torch.device("cpu")
-# Lines of whole runs and of other widths, each both ways round; a vector; less than a run.
+# Lines of whole segments and of other widths, each both ways round; a vector; less than a segment.
 SHAPES = [(150, 128), (64, 130), (139, 17), (9, 70), (200,), (3,)]
 TYPES = [torch.float32, torch.bfloat16]
 
@@ -23,7 +23,7 @@ def own(device, monkeypatch):
     monkeypatch.setattr(plain, "BLOCK", 4096)
     chosen = backend.backend_for(device)
     if chosen.__name__.endswith("gpu.backend"):
-        monkeypatch.setattr(chosen.launching, "TILE_RUNS", 32)  # as on a card
+        monkeypatch.setattr(chosen.launching, "TILE_SEGMENTS", 32)  # as on a card
         monkeypatch.setattr("distro_swarm.optim.gpu.stepping.PIECE", 4096)
         monkeypatch.setattr("distro_swarm.optim.gpu.stepping.WINDOW_BYTES", 8000)
         monkeypatch.setattr("distro_swarm.optim.gpu.hashing.SUMS_AT_ONCE", 16)
@@ -34,23 +34,25 @@ def group_of(shape, dtype, device):
     """Two parameters with another between them, and a momentum that is not zero."""
     layout = layout_of({"a": shape, "b": (64, 64), "c": shape}, compression=16)
     momentum = tensors("momentum", shapes={"": (layout.positions // 64, 64)})[""].to(dtype)
-    slots = layout.slots[::2]
-    return Runs(slots, momentum.to(device, copy=True), [slot.start // 64 for slot in slots]), momentum.float()
+    regions = layout.regions[::2]
+    return Segments(
+        regions, momentum.to(device, copy=True), [region.start // 64 for region in regions]
+    ), momentum.float()
 
 
-def members(label, runs, device, dtype=torch.float32):
-    made = tensors(label, shapes={slot.name: slot.shape for slot in runs.slots})
+def members(label, segments, device, dtype=torch.float32):
+    made = tensors(label, shapes={region.name: region.shape for region in segments.regions})
     return [tensor.to(dtype).to(device) for tensor in made.values()]
 
 
 @pytest.mark.parametrize("dtype", [*TYPES, torch.float16, torch.float64])
 def test_energies(own, device, dtype):
     for shape in SHAPES:
-        runs, _ = group_of(shape, torch.float32, device)
+        segments, _ = group_of(shape, torch.float32, device)
         talls = list(
             map(
-                runs.slots[0].tall,
-                members("gradient", runs, device, dtype if device.type != "mps" else torch.float32),
+                segments.regions[0].tall,
+                members("gradient", segments, device, dtype if device.type != "mps" else torch.float32),
             )
         )
         squares = torch.stack([tall.cpu().float().square() for tall in talls])
@@ -62,23 +64,25 @@ def test_energies(own, device, dtype):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_accumulate_finds_the_largest_coefficients(own, device, shape, dtype):
-    (runs, expected), counts = group_of(shape, dtype, device), [40, 7]
-    slot, grads = runs.slots[0], members("gradient", runs, device, dtype)
-    lines, columns = tensors("factors", shapes={"l": (2, slot.lines), "c": (2, slot.width)}).values()
-    for first, grad, line, column in zip(runs.firsts, grads, 8 * lines, 8 * columns, strict=True):
-        added = F.pad((slot.tall(grad.cpu().float()) * line.outer(column)).flatten(), (0, -slot.size % 64))
-        expected[first : first + slot.runs].mul_(0.9).add_(added.view(-1, 64))
+    (segments, expected), counts = group_of(shape, dtype, device), [40, 7]
+    region, grads = segments.regions[0], members("gradient", segments, device, dtype)
+    lines, columns = tensors("factors", shapes={"l": (2, region.lines), "c": (2, region.width)}).values()
+    for first, grad, line, column in zip(segments.firsts, grads, 8 * lines, 8 * columns, strict=True):
+        added = F.pad(
+            (region.tall(grad.cpu().float()) * line.outer(column)).flatten(), (0, -region.size % 64)
+        )
+        expected[first : first + region.segments].mul_(0.9).add_(added.view(-1, 64))
 
     peaks = own.accumulate(
-        runs, 0.9, list(map(slot.tall, grads)), 8 * lines.to(device), 8 * columns.to(device), 7
+        segments, 0.9, list(map(region.tall, grads)), 8 * lines.to(device), 8 * columns.to(device), 7
     )
-    entries, sizes = (found.cpu() for found in own.candidates(runs, peaks, 7, counts))
+    entries, sizes = (found.cpu() for found in own.candidates(segments, peaks, 7, counts))
 
-    torch.testing.assert_close(runs.momentum.cpu(), expected.to(dtype))
-    coefficients = (runs.momentum.cpu().float() @ patterns(CPU)[7].T).flatten()
+    torch.testing.assert_close(segments.momentum.cpu(), expected.to(dtype))
+    coefficients = (segments.momentum.cpu().float() @ patterns(CPU)[7].T).flatten()
     entries, sizes = entries[sizes > 0], sizes[sizes > 0]
     torch.testing.assert_close(sizes * (1 - 2 * (entries & 1)), coefficients[entries >> 1], atol=2e-3, rtol=0)
-    for member, count in zip(runs.slots, counts, strict=True):
+    for member, count in zip(segments.regions, counts, strict=True):
         best = coefficients[member.start : member.end].abs().topk(count).values
         found = (
             sizes[(member.start <= entries >> 1) & (entries >> 1 < member.end)].sort(descending=True).values
@@ -88,29 +92,29 @@ def test_accumulate_finds_the_largest_coefficients(own, device, shape, dtype):
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_patterns_are_added_also_where_many_share_a_run(own, device, dtype):
-    runs, expected = group_of((64, 64), dtype, device)
+    segments, expected = group_of((64, 64), dtype, device)
     positions = torch.tensor(
         sorted({*range(60, 130), *(integers("positions", 90) % expected.numel()).tolist()})
     )
     entries = 2 * positions + (positions % 3 == 0)
     for entry in entries.tolist():
         expected[entry >> 7] += 2**-10 * (1 - 2 * (entry & 1)) * patterns(CPU)[5, entry >> 1 & 63]
-    own.add_patterns(runs.momentum, entries, 5, 2**-10)
+    own.add_patterns(segments.momentum, entries, 5, 2**-10)
     torch.testing.assert_close(
-        runs.momentum.cpu().float(), expected, atol=1e-3 * (dtype != torch.float32) + 1e-7, rtol=0
+        segments.momentum.cpu().float(), expected, atol=1e-3 * (dtype != torch.float32) + 1e-7, rtol=0
     )
 
 
 @pytest.mark.parametrize("dtype", [*TYPES, torch.float16])
 def test_look_ahead(own, device, dtype):
     for shape in [*SHAPES, (256, 64)]:
-        runs, momentum = group_of(shape, torch.bfloat16 if dtype != torch.float32 else dtype, device)
-        weights, outs = members("weights", runs, device), members("junk", runs, device, dtype)
-        own.look_ahead(runs, weights, outs, torch.tensor(0.5).to(device))
-        for slot, weight, out in zip(runs.slots, weights, outs, strict=True):
-            heading = momentum.view(-1)[slot.start :][: slot.size].view(slot.lines, slot.width)
-            expected = slot.tall(weight.cpu()) - 0.5 * slot.gain * heading
-            torch.testing.assert_close(slot.tall(out.cpu()), expected.to(dtype))
+        segments, momentum = group_of(shape, torch.bfloat16 if dtype != torch.float32 else dtype, device)
+        weights, outs = members("weights", segments, device), members("junk", segments, device, dtype)
+        own.look_ahead(segments, weights, outs, torch.tensor(0.5).to(device))
+        for region, weight, out in zip(segments.regions, weights, outs, strict=True):
+            heading = momentum.view(-1)[region.start :][: region.size].view(region.lines, region.width)
+            expected = region.tall(weight.cpu()) - 0.5 * region.gain * heading
+            torch.testing.assert_close(region.tall(out.cpu()), expected.to(dtype))
 
 
 def test_a_step_has_the_plain_codes_bits(own, device):

@@ -29,7 +29,7 @@ def test_an_embeddings_few_used_rows_do_not_take_the_payload(device, whiten):
     grads["embedding"][20:] = 0
     entries = layout.code.decode(Compressor(layout, device).compress(grads), device)
     assert len(entries) > 0.9 * layout.code.count
-    assert 0 < (entries // 2 < layout.slots[0].end).float().mean() < 0.3
+    assert 0 < (entries // 2 < layout.regions[0].end).float().mean() < 0.3
 
 
 @pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])

@@ -1,8 +1,8 @@
 import pytest
 
-from distro_swarm.net.placement import Placement
 from distro_swarm.protocol.address import Address, Endpoint, decode_address, parse_addresses, parse_endpoint
 from distro_swarm.protocol.errors import UserError
+from distro_swarm.transport.listen import Placement
 from tests.ledger.builders import A, B
 
 CLEAN = f"/ip4/203.0.113.7/tcp/31337/p2p/{A.peer_id}"

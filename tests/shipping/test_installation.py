@@ -12,7 +12,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from distro_swarm.protocol.errors import UserError
-from distro_swarm.train import extras, installation
+from distro_swarm.train import installation
+from distro_swarm.train import requirements as extras
 
 ROOT = Path(__file__).parents[2]
 COMMIT = "c0ffee" * 6 + "abcd"

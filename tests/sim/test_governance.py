@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from distro_swarm.node.profile import Profile
+from distro_swarm.core.config import Config
 from distro_swarm.protocol import reports
 from distro_swarm.protocol.admission import Token
 from distro_swarm.protocol.standing import Finding
@@ -64,9 +64,9 @@ def test_one_invitation_admits_one_identity():
     token = Token.issue(world.manifest, world.founder, "shared", bytes(range(32)))
     twins = []
     for via in peers:  # through different nodes, so that neither is stopped at the door
-        twins.append(twin := world.add(via=[via], profile=Profile(True, admission=token.pass_for(bytes(32)))))
+        twins.append(twin := world.add(via=[via], config=Config(True, admission=token.pass_for(bytes(32)))))
         twin.crash()
-        twin.profile = replace(twin.profile, admission=token.pass_for(twin.identity.key))
+        twin.config = replace(twin.config, admission=token.pass_for(twin.identity.key))
         twin.start()
 
     world.run(lambda: peers[0].has_finished)
@@ -91,7 +91,7 @@ def test_orders_take_effect_at_one_round_without_their_host():
     peers[0].crash()
     peers[0].start()
     world.run_for(1)
-    for order in [("revoke", 0, peers[2].profile.admission.author), ("extend", 45), ("resume",)]:
+    for order in [("revoke", 0, peers[2].config.admission.author), ("extend", 45), ("resume",)]:
         world.order(*order)
     world.run(lambda: world.round >= 30)
     late = world.add(via=peers[:1])

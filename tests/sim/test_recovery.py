@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from distro_swarm.node import jobs
+from distro_swarm.core import jobs
 from distro_swarm.protocol import reports
 from distro_swarm.protocol.limits import MIB
 from distro_swarm.sim.machine import Hardware, Machine
@@ -77,7 +77,7 @@ def test_six_torn_chunks_heal_with_one_reload(tmp_path):
     peer.tear(world.manifest.weights, 6)
     peer.loads = 0
     peer.start()
-    world.run(lambda: peer.core.driver.at)
+    world.run(lambda: peer.core.scheduler.at)
     assert peer.loads == 2
 
 

@@ -1,7 +1,7 @@
 """What the random seeds do not measure: who waits, whose work counts, and what it costs."""
 
+from distro_swarm.core.config import Config
 from distro_swarm.net.overlay import DEGREE
-from distro_swarm.node.profile import Profile
 from distro_swarm.protocol import reports
 from distro_swarm.protocol.limits import MIB
 from distro_swarm.sim.faulty import Withholder
@@ -24,8 +24,8 @@ def test_a_healthy_swarm_loses_no_work_and_is_never_idle():
 def test_applying_while_training_hides_the_time_that_it_takes():
     def pace(is_beside):
         world, _ = world_of(0)
-        hardware, profile = Hardware(apply_seconds=0.4), Profile(True, applies_while_training=is_beside)
-        peers = [world.add(hardware, profile=profile) for _ in range(3)]
+        hardware, config = Hardware(apply_seconds=0.4), Config(True, applies_while_training=is_beside)
+        peers = [world.add(hardware, config=config) for _ in range(3)]
         assert share_landed(peers, world.finish()) == 1
         return seconds_per_round(peers[0])
 
@@ -105,7 +105,7 @@ def test_of_two_replicas_that_differ_the_corrupt_one_changes():
 
 def test_disk_use_stays_bounded():
     world, _ = world_of(1, 200, sizes={"payload_bytes": 20_000, "weight_bytes": MIB // 2}, staleness=4)
-    peer = world.add(profile=Profile(trains=True, log_bytes=MIB))
+    peer = world.add(config=Config(trains=True, log_bytes=MIB))
     most = 0
 
     def is_over():

@@ -13,7 +13,7 @@ from distro_swarm.protocol.errors import UserError
 from distro_swarm.store import files
 from distro_swarm.store.blobs import BlobStore
 from distro_swarm.store.home import open_home
-from distro_swarm.train.output import new_file, new_folder
+from distro_swarm.train.export.folders import new_file, new_folder
 from tests.homes import command, obeying_permissions
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from distro_swarm.net import meter
+from distro_swarm.transport import bandwidth as meter
 from tests import faults
 from tests.harness import PEER, Swarm, agreed_round, small_run, until
 

@@ -9,16 +9,16 @@ from pathlib import Path
 import pytest
 import uvloop
 
-from distro_swarm.net.dialling import dial
-from distro_swarm.net.hivemind_transport import HivemindTransport
-from distro_swarm.net.link import CLOSED, Link, frame
-from distro_swarm.net.meter import Meter
-from distro_swarm.net.placement import Placement, claim_port
 from distro_swarm.node.enquiry import ignore_stream
 from distro_swarm.protocol import messages
 from distro_swarm.protocol.address import Endpoint, decode_address
 from distro_swarm.protocol.identity import Identity
 from distro_swarm.protocol.limits import MAX_UNASKED_BYTES
+from distro_swarm.transport.bandwidth import Meter
+from distro_swarm.transport.dialling import dial
+from distro_swarm.transport.hivemind_transport import HivemindTransport
+from distro_swarm.transport.link import CLOSED, Link, frame
+from distro_swarm.transport.listen import Placement, claim_port
 from tests import faults
 from tests.harness import Swarm, agreed_round, small_run
 

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from distro_swarm.net.placement import claim_port
 from distro_swarm.protocol.address import Endpoint
+from distro_swarm.transport.listen import claim_port
 from tests.harness import PEER, agreed_round, small_run
 
 
@@ -16,7 +16,7 @@ def test_a_two_rank_peer_matches_a_plain_one_and_losing_a_rank_hurts_only_itself
     assert max(event["tokens"] for event in sharded.events("published")) == 96
     assert sharded.events("held_out")[0]["loss"] == pytest.approx(plain.events("held_out")[0]["loss"], 1e-4)
 
-    (follower,) = [one for one in sharded.family() if "distro_swarm.train.follower" in one.cmdline()]
+    (follower,) = [one for one in sharded.family() if "distro_swarm.train.compute.rank_main" in one.cmdline()]
     follower.send_signal(signal.SIGKILL)
 
     assert "ranks has failed" in sharded.refusal()

@@ -2,7 +2,7 @@
 
 import os
 
-from distro_swarm.net.link import Link
+from distro_swarm.transport.link import Link
 
 
 def record_sent_frames(folder):

@@ -5,9 +5,9 @@ import torch
 
 from distro_swarm.console import checkup
 from distro_swarm.protocol.errors import UserError
-from distro_swarm.train import device as device_module
+from distro_swarm.train.compute import device as device_module
 from distro_swarm.train.compute.cards import Card
-from distro_swarm.train.device import has_bfloat16, pick_device
+from distro_swarm.train.compute.device import has_bfloat16, pick_device
 from tests.devices import CUDA, pretend_gpu
 
 

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from distro_swarm.node import jobs
-from distro_swarm.node.model_worker import ModelWorker
-from distro_swarm.node.worker import SwarmBlobs
+from distro_swarm.core import jobs
+from distro_swarm.node.worker.interface import SwarmBlobs
+from distro_swarm.node.worker.model_worker import ModelWorker
 from distro_swarm.optim import Contribution, backend
-from distro_swarm.train.arrangement import COMPACT, NARROW, OFFLOADED, ROOMY, SPLIT, arrangements_on
+from distro_swarm.train.compute.memory_modes import COMPACT, NARROW, OFFLOADED, ROOMY, SPLIT, modes_on
 from distro_swarm.train.tasks import token_loss
 from distro_swarm.train.undo import Undo
 from tests.devices import CUDA, NO_GPU, pretend_gpu
@@ -55,7 +55,7 @@ def own_task(folder, monkeypatch):
 
 
 CASES = {
-    **{f"llama-{one.name}": (llama, one) for one in arrangements_on(is_gpu=True)},
+    **{f"llama-{one.name}": (llama, one) for one in modes_on(is_gpu=True)},
     "transformers": (transformer, NARROW),
     "lora": (lambda *given: transformer(*given, "gpt2", "lora_rank = 4"), ROOMY),
     "unet": (unet, SPLIT),
@@ -73,13 +73,13 @@ INTERPRETED = ("llama-narrow", "llama-offloaded")  # it takes seconds a round
     ],
 )
 def test_a_gpu_peer_trains_beside_a_cpu_peer(case, kernels, tmp_path, monkeypatch):
-    make, arrangement = CASES[case]
+    make, mode = CASES[case]
     monkeypatch.setattr(token_loss, "LOGITS_AT_ONCE", 20 * 256)
     run = make(tmp_path, monkeypatch)
     on_cpu = opened(*run)
     first, loss = on_cpu.checksum(), compute(on_cpu, 1, b"a").loss
     with nullcontext() if kernels == "real" else pretend_gpu(kernels):
-        on_gpu = opened(*run, CUDA, arrangement=arrangement)
+        on_gpu = opened(*run, CUDA, mode=mode)
         for round in (1, 2):
             update = compute(on_gpu, round, b"a", look_ahead=True)
             assert round > 1 or case == "own-task" or update.loss == pytest.approx(loss, 0.02)
@@ -119,7 +119,7 @@ def test_undoing_rounds_brings_back_their_bits_from_few_copies(tmp_path, depth, 
     run = llama(tmp_path, None)
     payloads = [compute(opened(*run), slot).payload for slot in (1, 2, 3)]
     with pretend_gpu() if is_on_gpu else nullcontext():
-        learner = opened(*run, CUDA, arrangement=COMPACT) if is_on_gpu else opened(*run)
+        learner = opened(*run, CUDA, mode=COMPACT) if is_on_gpu else opened(*run)
         undo, states, copies, snapshot = Undo(learner), [learner.checksum()], [], learner.snapshot
         monkeypatch.setattr(learner, "snapshot", lambda spare: copies.append(spare) or snapshot(spare))
         for step in range(1, 19):
@@ -133,14 +133,14 @@ def test_undoing_rounds_brings_back_their_bits_from_few_copies(tmp_path, depth, 
     assert 1 <= len(copies) <= (2 if is_on_gpu else 5)
 
 
-def test_a_peer_changes_its_arrangement_and_keeps_its_weights_and_momentum(tmp_path):
+def test_a_peer_changes_its_mode_and_keeps_its_weights_and_momentum(tmp_path):
     run = llama(tmp_path, None)
     with pretend_gpu() as gpu:
         learner, steady, held = opened(*run, CUDA), opened(*run), []
         train(learner, steady, rounds=1)
-        for arrangement in (*arrangements_on(is_gpu=True), COMPACT, OFFLOADED, ROOMY):
+        for mode in (*modes_on(is_gpu=True), COMPACT, OFFLOADED, ROOMY):
             before = learner.compressor.state_dict()["momentum"].cpu().bfloat16()
-            learner.rearrange(arrangement)
+            learner.set_mode(mode)
             held.append(gpu.allocated)
             assert learner.compressor.state_dict()["momentum"].cpu().bfloat16().equal(before)
             train(learner, steady, rounds=1)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from distro_swarm.node import memory_manager
-from distro_swarm.node.memory_manager import MemoryManager
+from distro_swarm.node.worker import memory_manager
+from distro_swarm.node.worker.memory_manager import MemoryManager
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.train import learner as learner_module
 from distro_swarm.train.compute import memory as memory_module
@@ -28,9 +28,7 @@ class Peer:
     def __init__(self, run, device, limit=None, applies_on_cpu=False):
         self.memory, self.notices = DeviceMemory(device, limit), []
         self.manager = MemoryManager(run[0], self.memory, self.notices.append, applies_on_cpu=applies_on_cpu)
-        self.learner = self.manager.open(
-            lambda one: opened(*run, device, arrangement=one, memory=self.memory)
-        )
+        self.learner = self.manager.open(lambda one: opened(*run, device, mode=one, memory=self.memory))
 
     def train(self):
         return self.manager.train(self.learner, lambda: compute(self.learner, look_ahead=True))
@@ -51,7 +49,7 @@ def test_one_passing_lack_of_memory_costs_nothing(tmp_path):
             gpu.failing = {gpu.allocations + failing}
             peer = Peer(run, CUDA)
             assert peer.train() == expected and peer.learner.memory_failures == 1
-            assert peer.learner.arrangement.name == "roomy"
+            assert peer.learner.mode.name == "roomy"
 
 
 def test_a_game_makes_a_peer_step_down_then_wait_and_step_up_afterwards(wide, monkeypatch):
@@ -60,22 +58,22 @@ def test_a_game_makes_a_peer_step_down_then_wait_and_step_up_afterwards(wide, mo
     with pretend_gpu(capacity=100 * MB) as gpu:
         peer = Peer(wide, CUDA)
         state = peer.learner.checksum()
-        assert peer.train() and peer.learner.arrangement.name == "roomy"
+        assert peer.train() and peer.learner.mode.name == "roomy"
         gpu.taken_by_others = 70 * MB
-        assert peer.train() and peer.learner.arrangement.is_lean
+        assert peer.train() and peer.learner.mode.is_lean
         gpu.taken_by_others = 95 * MB
-        assert peer.train() is None and peer.learner.arrangement.name == "offloaded"
+        assert peer.train() is None and peer.learner.mode.name == "offloaded"
         gpu.taken_by_others = 0
-        assert peer.train() and peer.train() and peer.learner.arrangement.name == "roomy"
+        assert peer.train() and peer.train() and peer.learner.mode.name == "roomy"
         assert peer.learner.checksum() == state and not peer.learner.engine.is_checkpointing
     assert "free again" in peer.notices[-1].message
 
 
-def test_the_first_arrangement_goes_by_free_memory_and_by_the_self_test(wide):
+def test_the_first_mode_goes_by_free_memory_and_by_the_self_test(wide):
     with pretend_gpu(capacity=100 * MB) as gpu:
-        assert Peer(wide, CUDA, applies_on_cpu=True).learner.arrangement.name == "split"
+        assert Peer(wide, CUDA, applies_on_cpu=True).learner.mode.name == "split"
         gpu.taken_by_others = 75 * MB
-        assert Peer(wide, CUDA).learner.arrangement.name == "compact"
+        assert Peer(wide, CUDA).learner.mode.name == "compact"
 
 
 def test_a_model_that_would_not_fit_an_empty_card_is_refused(wide):
@@ -106,7 +104,7 @@ def test_a_cpu_keeps_using_less_until_it_is_under_its_limit(tmp_path, monkeypatc
     with pytest.raises(UserError, match=r"2\.00 GB of memory, even one sample at a time"):
         for _ in range(9):
             peer.train()
-            seen.append((peer.learner.micro_batches.size, peer.learner.arrangement.name))
+            seen.append((peer.learner.micro_batches.size, peer.learner.mode.name))
     assert seen[-1] == (1, "offloaded") and peer.learner.engine.is_checkpointing
 
 

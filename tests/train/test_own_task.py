@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from distro_swarm.protocol.errors import UserError
-from distro_swarm.train.needs import check_can_train
+from distro_swarm.train.requirements import check_can_train
 from distro_swarm.train.tasks.plugin import Task
 from tests.train.runs import build, opened, train
 

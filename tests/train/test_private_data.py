@@ -2,7 +2,7 @@ import pytest
 
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.train.data.sampling import Draw
-from distro_swarm.train.needs import check_can_train
+from distro_swarm.train.requirements import check_can_train
 from tests.train.runs import build, compute, opened
 
 

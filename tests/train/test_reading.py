@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from distro_swarm.protocol.errors import UserError
-from distro_swarm.train import extras
+from distro_swarm.train import requirements as extras
 from distro_swarm.train.data import decoding
 from distro_swarm.train.data.reading import read_records
 from distro_swarm.train.data.sources import Source, no_progress

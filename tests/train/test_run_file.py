@@ -109,6 +109,6 @@ def test_the_largest_preset_is_the_reports_model():
 
 def test_reading_a_run_file_and_checking_needs_do_not_import_torch():
     code = (
-        "import sys, distro_swarm.train.runfile, distro_swarm.train.needs; sys.exit('torch' in sys.modules)"
+        "from distro_swarm.train import runfile, requirements; import sys; sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -5,11 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from distro_swarm.node.budget import Room, arrange, fit
-from distro_swarm.node.profile import Profile
+from distro_swarm.core.config import Config
+from distro_swarm.node.resources.budget import Room, choose_mode, fit
 from distro_swarm.protocol.errors import UserError
-from distro_swarm.train import engine, precision
-from distro_swarm.train.arrangement import ARRANGEMENTS, LEAN, OFFLOADED
+from distro_swarm.train.compute import engine, precision
+from distro_swarm.train.compute.memory_modes import LEAN, MEMORY_MODES, OFFLOADED
 from distro_swarm.train.data.sampling import Draw
 from distro_swarm.train.learner import Learner
 from tests.devices import NO_GPU
@@ -29,8 +29,8 @@ def flat_gradient(learner):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_every_arrangement_learns_and_holds_the_same_weights(run, device):
-    learners = [Learner(*run, torch.device(device), arrangement=one) for one in ARRANGEMENTS]
+def test_every_mode_learns_and_holds_the_same_weights(run, device):
+    learners = [Learner(*run, torch.device(device), mode=one) for one in MEMORY_MODES]
     plain = opened(*run)
     for learner in learners:
         learner.load_weights(run[0].weights)
@@ -45,7 +45,7 @@ def test_every_arrangement_learns_and_holds_the_same_weights(run, device):
 
 
 def test_a_lean_momentum_takes_back_what_was_lost(run):
-    lean, roomy = opened(*run, arrangement=LEAN), opened(*run)
+    lean, roomy = opened(*run, mode=LEAN), opened(*run)
     for learner in (lean, roomy):
         learner.put_back(compute(learner).payload)
 
@@ -54,8 +54,8 @@ def test_a_lean_momentum_takes_back_what_was_lost(run):
     torch.testing.assert_close(half.float(), full, atol=0.06, rtol=0.02)
 
 
-def test_a_momentum_outlives_a_change_of_arrangement(run, tmp_path):
-    roomy, lean = opened(*run), opened(*run, arrangement=OFFLOADED)
+def test_a_momentum_outlives_a_change_of_mode(run, tmp_path):
+    roomy, lean = opened(*run), opened(*run, mode=OFFLOADED)
     compute(roomy)
     for saved, loaded in ((roomy, lean), (lean, opened(*run))):
         saved.save_momentum(tmp_path / "momentum")
@@ -69,20 +69,20 @@ def test_fp16_lowers_its_loss_scale_until_the_gradients_fit(run, monkeypatch):
     plain = opened(*run)
     monkeypatch.setattr(engine, "compute_type", lambda *_, **__: torch.float16)
     monkeypatch.setattr(precision, "FIRST_SCALE", 2.0**30)
-    learner = opened(*run, arrangement=OFFLOADED)
+    learner = opened(*run, mode=OFFLOADED)
     assert not flat_gradient(learner).isfinite().all()
 
     assert compute(learner).loss == pytest.approx(compute(plain).loss, 0.01)
     assert F.cosine_similarity(flat_gradient(learner), flat_gradient(plain), 0) > 0.99
 
 
-def test_the_arrangement_follows_the_card(run):
+def test_the_mode_follows_the_card(run):
     manifest = msgspec.structs.replace(run[0], parameters=1_204_881_408)
-    chosen = [arrange(manifest, gigabytes * 10**9, is_gpu=True) for gigabytes in (80, 24, 16, 12, 8)]
+    chosen = [choose_mode(manifest, gigabytes * 10**9, is_gpu=True) for gigabytes in (80, 24, 16, 12, 8)]
     assert [one.name for one in chosen] == ["roomy", "narrow", "compact", "split", "offloaded"]
 
     def undo_bytes(host_gigabytes):
-        return fit(manifest, Profile(True), Room(8 * 10**9, "", 10**12, "", True, host_gigabytes * 10**9))[
+        return fit(manifest, Config(True), Room(8 * 10**9, "", 10**12, "", True, host_gigabytes * 10**9))[
             1
         ].undo_bytes
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from distro_swarm.protocol.errors import UserError
-from distro_swarm.train.zero_shot import run_benchmarks
+from distro_swarm.train.export.zero_shot import run_benchmarks
 from tests.train.runs import build, opened, train
 
 

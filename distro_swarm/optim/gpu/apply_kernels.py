@@ -25,7 +25,7 @@ def decode(
     positions: tl.tensor,
     BITS: tl.constexpr,
 ) -> None:
-    """Decodes one chunk of a payload, and puts each entry at the head of its run's list.
+    """Decodes one chunk of a payload, and puts each entry at the head of its segment's list.
 
     A record is the next record's number, a signed weight and a row of the pattern table, in 32, 16 and 16
     bits. The order of a list is left to chance, which the exact sum of its votes does not show.
@@ -49,23 +49,23 @@ def decode(
 
 @triton.jit(do_not_specialize=["tiles"])
 def step(
-    moves: tl.tensor,  # address, lines, width, stride, first run, tiles, and the bits of keep and scale
+    moves: tl.tensor,  # address, lines, width, stride, first segment, tiles, and the bits of keep and scale
     heads: tl.tensor,
     records: tl.tensor,
     signs: tl.tensor,
     tiles: tl.tensor,  # of the largest move
     SMALLEST: tl.constexpr,
-    RUNS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     move, tile = moves + 8 * (tl.program_id(0) // tiles), tl.program_id(0) % tiles
     if tile < tl.load(move + 5):
         lines, width = tl.load(move + 1).to(tl.int32), tl.load(move + 2).to(tl.int32)
-        run, exists, line, column = tile_of(tile, lines, width, RUNS, ALIGNED)
+        segment, exists, line, column = tile_of(tile, lines, width, SEGMENTS, ALIGNED)
         address, stride = tl.load(move), tl.load(move + 3)
         weights = load_tall(address, line, column, width, stride, line < lines, 0)
-        votes = tl.zeros((RUNS, 64), tl.int32)
-        number = tl.load(heads + tl.load(move + 4) + run, exists, 0)
+        votes = tl.zeros((SEGMENTS, 64), tl.int32)
+        number = tl.load(heads + tl.load(move + 4) + segment, exists, 0)
         while tl.max(number, 0) > 0:
             record = tl.load(records + number, number > 0, 0)
             votes += signed(tl.load(signs + (record & 0xFFFF)), record.to(tl.int32) >> 16)

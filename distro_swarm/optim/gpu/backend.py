@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import plain
-from ..basis import RUN
-from ..groups import Runs
+from ..basis import SEGMENT
+from ..groups import Segments
 from ..plain import index
 from ..transfers import upload
 from . import compress_kernels as kernels
@@ -29,18 +29,18 @@ def _readable(talls: Sequence[Tensor]) -> tuple[Sequence[Tensor], bool]:
     return [tall.contiguous() for tall in talls], False
 
 
-def _members(runs: Runs, *others: Sequence[Tensor]) -> Tensor:
-    start, run_bytes = launching.address(runs.momentum), RUN * runs.momentum.itemsize
-    rows = zip(runs.firsts, *others, strict=True)
-    addresses = [[start + first * run_bytes, *map(launching.address, rest)] for first, *rest in rows]
-    return launching.table(addresses, runs.momentum.device)
+def _members(segments: Segments, *others: Sequence[Tensor]) -> Tensor:
+    start, segment_bytes = launching.address(segments.momentum), SEGMENT * segments.momentum.itemsize
+    rows = zip(segments.firsts, *others, strict=True)
+    addresses = [[start + first * segment_bytes, *map(launching.address, rest)] for first, *rest in rows]
+    return launching.table(addresses, segments.momentum.device)
 
 
 def energies(talls: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     talls, is_transposed = _readable(talls)
-    device, tile = talls[0].device, 2 * launching.TILE_RUNS
+    device, tile = talls[0].device, 2 * launching.TILE_SEGMENTS
     rows, columns = talls[0].shape[::-1] if is_transposed else talls[0].shape
-    across, down = -(-columns // RUN), -(-rows // tile)
+    across, down = -(-columns // SEGMENT), -(-rows // tile)
     sums = [
         torch.empty(len(talls), *shape, dtype=torch.float32, device=device)
         for shape in ((across, rows), (down, columns))
@@ -53,38 +53,48 @@ def energies(talls: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def accumulate(
-    runs: Runs, decay: float, talls: Sequence[Tensor], lines: Tensor, columns: Tensor, basis: int
+    segments: Segments, decay: float, talls: Sequence[Tensor], lines: Tensor, columns: Tensor, basis: int
 ) -> Tensor:
-    (talls, is_transposed), slot, device = _readable(talls), runs.slots[0], runs.momentum.device
-    peaks = torch.empty(len(talls), slot.runs, dtype=torch.float32, device=device)
-    tiles = launching.tiles(slot.lines, slot.width)
+    (talls, is_transposed), region, device = _readable(talls), segments.regions[0], segments.momentum.device
+    peaks = torch.empty(len(talls), region.segments, dtype=torch.float32, device=device)
+    tiles = launching.tiles(region.lines, region.width)
     launching.launch(
         kernels.accumulate,
         len(talls) * tiles,
-        *(_members(runs, talls), lines.contiguous(), columns.contiguous(), peaks, sign_words(device)),
-        *(decay, basis, tiles, slot.lines, slot.width, slot.lines if is_transposed else 0, slot.runs),
-        RUNS=launching.TILE_RUNS,
-        ALIGNED=launching.is_aligned(slot.width),
-        KIND=KINDS[runs.momentum.dtype],
+        *(_members(segments, talls), lines.contiguous(), columns.contiguous(), peaks, sign_words(device)),
+        *(
+            decay,
+            basis,
+            tiles,
+            region.lines,
+            region.width,
+            region.lines if is_transposed else 0,
+            region.segments,
+        ),
+        SEGMENTS=launching.TILE_SEGMENTS,
+        ALIGNED=launching.is_aligned(region.width),
+        KIND=KINDS[segments.momentum.dtype],
         GRADIENT_KIND=KINDS[talls[0].dtype],
     )
     return peaks
 
 
-def candidates(runs: Runs, peaks: Tensor, basis: int, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+def candidates(segments: Segments, peaks: Tensor, basis: int, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
     device, most = peaks.device, max(counts)
     loud = peaks.topk(min(most, peaks.shape[1]), sorted=False).indices.contiguous()
-    values = torch.empty(len(counts), loud.shape[1] * RUN, dtype=torch.float32, device=device)
+    values = torch.empty(len(counts), loud.shape[1] * SEGMENT, dtype=torch.float32, device=device)
     launching.launch(
         kernels.coefficients,
-        len(counts) * -(-loud.shape[1] // launching.TILE_RUNS),
-        *(_members(runs), loud, values, sign_words(device), basis, loud.shape[1]),
-        RUNS=launching.TILE_RUNS,
-        KIND=KINDS[runs.momentum.dtype],
+        len(counts) * -(-loud.shape[1] // launching.TILE_SEGMENTS),
+        *(_members(segments), loud, values, sign_words(device), basis, loud.shape[1]),
+        SEGMENTS=launching.TILE_SEGMENTS,
+        KIND=KINDS[segments.momentum.dtype],
     )
     sizes, chosen = values.abs().topk(most)
-    starts, limits = upload(np.array([[[slot.start] for slot in runs.slots], np.c_[counts]]), device)
-    positions = starts.add(loud.gather(1, chosen >> 6), alpha=RUN) + (chosen & RUN - 1)
+    starts, limits = upload(
+        np.array([[[region.start] for region in segments.regions], np.c_[counts]]), device
+    )
+    positions = starts.add(loud.gather(1, chosen >> 6), alpha=SEGMENT) + (chosen & SEGMENT - 1)
     sizes *= torch.arange(most, device=device) < limits
     return (2 * positions + (values.gather(1, chosen) < 0)).view(-1), sizes.view(-1)
 
@@ -99,28 +109,28 @@ def add_patterns(momentum: Tensor, entries: Tensor, basis: int, amount: float) -
     device = momentum.device
     launching.launch(
         kernels.add_patterns,
-        -(-len(entries) // launching.TILE_RUNS),
+        -(-len(entries) // launching.TILE_SEGMENTS),
         launching.table([[launching.address(momentum)]], device),
         *(upload(entries, device), sign_words(device), amount, basis, len(entries)),
-        RUNS=launching.TILE_RUNS,
+        SEGMENTS=launching.TILE_SEGMENTS,
         KIND=KINDS[momentum.dtype],
     )
 
 
-def look_ahead(runs: Runs, weights: Sequence[Tensor], outs: Sequence[Tensor], stride: Tensor) -> None:
+def look_ahead(segments: Segments, weights: Sequence[Tensor], outs: Sequence[Tensor], stride: Tensor) -> None:
     if not {weights[0].dtype, outs[0].dtype} <= KINDS.keys():
-        plain.look_ahead(runs, weights, outs, stride)
+        plain.look_ahead(segments, weights, outs, stride)
         return
-    slot = runs.slots[0]
-    tiles = launching.tiles(slot.lines, slot.width)
+    region = segments.regions[0]
+    tiles = launching.tiles(region.lines, region.width)
     launching.launch(
         kernels.look_ahead,
         len(weights) * tiles,
-        *(_members(runs, weights, outs), stride, slot.gain),
-        *(tiles, slot.lines, slot.width, slot.lines if slot.transposed else 0),
-        RUNS=launching.TILE_RUNS,
-        ALIGNED=launching.is_aligned(slot.width),
-        KIND=KINDS[runs.momentum.dtype],
+        *(_members(segments, weights, outs), stride, region.gain),
+        *(tiles, region.lines, region.width, region.lines if region.transposed else 0),
+        SEGMENTS=launching.TILE_SEGMENTS,
+        ALIGNED=launching.is_aligned(region.width),
+        KIND=KINDS[segments.momentum.dtype],
         WEIGHT_KIND=KINDS[weights[0].dtype],
         OUT_KIND=KINDS[outs[0].dtype],
     )

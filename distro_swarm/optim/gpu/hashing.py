@@ -30,7 +30,7 @@ def _digests(tensors: list[Tensor]) -> list[str]:
     table = launching.table(rows, device)
     lanes = upload(np.tile(xxh3.FIRST_LANES.view(np.int64), (len(tensors), 1)), device)
     keys, key = (upload(words.view(np.int64), device) for words in (xxh3.STRIPE_KEYS, xxh3.SCRAMBLE_KEY))
-    tile, together, first = launching.TILE_RUNS // 4, launching.TILE_RUNS // 8, 0
+    tile, together, first = launching.TILE_SEGMENTS // 4, launching.TILE_SEGMENTS // 8, 0
     while count := sum(own > first for own in blocks):
         span = -(-min(SUMS_AT_ONCE // count + 1, blocks[0] - first) // tile) * tile
         sums = torch.empty(count, span, xxh3.LANES, dtype=torch.int64, device=device)

@@ -9,12 +9,12 @@ import torch
 import triton
 from torch import Tensor
 
-from ..basis import RUN
+from ..basis import SEGMENT
 from ..transfers import upload
 
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 # The interpreter's time goes into starting programs, so it gets fewer and larger ones.
-TILE_RUNS = 512 if IS_INTERPRETED else 32
+TILE_SEGMENTS = 512 if IS_INTERPRETED else 32
 # How the kernels name the types that they read and write.
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 # A fused multiply-add rounds once where the other backends round twice.
@@ -30,14 +30,14 @@ def table(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
 
 
 def is_aligned(width: int) -> bool:
-    return width % RUN == 0
+    return width % SEGMENT == 0
 
 
 def tiles(lines: int, width: int) -> int:
     """How many `tiles.tile_of` makes of such a matrix."""
     if is_aligned(width):
-        return -(-lines // TILE_RUNS) * (width // RUN)
-    return -(-lines * width // (TILE_RUNS * RUN))
+        return -(-lines // TILE_SEGMENTS) * (width // SEGMENT)
+    return -(-lines * width // (TILE_SEGMENTS * SEGMENT))
 
 
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: object, **constants: object) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .. import plain
-from ..basis import RUN
+from ..basis import SEGMENT
 from ..coding import CHUNK_BITS, Integers
 from ..steps import SMALLEST, Ballot, Move, in_pieces
 from ..transfers import host_buffer, unless_out_of_memory, upload
@@ -34,7 +34,7 @@ def _windows(pieces: list[Move], ballots: Sequence[Ballot]) -> Iterator[tuple[li
     """Neighbouring pieces, and whether they fit. One piece does not if many payloads crowd into it."""
     starts, ends = np.array([(move.start, move.end) for move in pieces]).T
     entry_bytes = 8 + ballots[0].indexed.code.low_bits // 8 + 1
-    bytes_before, bytes_through = 4 * starts // RUN, 4 * ends // RUN
+    bytes_before, bytes_through = 4 * starts // SEGMENT, 4 * ends // SEGMENT
     for ballot in ballots:
         lows, highs = ballot.indexed.chunks(starts, ends)
         bytes_before += entry_bytes * ballot.indexed.before[lows] + _CHUNK_BYTES * lows
@@ -50,7 +50,7 @@ def _step(window: list[Move], ballots: Sequence[Ballot]) -> None:
     """If it runs out of memory, it has changed nothing."""
     device, start, end = window[0].weights.device, window[0].start, window[-1].end
     chunks, spans = _chunks(ballots, start, end)
-    heads = torch.zeros((end - start) // RUN, dtype=torch.int32, device=device)
+    heads = torch.zeros((end - start) // SEGMENT, dtype=torch.int32, device=device)
     records = torch.empty(1 + int(chunks[:, 2].sum()), dtype=torch.int64, device=device)
     if len(chunks):
         spare = CHUNK_BITS // 8 + 16  # a kernel reads whole chunks and words
@@ -67,11 +67,11 @@ def _step(window: list[Move], ballots: Sequence[Ballot]) -> None:
         )
     kinds: dict[bool, list[list[int]]] = {}
     for move in window:
-        kinds.setdefault(launching.is_aligned(move.slot.width), []).append(_row(move, start))
+        kinds.setdefault(launching.is_aligned(move.region.width), []).append(_row(move, start))
     tables, signs = [launching.table(rows, device) for rows in kinds.values()], sign_words(device)
     for (aligned, rows), table in zip(kinds.items(), tables, strict=True):
         tiles = max(row[5] for row in rows)
-        constants = {"SMALLEST": SMALLEST, "RUNS": launching.TILE_RUNS, "ALIGNED": aligned}
+        constants = {"SMALLEST": SMALLEST, "SEGMENTS": launching.TILE_SEGMENTS, "ALIGNED": aligned}
         launching.launch(
             apply_kernels.step, len(rows) * tiles, table, heads, records, signs, tiles, **constants
         )
@@ -100,13 +100,13 @@ def _chunks(ballots: Sequence[Ballot], start: int, end: int) -> tuple[Integers, 
 
 
 def _row(move: Move, window_start: int) -> list[int]:
-    slot, first = move.slot, move.lines.start
+    region, first = move.region, move.lines.start
     return [
-        launching.address(move.weights) + 4 * (first if slot.transposed else first * slot.width),
+        launching.address(move.weights) + 4 * (first if region.transposed else first * region.width),
         len(move.lines),
-        slot.width,
-        slot.lines if slot.transposed else 0,
-        (move.start - window_start) // RUN,
-        launching.tiles(len(move.lines), slot.width),
+        region.width,
+        region.lines if region.transposed else 0,
+        (move.start - window_start) // SEGMENT,
+        launching.tiles(len(move.lines), region.width),
         *np.array([move.keep, move.scale], np.float32).view(np.int32).tolist(),
     ]

@@ -1,4 +1,4 @@
-"""What the kernels share: where a tile of runs lies in a matrix, 16-bit numbers, and the transform."""
+"""What the kernels share: where a tile of segments lies in a matrix, 16-bit numbers, and the transform."""
 
 import triton
 import triton.language as tl
@@ -6,28 +6,28 @@ import triton.language as tl
 
 @triton.jit
 def tile_of(
-    tile: tl.tensor, lines: tl.tensor, width: tl.tensor, RUNS: tl.constexpr, ALIGNED: tl.constexpr
+    tile: tl.tensor, lines: tl.tensor, width: tl.tensor, SEGMENTS: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
-    """Its runs, which of them exist, and each place's line and column.
+    """Its segments, which of them exist, and each place's line and column.
 
-    If a line is whole runs, a tile takes one run from each of several lines. It is then a rectangle, and
+    If a line is whole segments, a tile takes one from each of several lines. It is then a rectangle, and
     as quick to read from a transposed matrix.
     """
     place = tl.arange(0, 64)[None, :]
     if ALIGNED:
         across = width // 64
-        own = tile // across * RUNS + tl.arange(0, RUNS)
-        run = own * across + tile % across
+        own = tile // across * SEGMENTS + tl.arange(0, SEGMENTS)
+        segment = own * across + tile % across
         exists = own < lines
         line = own[:, None]
         column = tile % across * 64 + place
     else:
-        run = tile * RUNS + tl.arange(0, RUNS)
-        position = run[:, None] * 64 + place
-        exists = run * 64 // width < lines
+        segment = tile * SEGMENTS + tl.arange(0, SEGMENTS)
+        position = segment[:, None] * 64 + place
+        exists = segment * 64 // width < lines
         line = position // width
         column = position - line * width
-    return run, exists, line, column
+    return segment, exists, line, column
 
 
 @triton.jit
@@ -108,11 +108,11 @@ def signed(words: tl.tensor, amounts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def transform(values: tl.tensor, signs: tl.tensor, basis: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
+def transform(values: tl.tensor, signs: tl.tensor, basis: tl.tensor, SEGMENTS: tl.constexpr) -> tl.tensor:
     """Each row's coefficients, by sums and differences. A matrix product would be rounded to TF32."""
     mask = tl.load(signs + basis * 64)  # a basis's first pattern is its mask
     values = tl.where(((mask >> tl.arange(0, 64).to(tl.int64)[None, :]) & 1) != 0, -values, values)
     for _ in tl.static_range(6):
-        even, odd = tl.split(tl.reshape(values, (RUNS, 32, 2)))
-        values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (RUNS, 64))
+        even, odd = tl.split(tl.reshape(values, (SEGMENTS, 32, 2)))
+        values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (SEGMENTS, 64))
     return values

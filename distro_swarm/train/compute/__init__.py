@@ -1,1 +1,1 @@
-"""Where and how a model computes: its memory, and the size of its batches."""
+"""Where and how a model computes: devices, precision, memory modes, batch sizes and FSDP."""

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ...protocol.errors import UserError
-from ..extras import require
 from ..presets import UNetShape
+from ..requirements import require
 from .downloads import CUT_SHORT, check_download
 from .notes import count, note
 from .shards import Items

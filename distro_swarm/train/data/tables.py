@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from ...protocol.errors import UserError
 from ...protocol.limits import MIB
-from ..extras import require
+from ..requirements import require
 from .decoding import MAX_RECORD_CHARS, TextFile
 from .downloads import CUT_SHORT
 from .fields import plain_name

@@ -12,8 +12,8 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from ...protocol.errors import FormatError
-from ..extras import require
 from ..presets import BYTE_VOCABULARY
+from ..requirements import require
 from .templates import RENDERER
 
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 24)]

@@ -8,13 +8,13 @@ from ...protocol.errors import FormatError
 from ...protocol.limits import MIB
 from ...protocol.manifest import Manifest
 from ...store.blobs import BlobSource
+from ..compute.device import has_bfloat16
 from ..data.private import PrivateShards, own_source, run_settings_fixed
 from ..data.shards import decode_shard, read_limited
 from ..data.sources import Progress, Source
-from ..device import has_bfloat16
-from ..needs import check_private_data, script_needed
 from ..parameters import fixed, freeze
 from ..presets import LlamaShape, UNetShape
+from ..requirements import check_private_data, script_needed
 from ..runfile import RunFile
 from ..spec import AssetName, LlamaSpec, PluginSpec, TaskSpec, TransformersSpec, UNetSpec
 from ..tensorfile import decode_tensors

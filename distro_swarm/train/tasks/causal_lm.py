@@ -15,9 +15,9 @@ from ...optim.transfers import is_out_of_memory
 from ...protocol.errors import FormatError, UserError
 from ..data.replies import reply_ends
 from ..data.tokenizer import Tokenizer
-from ..extras import require
 from ..installation import install_command
 from ..parameters import fixed
+from ..requirements import require
 from ..runfile import RunFile
 from ..shapes_only import shapes_only
 from ..spec import Lora, TransformersSpec

@@ -17,8 +17,8 @@ from ..data.images import read_images
 from ..data.sampling import Draw
 from ..data.shards import Items
 from ..data.sources import Source
-from ..extras import require
 from ..presets import UNetShape
+from ..requirements import require
 from ..shapes_only import shapes_only
 from ..spec import UNetSpec
 from .objective import Corpus, Draft, Encoder, Objective, Opening, Samples, spread

@@ -10,7 +10,7 @@ import safetensors
 from ...protocol.errors import UserError
 from ..data.downloads import CUT_SHORT, check_download
 from ..data.tokenizer import Tokenizer
-from ..extras import require
+from ..requirements import require
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from ...store.blobs import BlobSource
 from ..data.sampling import Draw, Sampler
 from ..data.shards import Items, Sharded, write_shards
 from ..data.sources import Progress, Source, no_progress
-from ..needs import private_data_needed
+from ..requirements import private_data_needed
 from ..spec import AssetName, Extent, ModelSpec
 
 T = TypeVar("T")

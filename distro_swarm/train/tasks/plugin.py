@@ -15,8 +15,8 @@ from ...optim.transfers import upload
 from ...protocol.errors import UserError
 from ..data.sampling import Draw
 from ..data.sources import Source
-from ..needs import ENTRY_POINT_GROUP, find_task, installed_task, private_data_needed
 from ..parameters import fixed, trained
+from ..requirements import ENTRY_POINT_GROUP, find_task, installed_task, private_data_needed
 from ..runfile import RunFile
 from ..spec import PluginSpec
 from ..tensorfile import encode_tensors

@@ -1,0 +1,1 @@
+"""What a node trains, applies, publishes, checkpoints and fetches next."""

@@ -1,0 +1,237 @@
+"""Which checkpoints a node holds, fetches, offers and lets go."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...ledger.chain import check_checkpoint
+from ...ledger.ledger import Ledger
+from ...ledger.trust import Named, trusted_checkpoints
+from ...net.fetch.blobs import Downloads
+from ...net.fetch.requests import Fetcher
+from ...protocol.errors import FormatError
+from ...protocol.limits import MIB
+from ...protocol.manifest import Manifest
+from ...protocol.messages import Data, Offer
+from ...protocol.records import Checkpoint
+from ...store.blobs import BlobStore
+from ...store.log import Kept, Log
+
+NEWEST_KEPT = 2
+MAX_PARTIAL = 3
+LEASE_SECONDS = 60.0
+HEADER_BYTES = 16 * MIB
+
+
+@dataclass
+class _Goal:
+    id: bytes
+    since: float
+    checkpoint: Checkpoint | None = None  # None until its record has come
+    is_jump: bool = False  # it is off this node's chain
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        manifest: Manifest,
+        me: bytes,
+        ledger: Ledger,
+        log: Log,
+        blobs: BlobStore,
+        fetcher: Fetcher,
+        downloads: Downloads,
+        on_jump: Callable[[Checkpoint, float], None],
+        now: float,
+        *,
+        max_leases: int,
+    ) -> None:
+        self._manifest, self._me, self._ledger = manifest, me, ledger
+        self._log, self._blobs = log, blobs
+        self._fetcher, self._downloads, self._on_jump = fetcher, downloads, on_jump
+        self._kept = {kept.checkpoint.id: kept for kept in log.checkpoints()}
+        self._max_leases = max_leases
+        self._goal: _Goal | None = None
+        self._jumped: bytes | None = None
+        self._tried_at: dict[bytes, float] = {}  # goals that stalled; infinity for those that are invalid
+        self._leases: dict[bytes, float] = {}  # by weights: until when a neighbour's download protects them
+        if blobs.has(log.root.weights):
+            self.add(log.root)
+        self.check_disk()
+        for kept in list(self._kept.values()):
+            if kept.checkpoint.totals.weight > ledger.head.totals.weight:
+                self.jump_to(kept.checkpoint, now)
+
+    @property
+    def downloading(self) -> bytes | None:
+        return self._goal.checkpoint.weights if self._goal and self._goal.checkpoint else None
+
+    @property
+    def blobs_in_use(self) -> set[bytes]:
+        return {kept.checkpoint.weights for kept in self._kept.values()}
+
+    def _is_on_chain(self, checkpoint: Checkpoint) -> bool:
+        return self._log.round_of(checkpoint.seal) == checkpoint.round
+
+    def usable(self) -> list[Checkpoint]:
+        """Those that a replica can start from, oldest first."""
+        whole = (kept.checkpoint for kept in self._kept.values() if kept.whole)
+        return sorted(filter(self._is_on_chain, whole), key=lambda checkpoint: checkpoint.round)
+
+    def add(self, checkpoint: Checkpoint, *, whole: bool = True) -> None:
+        kept = Kept(checkpoint, whole)
+        self._log.put_checkpoint(kept)
+        self._kept.pop(checkpoint.id, None)  # of two for one round, the later one wins
+        self._kept[checkpoint.id] = kept
+
+    def mark_broken(self, checkpoint: Checkpoint, *, for_good: bool) -> None:
+        self.add(checkpoint, whole=False)
+        if for_good:
+            self._tried_at[checkpoint.id] = math.inf
+
+    def check_disk(self) -> None:
+        """A checkpoint that has lost a chunk must not be offered, or counted as held."""
+        for kept in list(self._kept.values()):
+            if kept.whole and not self._blobs.has(kept.checkpoint.weights):
+                self.add(kept.checkpoint, whole=False)
+
+    def is_fetching(self, now: float) -> bool:
+        """Whether a download is making progress."""
+        if self._goal is None:
+            return False
+        if self._goal.checkpoint is None:
+            return now - self._goal.since <= self._downloads.stall_seconds
+        return not self._downloads.is_stalled(self._goal.checkpoint.weights, now)
+
+    def is_jumping(self, now: float) -> bool:
+        return self._goal is not None and self._goal.is_jump and self.is_fetching(now)
+
+    def jump_to(self, checkpoint: Checkpoint, now: float) -> None:
+        if self._tried_at.get(checkpoint.id) != math.inf:
+            self._pursue(_Goal(checkpoint.id, now, checkpoint, is_jump=True), now)
+
+    def seek(self, after_round: int, now: float) -> None:
+        """Fetches a checkpoint of this chain that is past that round, trying another if one stalls."""
+        if self.is_fetching(now):
+            return
+        if self._goal:
+            self._tried_at[self._goal.id] = now
+        begun = [kept.checkpoint for kept in self._kept.values() if not kept.whole]
+        options = [
+            *((one.round, one.id) for one in reversed(begun) if self._is_on_chain(one)),
+            *((named.round, named.id) for named in self._trusted()),
+            (self._log.root.round, self._log.root.id),
+        ]
+        ids = [id_ for round_, id_ in options if round_ > after_round and self._tried_at.get(id_) != math.inf]
+        if ids:
+            self._pursue(_Goal(min(ids, key=lambda id_: self._tried_at.get(id_, -math.inf)), now), now)
+
+    def doubt(self, now: float) -> None:
+        """Gives up own checkpoints that the log's authors do not confirm, and fetches theirs."""
+        usable = self.usable()
+        best = next(iter(self._trusted(usable)), None)
+        for checkpoint in usable[1:]:
+            if best is None or (checkpoint.round >= best.round and checkpoint.id != best.id):
+                self.mark_broken(checkpoint, for_good=False)
+                self._tried_at[checkpoint.id] = now
+        if best and all(checkpoint.id != best.id for checkpoint in usable):
+            self._pursue(_Goal(best.id, now), now)
+
+    def _trusted(self, mine: list[Checkpoint] | None = None) -> list[Named]:
+        own = {checkpoint.round: checkpoint.id for checkpoint in mine or ()}
+        return trusted_checkpoints(
+            self._ledger.tree.chain, self._ledger.rules, self._me if mine else b"", own
+        )
+
+    def _pursue(self, goal: _Goal, now: float) -> None:
+        if self._goal and self._goal.id == goal.id:
+            self._goal.is_jump |= goal.is_jump
+            return
+        self.abandon()
+        self._goal = goal
+        known = {self._log.root.id: self._log.root} | {
+            id_: kept.checkpoint for id_, kept in self._kept.items()
+        }
+        if checkpoint := goal.checkpoint or known.get(goal.id):
+            self._download(goal, checkpoint, now)
+        else:
+            self._fetcher.fetch_bulk(goal.id, goal.id, self, self._on_record)
+
+    def abandon(self) -> None:
+        if self._goal:
+            self._fetcher.cancel(self._goal.id, self)
+            if self._goal.checkpoint:
+                self._downloads.cancel(self._goal.checkpoint.weights)
+        self._goal = None
+
+    def _on_record(self, data: Data, now: float) -> None:
+        goal = self._goal
+        assert goal is not None
+        try:
+            checkpoint = Checkpoint.decode(data.body)
+            check_checkpoint(checkpoint, self._manifest)
+        except FormatError:
+            self._tried_at[goal.id], self._goal = math.inf, None
+            raise
+        if self._is_on_chain(checkpoint):
+            self._download(goal, checkpoint, now)
+        else:
+            self._tried_at[goal.id], self._goal = now, None
+
+    def _download(self, goal: _Goal, checkpoint: Checkpoint, now: float) -> None:
+        def on_whole(now: float) -> None:
+            self._goal = None
+            self.add(checkpoint)
+            if goal.is_jump:
+                self._jumped = checkpoint.id
+                self._on_jump(checkpoint, now)
+
+        goal.checkpoint = checkpoint
+        if checkpoint.id not in self._kept:
+            self.add(checkpoint, whole=False)
+        self._downloads.start(
+            checkpoint.weights, on_whole, now, limit=4 * self._manifest.parameters + HEADER_BYTES, first=True
+        )
+
+    def offer(self, now: float) -> Offer:
+        usable = {checkpoint.id: checkpoint for checkpoint in self.usable()}
+        named = next((named for named in self._trusted() if named.id in usable), None)
+        checkpoint = usable[named.id] if named else next(reversed(usable.values()), self._log.root)
+        self.lease(checkpoint.weights, now)
+        witnesses = sorted(named.witnesses.values(), key=lambda one: one.admission is None) if named else []
+        return Offer(checkpoint, tuple(witnesses[: self._ledger.rules.faults + 1]))
+
+    def lease(self, blob: bytes, now: float) -> None:
+        if blob in self.blobs_in_use and (blob in self._leases or len(self._leases) < self._max_leases):
+            self._leases[blob] = now + LEASE_SECONDS
+
+    def collect(self, log_budget: int, now: float) -> None:
+        """Keeps the oldest checkpoint, to verify from, and the newest. Not to be called during a save."""
+        self._leases = {blob: until for blob, until in self._leases.items() if until > now}
+        if self._log.size > 2 * log_budget:  # a neighbour must not be able to fill this disk
+            self._leases.clear()
+        usable = self.usable()
+        recent = [one for one in usable if one in usable[-NEWEST_KEPT:] or one.weights in self._leases]
+        if recent and recent[0].round > self._log.root.round and self._log.size > log_budget:
+            self._log.trim(recent[0], self._ledger.pool.updates)
+            usable = recent
+        wanted = {one.id for one in (*usable[:1], *recent)} | {self._goal and self._goal.id}
+        if self._jumped not in {one.id for one in usable}:
+            wanted.add(self._jumped)
+        else:
+            self._jumped = None
+        if len(usable) < NEWEST_KEPT:  # until this chain has a spare, these may be the last good weights
+            others = [
+                one.checkpoint for one in self._kept.values() if one.whole and one.checkpoint not in usable
+            ]
+            wanted.update(one.id for one in sorted(others, key=lambda one: one.round)[-NEWEST_KEPT:])
+        if not usable:
+            wanted.update([id_ for id_, kept in self._kept.items() if not kept.whole][-MAX_PARTIAL:])
+        for id_, kept in list(self._kept.items()):
+            if id_ not in wanted and kept.checkpoint.weights not in self._leases:
+                self._log.delete_checkpoint(kept.checkpoint)
+                del self._kept[id_]
+                self._blobs.delete(
+                    kept.checkpoint.weights, sparing={*self.blobs_in_use, *self._manifest.assets}
+                )
+        self._tried_at = dict(list(self._tried_at.items())[-64:])

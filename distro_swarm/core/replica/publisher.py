@@ -1,0 +1,123 @@
+"""Turns a peer's training into signed updates."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+from ...ledger.chain import Block
+from ...ledger.ledger import Ledger
+from ...ledger.standing import FINDING_ROUNDS
+from ...net.gossip.gossip import Gossip
+from ...net.neighbours import Neighbours
+from ...net.orders import OrderBook
+from ...protocol.admission import Pass
+from ...protocol.codec import digest
+from ...protocol.identity import Identity
+from ...protocol.limits import MAX_FINDINGS_PER_UPDATE, MIB
+from ...protocol.manifest import Manifest
+from ...protocol.records import Update, piece_hashes
+from ...protocol.reports import Notice, Report
+from ...protocol.standing import Evidence, Finding, Standing
+from .. import jobs
+from .own_updates import OwnUpdates
+
+MOST_EVIDENCE = 256
+EVIDENCE_BYTES = 128 * MIB
+
+
+class Publisher:
+    def __init__(
+        self,
+        manifest: Manifest,
+        identity: Identity,
+        admission: Pass | None,
+        ledger: Ledger,
+        gossip: Gossip,
+        neighbours: Neighbours,
+        orders: OrderBook,
+        report: Callable[[Report], None],
+    ) -> None:
+        self._run, self._rules, self._identity, self._admission = (
+            manifest.id,
+            manifest.rules,
+            identity,
+            admission,
+        )
+        self._ledger, self._gossip, self._orders, self._report = ledger, gossip, orders, report
+        self.own = OwnUpdates(identity.key, ledger, neighbours, report)
+        room = max(8, min(MOST_EVIDENCE, EVIDENCE_BYTES // manifest.payload_bytes))
+        self._evidence: deque[Evidence] = deque(maxlen=room if manifest.rules.audits else 0)
+        self._skips, self._rest_until = 0, -math.inf
+        self._named = b""  # the checkpoint in its last update
+
+    def witness(self, block: Block, shares: Sequence[jobs.Share]) -> None:
+        """Keeps an applied round for the auditor."""
+        for update, share in zip(block.updates, shares, strict=True):
+            if (arrived := self._ledger.pool.since.get(update.id)) is not None:
+                self._evidence.append(
+                    Evidence(update.author, update.slot, share.tokens, share.payload, arrived)
+                )
+
+    def next_job(self, now: float) -> jobs.Train | None:
+        """For weights that are at the head."""
+        head, key = self._ledger.head, self._identity.key
+        slot = self._ledger.open_slot(now, self._orders.unapplied(head.standing))
+        if slot is None or now < self._rest_until or self._gossip.is_backed_up(now):
+            return None
+        self.own.begin_batch()
+        landed = tuple(self._evidence)
+        self._evidence.clear()
+        return jobs.Train(
+            sample_seed=digest(key + self._skips.to_bytes(8))
+            if self._skips
+            else key,  # others, after a failure
+            slot=slot,
+            put_back=self.own.take_lost(),
+            landed=landed,
+            barred=frozenset(head.standing.bar_on if self._rules.audits else ()),
+            me=key,
+        )
+
+    def skip(self, outcome: jobs.Skipped, now: float) -> None:
+        self._skips += 1
+        self._rest_until = now + min(2 ** min(self._skips, 20) / 64, self._rules.patience_seconds)
+        if self._skips.bit_count() == 1:
+            self._report(Notice(outcome.kind, outcome.reason))
+
+    def publish(
+        self, trained: jobs.Trained, slot: int, at: jobs.Position, dissenters: Iterable[bytes], now: float
+    ) -> None:
+        assert at.checkpoint is not None
+        payload, standing = trained.payload, at.block.standing
+        # A joiner knows no members, so the first update that names a checkpoint must show its right to vouch.
+        shows_pass = self._identity.key not in standing.holders or at.checkpoint != self._named
+        self._skips, self._named = 0, at.checkpoint
+        findings = (*trained.findings, *(Finding(author, "corrupt") for author in dissenters))
+        update = self._identity.sign(
+            Update(
+                run=self._run,
+                base=at.block.id,
+                slot=slot,
+                tokens=trained.tokens,
+                loss=trained.loss,
+                state=at.state,
+                checkpoint=at.checkpoint,
+                size=len(payload),
+                pieces=piece_hashes(payload),
+                anchor=at.block.anchor_for(slot),
+                admission=self._admission if shows_pass else None,
+                orders=self._orders.unapplied(standing),
+                findings=self._unlogged(findings, standing, slot) if self._rules.audits else (),
+            )
+        )
+        self._gossip.publish(update, payload, now)
+        self.own.add(update, payload)
+
+    def _unlogged(self, findings: Iterable[Finding], standing: Standing, slot: int) -> tuple[Finding, ...]:
+        logged = {
+            one.finding.accused
+            for one in standing.accusations
+            if one.accuser == self._identity.key and slot - one.round < FINDING_ROUNDS // 2
+        }
+        new = (one for one in findings if one.accused not in logged and one.accused not in standing.bar_on)
+        return tuple(new)[:MAX_FINDINGS_PER_UPDATE]

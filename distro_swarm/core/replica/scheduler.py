@@ -1,0 +1,247 @@
+"""Keeps a replica on the ledger's head, and trains whenever it is there."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+from ...ledger.chain import Block, block_at, extend
+from ...ledger.credit import credited, credits_at
+from ...ledger.ledger import Ledger
+from ...ledger.standing import last_round
+from ...ledger.trust import Comparison
+from ...protocol.errors import FormatError
+from ...protocol.manifest import Manifest
+from ...protocol.records import Checkpoint
+from ...protocol.reports import HeldOut, Notice, Report
+from ...store.log import Log
+from .. import jobs
+from ..config import Config
+from ..jobs import Position
+from ..journal import Journal
+from .checkpoints import Checkpoints
+from .publisher import Publisher
+from .shard_cache import ShardCache
+
+MAX_UNDO = 4
+MAX_DEAF_ROUNDS = 4_096
+
+
+class Scheduler:
+    def __init__(
+        self,
+        manifest: Manifest,
+        me: bytes,
+        ledger: Ledger,
+        log: Log,
+        keeper: Checkpoints,
+        shard_cache: ShardCache,
+        author: Publisher,
+        act: Callable[[jobs.Job | jobs.WrapUp | Report], None],
+        config: Config,
+    ) -> None:
+        self._manifest, self._rules, self._act = manifest, manifest.rules, act
+        self._ledger, self._log, self._keeper, self._shard_cache = ledger, log, keeper, shard_cache
+        self.author = author
+        self._journal = Journal(manifest.rules, act)
+        self._comparison = Comparison(manifest.rules, me)
+        self.at: Position | None = None
+        self.job: jobs.Job | None = None
+        self._then: Callable[[jobs.Outcome, float], None] | None = None
+        self._beside: tuple[jobs.Job, Callable[[jobs.Outcome, float], None]] | None = None  # during a `Train`
+        self._base: Position | None = None  # of the last `Train`
+        self._applies_while_training, undo_bytes = config.applies_while_training, config.undo_bytes
+        undo_depth = max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters))) if undo_bytes else 0
+        self._undo: deque[Position] = deque(maxlen=undo_depth)
+        self._wants_measuring = False
+        self._is_wrapping_up = False
+        self._doubted: Position | None = None
+        self._deaf_rounds = manifest.rules.staleness
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.job is None and self.at is not None and self.at.block.id == self._ledger.head.id
+
+    def _start(self, job: jobs.Job, then: Callable[[jobs.Outcome, float], None]) -> None:
+        if self.job:
+            self._beside = job, then
+        else:
+            self.job, self._then = job, then
+        self._act(job)
+
+    def on_outcome(self, outcome: jobs.Outcome, now: float) -> None:
+        then, beside, self._beside = self._then, self._beside, None
+        if beside and isinstance(outcome, jobs.Moved):
+            then = beside[1]
+        else:
+            self.job, self._then = beside or (None, None)
+        assert then is not None
+        then(outcome, now)
+
+    def advance(self, now: float, *, may_train: bool) -> float:
+        """Starts the next job, if it can. Returns when to be called again."""
+        if isinstance(self.job, jobs.Train):
+            at, head = self.at, self._ledger.head
+            is_next_sealed = at is self._base and at and at.block.round < head.round and self._is_on_chain(at)
+            if at and is_next_sealed and self._applies_while_training and not self._beside:
+                self._apply(at)
+            return self._watch_training(self.job.slot, now)
+        if self.job:
+            return math.inf
+        at, head = self.at, self._ledger.head
+        if at is None:
+            if not (self._shard_cache.lacking_assets or (self._doubted and self._keeper.is_fetching(now))):
+                self._load_newest(after_round=-1)
+        elif at.block.id != head.id and not self._is_on_chain(at):
+            self._go_back()
+        elif at.checkpoint is None:
+            self._save(at)
+        elif at.block.round < head.round:
+            is_far = head.round - at.block.round > self._rules.checkpoint_every
+            if not (is_far and self._load_newest(at.block.round + self._rules.checkpoint_every)):
+                self._apply(at)
+        elif self._wants_measuring:
+            self._measure(at)
+        elif may_train and (job := self.author.next_job(now)):
+            self._train(at, job)
+            return self._watch_training(job.slot, now)
+        return math.inf
+
+    def _is_on_chain(self, position: Position) -> bool:
+        return self._log.round_of(position.block.id) is not None
+
+    def _arrive(self, position: Position) -> None:
+        self.at = position
+        self._journal.went_to(position.block.round)
+        self._comparison.record(position.block, position.state)
+
+    def _load_newest(self, after_round: int) -> bool:
+        usable = self._keeper.usable()
+        if not usable or usable[-1].round <= after_round:
+            return False
+        checkpoint = usable[-1]
+        self.at = None
+        self._undo.clear()
+        self._start(
+            jobs.Load(checkpoint.weights), lambda outcome, now: self._on_loaded(checkpoint, outcome, now)
+        )
+        return True
+
+    def _on_loaded(self, checkpoint: Checkpoint, outcome: jobs.Outcome, now: float) -> None:
+        if isinstance(outcome, jobs.Moved):
+            self._arrive(Position(block_at(checkpoint), outcome.state, checkpoint.id, credits_at(checkpoint)))
+            self._wants_measuring = True
+        elif isinstance(outcome, jobs.Unreadable):
+            if outcome.blob in self._manifest.assets:
+                self._shard_cache.fetch_asset(outcome.blob, now)
+            else:
+                self._keeper.mark_broken(checkpoint, for_good=outcome.is_invalid)
+
+    def _go_back(self) -> None:
+        for rounds, position in enumerate(reversed(self._undo), 1):
+            if self._is_on_chain(position):
+                for _ in range(rounds):
+                    self._undo.pop()
+                self._start(jobs.Rewind(rounds), lambda *_, to=position: self._arrive(to))
+                return
+        self.at = None
+        if not self._shard_cache.lacking_assets:
+            self._load_newest(after_round=-1)
+
+    def _apply(self, at: Position) -> None:
+        try:
+            block = extend(at.block, *self._log.read(at.block.round + 1), self._rules)
+        except FormatError:  # the ledger took this seal, so the checkpoint must have lied about the past
+            self._keeper.mark_broken(self._keeper.usable()[-1], for_good=True)
+            self.at = None
+            return
+        depth = self._undo.maxlen or 0
+        block.forget_beyond(self._rules.staleness + 1 + depth)
+        self._undo.append(at)
+        if self._ledger.head.round - block.round >= depth:
+            self._undo.clear()
+        shares = jobs.shares(block, self._log, self._rules)
+        self.author.witness(block, shares)
+        job = jobs.Apply(block.round, shares, len(self._undo), last_round(at.block.standing, self._rules))
+        self._start(job, lambda outcome, now: self._on_applied(at, block, outcome, now))
+
+    def _on_applied(self, before: Position, block: Block, outcome: jobs.Outcome, now: float) -> None:
+        assert isinstance(outcome, jobs.Moved)
+        is_due = block.round % self._rules.checkpoint_every == 0 or block.is_last(self._rules)
+        credits = credited(before.credits, [block], self._rules)
+        self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint, credits))
+        self._journal.applied(block, outcome.state)
+        if self._doubted and block.round >= self._doubted.block.round:
+            self._end_repair(self._doubted, block, outcome.state)
+        elif not self._doubted and self._comparison.is_outvoted:
+            self._act(Notice("repairing", "This replica's weights differ from the others'. Rebuilding them."))
+            self._doubted, self.at = self.at, None
+            self._keeper.doubt(now)
+
+    def _end_repair(self, doubted: Position, block: Block, state: bytes) -> None:
+        if (block.id, state) == (doubted.block.id, doubted.state):
+            self._deaf_rounds = min(2 * self._deaf_rounds, MAX_DEAF_ROUNDS)
+            self._act(
+                Notice(
+                    "repaired",
+                    "Rebuilding gave the same weights, so the fault is most likely another peer's.",
+                )
+            )
+        else:
+            self._deaf_rounds = self._rules.staleness
+            self._act(
+                Notice("repaired", "The weights are rebuilt. If this recurs, check this machine's memory.")
+            )
+        self._doubted = None
+        self._comparison.restart(deaf_until=self._ledger.head.round + self._deaf_rounds)
+
+    def _save(self, at: Position) -> None:
+        def on_saved(outcome: jobs.Outcome, now: float) -> None:
+            assert isinstance(outcome, jobs.Saved)
+            checkpoint = at.block.checkpoint(
+                self._manifest.id, self._rules, outcome.weights, at.credits.values()
+            )
+            self._keeper.add(checkpoint)
+            at.checkpoint, self._wants_measuring = checkpoint.id, True
+
+        self._start(jobs.Save(), on_saved)
+
+    def _measure(self, at: Position) -> None:
+        def on_measured(outcome: jobs.Outcome, now: float) -> None:
+            if isinstance(outcome, jobs.Unreadable):
+                self._shard_cache.fetch_asset(outcome.blob, now)
+            elif (
+                isinstance(outcome, jobs.Measured)
+                and outcome.loss is not None
+                and math.isfinite(outcome.loss)
+            ):
+                self._act(HeldOut(at.block.round, outcome.loss))
+
+        self._wants_measuring = False
+        self._start(jobs.Measure(), on_measured)
+
+    def _train(self, at: Position, job: jobs.Train) -> None:
+        def on_trained(outcome: jobs.Outcome, now: float) -> None:
+            if isinstance(outcome, jobs.Skipped):
+                self.author.skip(outcome, now)
+            else:
+                assert isinstance(outcome, jobs.Trained)
+                self.author.publish(outcome, job.slot, at, self._comparison.dissenters(), now)
+
+        self._is_wrapping_up, self._base = False, at
+        self._start(job, on_trained)
+
+    def _watch_training(self, slot: int, now: float) -> float:
+        assert self._base is not None
+        if self._is_wrapping_up:
+            return math.inf
+        head = self._ledger.head
+        due = self._ledger.closing_since(slot, now) + self._rules.grace_seconds / 4
+        if (
+            now < due
+            and head.round < slot
+            and (head.id == self._base.block.id or self._is_on_chain(self._base))
+        ):
+            return due
+        self._is_wrapping_up = True
+        self._act(jobs.WrapUp())
+        return math.inf

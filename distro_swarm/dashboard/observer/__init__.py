@@ -1,0 +1,1 @@
+"""What the page knows, built from the core's views and from nodes' statuses."""

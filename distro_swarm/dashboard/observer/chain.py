@@ -1,0 +1,121 @@
+"""Copies the head chain into the history and adds up its credit, a little at a time."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...core.core import Core
+from ...core.journal import mean_loss
+from ...ledger.chain import Block, counted_tokens
+from ...ledger.credit import Credits, credited, credits_at
+from ...protocol.records import Totals
+from .history import WHOLE_ROUNDS, History, RoundRecord, stride
+
+MAX_LOSS = 1e9  # losses are strangers' numbers, and their sums must stay finite
+CHEAP_UNDO_ROUNDS = 8
+SAMPLES_OF_A_GAP = 256
+
+
+def bounded(loss: float) -> float:
+    return max(-MAX_LOSS, min(loss, MAX_LOSS))
+
+
+def block_of(core: Core, round_: int) -> Block:
+    """A round of the head chain that the log holds. One read from disk has no parent or totals."""
+    chain = core.ledger.tree.chain
+    if round_ > chain[0].round:
+        return chain[round_ - chain[0].round]
+    seal, updates = core.log.read(round_)
+    return Block(
+        seal.id,
+        round_,
+        None,
+        Totals(),
+        frozenset(),
+        seal,
+        tuple(updates),
+        standing=core.log.standing_at(round_),
+    )
+
+
+class RoundRecorder:
+    def __init__(self, core: Core, history: History) -> None:
+        self._core, self._history = core, history
+        self.seconds: dict[int, float] = {}  # how long each of the latest rounds took
+        self._unsaved: dict[int, float] = {}
+
+    def note_times(self, seconds: dict[int, float]) -> None:
+        self.seconds |= seconds
+        self._unsaved |= seconds
+        while len(self.seconds) > WHOLE_ROUNDS:
+            del self.seconds[next(iter(self.seconds))]
+
+    def drop_undone(self) -> int:
+        """Returns the last round that stands. Those before the log's start cannot be checked, and stay."""
+        log = self._core.log
+        while last := self._history.last_seal():
+            round_, seal = last
+            if round_ < log.root.round or log.round_of(seal) == round_:
+                return round_
+            self._history.undo_after(min(round_ - 1, log.last_round))
+        return 0
+
+    def advance(self, deadline: float) -> Iterator[RoundRecord]:
+        """Of a long stretch that the node did not watch, it takes only samples."""
+        core, rules = self._core, self._core.manifest.rules
+        head, round_ = core.ledger.head.round, max(self.drop_undone(), core.log.root.round)
+        unsaved, self._unsaved = self._unsaved, {}
+        self._history.correct_times(unsaved)
+        while round_ < head:
+            round_ += stride(head - round_ - WHOLE_ROUNDS, SAMPLES_OF_A_GAP)
+            block = block_of(core, round_)
+            record = RoundRecord(
+                round_,
+                block.id,
+                bounded(mean_loss(block, rules)),
+                trainers=len({update.author for update in block.updates}),
+                tokens=sum(counted_tokens(update, rules) for update in block.updates),
+                seconds=self.seconds.get(round_),
+            )
+            self._history.add_round(record)
+            yield record
+            if time.perf_counter() > deadline:
+                return
+
+
+@dataclass(frozen=True)
+class Tally:
+    round: int
+    seal: bytes
+    credits: Credits
+
+
+class CreditBook:
+    def __init__(self, core: Core, history: History) -> None:
+        self._core, self._history = core, history
+        self._tallies = deque([self._newest_checkpoint()], maxlen=CHEAP_UNDO_ROUNDS)
+
+    @property
+    def latest(self) -> Tally:
+        return self._tallies[-1]
+
+    def _newest_checkpoint(self) -> Tally:
+        checkpoint = [self._core.log.root, *self._core.keeper.usable()][-1]
+        return Tally(checkpoint.round, checkpoint.seal, credits_at(checkpoint))
+
+    def advance(self, deadline: float) -> None:
+        core, tallies, rules = self._core, self._tallies, self._core.manifest.rules
+        while tallies and core.log.round_of(tallies[-1].seal) is None:
+            tallies.pop()
+        if not tallies or core.ledger.head.round - self.latest.round > WHOLE_ROUNDS:
+            start = self._newest_checkpoint()
+            if not tallies or start.round > self.latest.round:
+                tallies.append(start)
+        while self.latest.round < core.ledger.head.round:
+            block = block_of(core, self.latest.round + 1)
+            credits = credited(self.latest.credits, [block], rules)
+            tallies.append(Tally(block.round, block.id, credits))
+            self._history.mark_credit(block.round, ((key, one.tokens) for key, one in credits.items()))
+            if time.perf_counter() > deadline:
+                return

@@ -1,0 +1,156 @@
+"""Follows a node's core, and keeps the history that its dashboard shows. It changes nothing in the core."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from ...core.core import Core
+from ...ledger.tree import Switch
+from ...net.statuses import status_seconds
+from ...protocol.identity import peer_id
+from ..stats import Event, EventKind, Phase
+from .chain import CreditBook, RoundRecorder
+from .clock import LIVE_ROUNDS, RoundClock, rounds_behind
+from .history import History, RoundRecord
+from .orders import changes, plan_of
+from .peers import Roster
+from .reports import HeldOutPoll
+
+SLICE_SECONDS = 0.01  # of catching up, before the node's loop gets its turn
+
+
+class Sink(Protocol):
+    def add_round(self, record: RoundRecord) -> None:
+        """A round that comes again undoes all from there on."""
+
+    def add_held_out(self, round_: int, loss: float) -> None: ...
+
+
+class Observer:
+    """`now` is always the monotonic clock. Wall time only labels things for people."""
+
+    def __init__(
+        self,
+        core: Core,
+        history: History,
+        now: float,
+        sink: Sink | None = None,
+        wall: Callable[[], float] = time.time,
+    ) -> None:
+        self.core, self.history, self.wall, self._sink = core, history, wall, sink
+        self._recorder = RoundRecorder(core, history)
+        self._recorder.drop_undone()
+        self.credit = CreditBook(core, history)
+        self.held_out = HeldOutPoll(core, history)
+        self.roster = Roster(core, history, self._tell, now)
+        self.reorgs = int(history.fact("reorgs") or 0)
+        self.last_round_at = history.fact("last_round_at")
+        self._saved = self.reorgs, self.last_round_at
+        self._head, self._started_at = core.ledger.head, now
+        self._told_standing = self._head.standing
+        self._clock = RoundClock(core)
+        self._awaited_since = now  # the next round
+        self._is_moving = False  # the latest round arrived live, and the next is under way
+        self._events: list[Event] = []
+        self._tell("started")
+
+    def _tell(self, kind: EventKind, key: bytes | None = None) -> None:
+        self._events.append(Event(self.wall(), kind, self._head.round, peer_id(key) if key else None))
+
+    def phase(self, now: float) -> Phase:
+        rules = self.core.manifest.rules
+        if not plan_of(self.core).goes_on:
+            return "finished" if self._head.is_last(rules) else "paused"
+        if rounds_behind(self.core) > LIVE_ROUNDS:
+            return "syncing"
+        if self._head.round == 0:
+            return "waiting"
+        has_listened = now - self._started_at > 2 * status_seconds(rules)
+        lacks_trainers = has_listened and self.roster.trainers_expected() <= rules.faults
+        if lacks_trainers or now - self._awaited_since > 2 * rules.patience_seconds + 1:
+            return "stalled"
+        return "training" if self._is_moving else "waiting"
+
+    def was_frozen(self, now: float) -> None:
+        """The node did not run for a while, so the silence until now was its own."""
+        self._stand_still(now)
+        self.roster.was_frozen(now)
+
+    def _stand_still(self, now: float) -> None:
+        self._clock.interrupt()
+        self._awaited_since, self._is_moving = now, False
+
+    def on_switch(self, switch: Switch, now: float) -> None:
+        rules = self.core.manifest.rules
+        before, self._head = self._head, switch.added[-1] if switch.added else switch.start
+        is_jump = switch.start is not before and not (
+            switch.undone and switch.undone[-1].parent is switch.start
+        )
+        if is_jump:
+            self._events.append(Event(self.wall(), "jump", switch.start.round))
+        elif switch.undone:
+            self._note_reorg(switch)
+        self._note_orders(switch)
+        if self._head.is_last(rules) and not before.is_last(rules) and not plan_of(self.core).ended:
+            self._tell("finished")
+        self.held_out.undo_after(switch.start.round)
+        new = range(before.round + 1, self._head.round + 1)
+        is_live = not is_jump and max(len(new), rounds_behind(self.core)) <= LIVE_ROUNDS
+        if is_live:
+            authors = {update.author for block in switch.added for update in block.updates}
+            self.roster.saw_work(authors, now, self.wall())
+        else:
+            self._clock.interrupt()
+        if new:
+            self._awaited_since, self._is_moving, self.last_round_at = now, is_live, self.wall()
+            self._recorder.note_times(self._clock.time(new, now))
+        if self._head.standing.paused or self._head.is_last(rules):
+            self._stand_still(now)
+
+    def _note_orders(self, switch: Switch) -> None:
+        """By their count, so that a round that is replaced does not tell its orders again."""
+        for block in (switch.start, *switch.added):
+            if block.standing.orders > self._told_standing.orders:
+                kinds = changes(self._told_standing, block.standing, self.core.manifest.rules)
+                self._events += [Event(self.wall(), kind, block.round) for kind in kinds]
+                self._told_standing = block.standing
+
+    def _note_reorg(self, switch: Switch) -> None:
+        """The newest round often gives way to the same one with a late update added. That is no news."""
+        kept = {update.id for block in switch.added for update in block.updates}
+        if len(switch.undone) > 1 or any(update.id not in kept for update in switch.undone[0].updates):
+            self.reorgs += 1
+            self._events.append(Event(self.wall(), "reorg", switch.start.round, undone=len(switch.undone)))
+
+    def follow_chain(self) -> bool:
+        """Does one slice of work. Returns whether the history and the credit have reached the head."""
+        with self.history.transaction():
+            records = list(self._recorder.advance(time.perf_counter() + SLICE_SECONDS / 2))
+            self.credit.advance(time.perf_counter() + SLICE_SECONDS / 2)
+        if self._sink:
+            for record in records:
+                self._sink.add_round(record)
+        head = self.core.ledger.head
+        return self.credit.latest.seal == head.id and (not records or records[-1].seal == head.id)
+
+    def follow_swarm(self, now: float, *, is_last: bool = False) -> None:
+        with self.history.transaction():
+            self.roster.look(now, self.wall())
+            self._clock.check_links()
+            can_fill_a_round = self.roster.trainers_at_work() > self.core.manifest.rules.faults
+            if not (can_fill_a_round and plan_of(self.core).goes_on):
+                self._stand_still(now)
+            if is_last:
+                self.roster.save(everyone=True, now=now)
+            for sighting in self.core.statuses.latest.values():
+                self.held_out.hear(sighting.status)
+            measured = list(self.held_out.save())
+            events, self._events = self._events, []
+            self.history.add_events(events)
+            if self.last_round_at and self._saved != (self.reorgs, self.last_round_at):
+                self._saved = self.reorgs, self.last_round_at
+                self.history.set_fact("reorgs", self.reorgs)
+                self.history.set_fact("last_round_at", self.last_round_at)
+        if self._sink:
+            for round_, loss in measured:
+                self._sink.add_held_out(round_, loss)

@@ -1,0 +1,199 @@
+"""Who is in the swarm, and who came and went. Nobody announces a crash, so silence has to tell."""
+
+import heapq
+import math
+import unicodedata
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from ...core.core import Core
+from ...net.statuses import status_seconds
+from ...protocol.status import Status
+from ..stats import EventKind, PeerState
+from .history import History, PeerRecord
+from .orders import barred
+
+MAX_MEMBERS = 8_192
+FAREWELLS = ("left", "paused", "finished")
+BARRED = ("revoked", "excluded")
+OFFLINE = (*FAREWELLS, *BARRED, "gone", "unknown")
+PREPARING = ("downloading", "catching up")
+DEPARTURES: dict[PeerState, EventKind] = {
+    "left": "left",
+    "paused": "paused",
+    "finished": "done",
+    "gone": "gone",
+    "revoked": "excluded",
+    "excluded": "excluded",
+}
+PEERS_HEARD_EACH_TIME = 64  # a node asks only a few neighbours at once, so in a big swarm news is slower
+TRAFFIC_SAMPLES = 8
+SAVE_SECONDS = 300.0
+_EMOJI_JOINER = "\u200d"
+
+
+def legible(text: str) -> str:
+    """Replaces control and direction characters, which could drive a terminal or reorder a page."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char
+        if char.isprintable() or char == _EMOJI_JOINER or unicodedata.category(char) == "Zs"
+        else "\ufffd"
+        for char in text
+    )
+
+
+@dataclass
+class Member:
+    record: PeerRecord
+    heard_at: float  # monotonic, like the next
+    linked_at: float = -math.inf
+    is_awaited: bool = False  # it was online when this node last stopped, and has given no sign since
+    status: Status | None = None
+    samples: deque[Status] = field(default_factory=lambda: deque(maxlen=TRAFFIC_SAMPLES))
+
+    @property
+    def is_online(self) -> bool:
+        return self.record.state not in OFFLINE
+
+    def bytes_a_round(self) -> tuple[float, float] | None:
+        """Sent and received, lately."""
+        if len(self.samples) < 2:
+            return None
+        first, last = self.samples[0], self.samples[-1]
+        rounds = last.round - first.round
+        return (last.sent - first.sent) / rounds, (last.received - first.received) / rounds
+
+    def hear(self, status: Status) -> None:
+        self.status = status
+        last = self.samples[-1] if self.samples else status
+        has_restarted = status.sent < last.sent or status.received < last.received
+        if has_restarted or status.activity not in ("training", "waiting", "finished"):
+            self.samples.clear()
+        elif status.activity == "training" and (not self.samples or status.round > last.round):
+            self.samples.append(status)
+
+
+class Roster:
+    def __init__(
+        self, core: Core, history: History, tell: Callable[[EventKind, bytes], None], now: float
+    ) -> None:
+        self._core, self._history, self._tell = core, history, tell
+        self._me = core.overlay.contact.author
+        self._status_seconds = status_seconds(core.manifest.rules)
+        self._changes: dict[bytes, PeerRecord | None] = {}
+        self._saved_at = now
+        self.members = {record.key: Member(record, -math.inf) for record in history.peers()}
+        self._unsure_until = -math.inf
+        bars = barred(core)
+        for key, member in self.members.items():
+            if key in core.ledger.head.standing.bar_on:
+                member.record.state = bars[key]
+            elif member.is_online or member.record.state == "unknown":
+                member.record.state, member.heard_at, member.is_awaited = "unknown", now, True
+
+    def _member(self, key: bytes, heard_at: float, wall: float) -> Member:
+        if (member := self.members.get(key)) is None:
+            record = PeerRecord(key, "", "", "trainer", "unknown", wall, wall)
+            member = self.members[key] = Member(record, heard_at)
+            if key != self._me:
+                self._tell("joined", key)
+        member.heard_at, member.is_awaited = max(member.heard_at, heard_at), False
+        return member
+
+    def saw_work(self, authors: Iterable[bytes], now: float, wall: float) -> None:
+        for author in authors:
+            self._member(author, now, wall)
+
+    def was_frozen(self, now: float) -> None:
+        self._unsure_until = now + 4 * self._status_seconds
+
+    def _trainers(self) -> Iterable[Member]:
+        return (member for member in self.members.values() if member.record.role == "trainer")
+
+    def trainers_expected(self) -> int:
+        """Those online, and those that were when this node last stopped."""
+        return sum(
+            one.is_online or (one.is_awaited and one.record.state == "unknown") for one in self._trainers()
+        )
+
+    def trainers_at_work(self) -> int:
+        return sum(one.is_online and one.record.state not in PREPARING for one in self._trainers())
+
+    def look(self, now: float, wall: float) -> None:
+        core = self._core
+        for key, sighting in core.statuses.latest.items():
+            if key not in self.members or self.members[key].status is not sighting.status:
+                self._member(key, sighting.at, wall).hear(status := sighting.status)
+                self._describe(
+                    key, name=legible(status.name), device=legible(status.device), role=status.role
+                )
+        for key in (self._me, *core.neighbours.by_key):
+            member = self._member(key, now, wall)
+            member.linked_at = now
+            contact = core.overlay.contact if key == self._me else core.overlay.contact_of(key)
+            if member.status is None and contact:
+                self._describe(key, name=legible(contact.name), role=contact.role)
+        crowd = sum(member.is_online for member in self.members.values())
+        news_seconds = self._status_seconds * max(1, crowd / PEERS_HEARD_EACH_TIME)
+        bars = barred(core)
+        for key, member in self.members.items():
+            if not member.is_awaited and member.heard_at > -math.inf:
+                member.record.last_seen = wall - (now - member.heard_at)
+            self._move(member, bars.get(key) or self._state(member, now, news_seconds))
+        self._forget_surplus()
+        self.save(everyone=now - self._saved_at > SAVE_SECONDS, now=now)
+
+    def _describe(self, key: bytes, **fields: str) -> None:
+        record = self.members[key].record
+        for name, value in fields.items():
+            if getattr(record, name) != value:
+                setattr(record, name, value)
+                self._changes[key] = record
+
+    def _state(self, member: Member, now: float, news_seconds: float) -> PeerState:
+        status, rules, state = member.status, self._core.manifest.rules, member.record.state
+        # An update can land after its author's farewell or death, so only a later one shows a return.
+        if status and status.activity in FAREWELLS:
+            sighting = self._core.statuses.latest.get(status.author)
+            if sighting is None or member.heard_at - sighting.at < rules.patience_seconds + news_seconds:
+                return status.activity
+            status = None
+        has_just_unlinked = member.heard_at - member.linked_at < self._status_seconds
+        limit = 2 * news_seconds if has_just_unlinked else max(4 * news_seconds, rules.patience_seconds)
+        if now - member.heard_at > limit or (state in OFFLINE and member.heard_at < now - news_seconds):
+            if state in (*FAREWELLS, "gone") or now - member.heard_at <= limit or now < self._unsure_until:
+                return state
+            return "finished" if self._core.ledger.head.is_last(rules) else "gone"
+        if member.is_awaited:
+            return "unknown"
+        return status.activity if status else "connected" if member.linked_at == now else "training"
+
+    def _move(self, member: Member, state: PeerState) -> None:
+        record, was = member.record, member.record.state
+        if state != was:
+            record.state = state
+            self._changes[record.key] = record
+            if record.key == self._me:
+                return
+            if state in DEPARTURES:
+                if was != "finished" or state in BARRED:  # a peer that has finished is expected to stop
+                    self._tell(DEPARTURES[state], record.key)
+            elif member.is_online and was in DEPARTURES:
+                self._tell("returned", record.key)
+
+    def _forget_surplus(self) -> None:
+        surplus = max(0, len(self.members) - MAX_MEMBERS)
+        for key in heapq.nsmallest(surplus, self.members, key=lambda key: self.members[key].record.last_seen):
+            del self.members[key]
+            self._changes[key] = None
+
+    def save(self, *, everyone: bool, now: float) -> None:
+        """When a peer was last seen changes all the time, so it is written only now and then."""
+        if everyone:
+            self._saved_at = now
+            self._changes |= {key: one.record for key, one in self.members.items() if one.is_online}
+        self._history.save_peers(self._changes)
+        self._changes = {}

@@ -1,0 +1,216 @@
+"""Turns what an observer knows into the records that a dashboard serves."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from statistics import median
+
+from ...core.core import Core
+from ...ledger.chain import counted_tokens
+from ...protocol.address import Address, decode_address
+from ...protocol.errors import FormatError
+from ...protocol.identity import peer_id
+from ...protocol.manifest import Manifest
+from ...protocol.records import Credit
+from ...protocol.standing import REASONS, Bar
+from ...train.installation import tool_commands
+from ...train.spec import TaskSpec, UNetSpec
+from ...transport.bandwidth import Meter
+from .. import stats
+from .observer import Observer
+from .orders import barred, plan_of
+from .peers import Member, legible
+from .reports import links_among, verdicts
+
+CHART_POINTS = 512
+RECENT_ROUNDS = 128
+PACE_ROUNDS = 32  # the latest timed ones among the recent
+COMPARED_ROUNDS = 16
+PEER_ROUNDS = 48
+MAX_LISTED = 2_048
+LISTED_EVENTS = 100
+BF16_BYTES = 2
+NETWORK_LIMITED = 0.2
+
+
+def join_command(core: Core, own: Sequence[Address]) -> str | None:
+    """Only ever through a bootstrap, whose address is meant to be public. A relay may be a volunteer."""
+    options = [] if core.config.trains else list(own)
+    for key in () if options else (*(seed.key for seed in core.config.seeds), *core.neighbours.by_key):
+        contact = core.overlay.contact_of(key)
+        if contact and contact.role == "bootstrap" and key in core.neighbours.by_key:
+            options += [seed for seed in core.config.seeds if seed.key == key]
+            for text in contact.addresses:
+                with suppress(FormatError):
+                    options += [address for address in [decode_address(text)] if address.key == key]
+    invite = " --invite TOKEN" * core.manifest.rules.invite_only
+    return next((f"distro-peer join {address}{invite}" for address in options if not address.relay), None)
+
+
+def _extras(manifest: Manifest) -> list[str]:
+    """`hf` always, since it is small and an export is loaded with it."""
+    extras = ["hf"]
+    with suppress(FormatError):  # a bootstrap may serve a task that it cannot read
+        spec = TaskSpec.of(manifest)
+        extras += ["data"] * spec.private + ["diffusion"] * isinstance(spec.model, UNetSpec)
+    return extras
+
+
+def _reported(member: Member | None) -> stats.Reported:
+    if member is None:
+        return stats.Reported("", "")
+    name, device, status = member.record.name, member.record.device, member.status
+    if status is None:
+        return stats.Reported(name, device)
+    speed = round(status.tokens_per_second, 1) if member.is_online and status.role == "trainer" else None
+    return stats.Reported(name, device, status.round, speed, status.sent, status.received, status.joules)
+
+
+def _exclusion(bar: Bar | None, credit: Credit | None) -> stats.Exclusion | None:
+    return (
+        stats.Exclusion(bar.round, bar.reason, REASONS[bar.reason], credit.forfeited if credit else 0)
+        if bar
+        else None
+    )
+
+
+def _peers(observer: Observer) -> dict[bytes, stats.Peer]:
+    """By credit. Ties go by key, so that every node gives the same ranks."""
+    core, members, credits = observer.core, observer.roster.members, observer.credit.latest.credits
+    statuses = [member.status for member in members.values() if member.status]
+    replicas = verdicts(list(core.ledger.head.ancestry(COMPARED_ROUNDS)), statuses)
+    ranked = sorted(credits, key=lambda key: (-credits[key].tokens, key))
+    peers, bars = {}, barred(core)
+    for rank, key in enumerate([*ranked, *sorted(members.keys() - credits.keys())], 1):
+        member, credit = members.get(key), credits.get(key)
+        peers[key] = stats.Peer(
+            id=peer_id(key),
+            role=member.record.role if member else "trainer",
+            state=member.record.state if member else bars.get(key, "unknown"),
+            online=member is not None and member.is_online,
+            first_seen=round(member.record.first_seen) if member else None,
+            last_seen=round(member.record.last_seen) if member else None,
+            replica=replicas.get(key),
+            credit=stats.Credited(rank, credit.tokens, credit.updates, credit.last_round) if credit else None,
+            reported=_reported(member),
+            excluded=_exclusion(core.ledger.head.standing.bar_on.get(key), credit),
+        )
+    return peers
+
+
+def _progress(observer: Observer, recent: stats.Rounds, last_round: int, now: float) -> stats.Progress:
+    head, rules, phase = observer.core.ledger.head, observer.core.manifest.rules, observer.phase(now)
+    pace = observer.history.pace(PACE_ROUNDS, 2 * rules.patience_seconds, after=head.round - RECENT_ROUNDS)
+    seconds, speed = pace or (None, None)
+    is_moving = phase == "training" and seconds is not None
+    return stats.Progress(
+        phase=phase,
+        round=head.round,
+        seal=head.id.hex(),
+        credit_round=observer.credit.latest.round,
+        updates=head.totals.updates,
+        tokens=head.totals.tokens,
+        loss=recent.loss[-1] if recent.loss else None,
+        last_round_at=observer.last_round_at,
+        round_seconds=seconds,
+        tokens_per_second=speed if is_moving or phase == "finished" else None,
+        seconds_left=(seconds or 0) * (last_round - head.round) if is_moving else None,
+        reorgs=observer.reorgs,
+    )
+
+
+def _traffic(observer: Observer, recent: stats.Rounds) -> stats.Traffic:
+    manifest, members = observer.core.manifest, observer.roster.members.values()
+    gradient = BF16_BYTES * manifest.parameters
+    ring = round(median(recent.trainers[-PACE_ROUNDS:])) if recent.trainers else 0
+    rates = [rate for one in members if one.record.state != "gone" and (rate := one.bytes_a_round())]
+    statuses = [one.status for one in members if one.is_online and one.status]
+    waits = [status.network_wait for status in statuses if status.network_wait is not None]
+    wait = round(median(waits), 3) if waits else None
+    return stats.Traffic(
+        network_wait=wait,
+        limited_by=None if wait is None else "network" if wait > NETWORK_LIMITED else "compute",
+        update=manifest.payload_bytes,
+        gradient=gradient,
+        all_reduce=2 * (ring - 1) * gradient // ring if ring > 1 else None,
+        sent=round(median(sent for sent, _ in rates)) if rates else None,
+        received=round(median(received for _, received in rates)) if rates else None,
+    )
+
+
+class Snapshot:
+    """`stats` is of one moment, and safe to hand to another thread."""
+
+    def __init__(
+        self,
+        observer: Observer,
+        meter: Meter,
+        addresses: Sequence[Address],
+        now: float,
+        source: str | None = None,
+    ) -> None:
+        self._observer, self._peers = observer, _peers(observer)
+        core, history, members = observer.core, observer.history, observer.roster.members
+        manifest, me, peers = core.manifest, core.overlay.contact, self._peers.values()
+        wanted = set(sorted(self._peers, key=lambda key: not self._peers[key].online)[:MAX_LISTED])
+        listed = [key for key in self._peers if key in wanted]
+        online = {key: position for position, key in enumerate(listed) if self._peers[key].online}
+        statuses = [
+            status for key in (me.author, *online) if key in members and (status := members[key].status)
+        ]
+        recent = history.rounds(RECENT_ROUNDS, after=core.ledger.head.round - RECENT_ROUNDS)
+        plan = plan_of(core)
+        self.stats = stats.Stats(
+            at=observer.wall(),
+            node=stats.NodeInfo(peer_id(me.author), legible(me.name), me.role, meter.sent, meter.received),
+            run=stats.RunInfo(
+                manifest.id.hex(),
+                legible(manifest.name),
+                plan.rounds,
+                manifest.parameters,
+                manifest.rules.min_peers,
+                join_command(core, addresses),
+                install=tool_commands(source, _extras(manifest)) if source else {},
+                round_needs=manifest.rules.faults + 1,
+                ended=plan.ended,
+                planned=plan.planned,
+                pending=plan.pending,
+            ),
+            progress=_progress(observer, recent, plan.rounds, now),
+            traffic=_traffic(observer, recent),
+            swarm=stats.Swarm(
+                trainers=sum(peer.online and peer.role == "trainer" for peer in peers),
+                bootstraps=sum(peer.online and peer.role == "bootstrap" for peer in peers),
+                known=len(peers),
+                agreeing=sum(peer.replica == "agrees" for peer in peers),
+                differing=sum(peer.replica == "differs" for peer in peers),
+            ),
+            peers=[self._peers[key] for key in listed],
+            links=links_among(online, statuses),
+            events=history.events(LISTED_EVENTS),
+            history=history.rounds(CHART_POINTS),
+            recent=recent,
+            held_out=history.held_out(),
+        )
+
+    def detail(self, key: bytes) -> stats.PeerDetail | None:
+        if (peer := self._peers.get(key)) is None:
+            return None
+        core, history, tally = self._observer.core, self._observer.history, self._observer.credit.latest
+        curve = history.credit_of(key)
+        if key in tally.credits and tally.round > max(curve.round, default=0):
+            curve = stats.Curve([*curve.round, tally.round], [*curve.value, tally.credits[key].tokens])
+        blocks = [block for block in core.ledger.head.ancestry(PEER_ROUNDS) if block.updates][::-1]
+        tokens: list[float] = [
+            sum(
+                counted_tokens(update, core.manifest.rules)
+                for update in block.updates
+                if update.author == key
+            )
+            for block in blocks
+        ]
+        return stats.PeerDetail(
+            peer=peer,
+            credit=curve,
+            recent=stats.Curve([block.round for block in blocks], tokens),
+            events=history.events(LISTED_EVENTS, peer.id),
+        )

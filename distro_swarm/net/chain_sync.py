@@ -1,0 +1,240 @@
+"""Pulls a better chain from a neighbour: seal by seal, or from a checkpoint when that is too far."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ..ledger.chain import Block, check_checkpoint, check_update
+from ..ledger.ledger import Ledger
+from ..ledger.tree import window
+from ..ledger.trust import is_witnessed
+from ..protocol.errors import FormatError
+from ..protocol.limits import MAX_ROUNDS
+from ..protocol.manifest import Manifest
+from ..protocol.messages import GetCheckpoint, GetSeals, Head, Offer
+from ..protocol.records import Checkpoint, Seal
+from .gossip.gossip import Gossip
+from .neighbours import Misbehaviour, Neighbours
+
+MAX_DISTRUST_SECONDS = 60.0
+
+
+class Jumper(Protocol):
+    """Downloads a checkpoint's weights, then calls `Sync.anchor_at`."""
+
+    def jump_to(self, checkpoint: Checkpoint, now: float) -> None: ...
+
+    def is_jumping(self, now: float) -> bool:
+        """Whether such a download is making progress."""
+
+
+@dataclass
+class _Pull:
+    progress_at: float
+    asked: type[GetSeals | GetCheckpoint] | None = None
+    asked_for_checkpoint: bool = False
+    cursor: Block | None = None  # the last of the neighbour's blocks that this node has
+    seals: deque[Seal] = field(default_factory=deque)
+    seen_at: float = 0.0
+
+
+class ChainSync:
+    def __init__(
+        self,
+        manifest: Manifest,
+        ledger: Ledger,
+        neighbours: Neighbours,
+        gossip: Gossip,
+        jumper: Jumper,
+        *,
+        trusted: frozenset[bytes],
+        wants_history: bool,
+    ) -> None:
+        self._manifest, self._ledger, self._rules = manifest, ledger, manifest.rules
+        self._neighbours, self._gossip, self._jumper = neighbours, gossip, jumper
+        self._trusted = trusted
+        self._wants_history = wants_history
+        self._stall_seconds = 2 * self._rules.grace_seconds
+        self._pulls: dict[bytes, _Pull] = {}
+        self._distrust: dict[bytes, tuple[float, float]] = {}  # until when, and for how long it was
+        self._offers_due: set[bytes] = set()
+        self._anchor: Block | None = None  # the checkpoint that this node is catching up from
+
+    @property
+    def cursors(self) -> list[Block]:
+        return [block for block in (self._anchor, *(pull.cursor for pull in self._pulls.values())) if block]
+
+    @property
+    def awaited(self) -> list[bytes]:
+        return [id_ for pull in self._pulls.values() for seal in pull.seals for id_ in seal.updates]
+
+    def expected_round(self, now: float) -> int | None:
+        """How long the better chain is that is on its way, if one is."""
+        if self._jumper.is_jumping(now):
+            return MAX_ROUNDS
+        heads = (self._head(peer) for peer, pull in self._pulls.items() if not self._is_stalled(pull, now))
+        return max((head.round for head in heads), default=None)
+
+    def has_asked_for_offer(self, peer: bytes) -> bool:
+        return peer in self._offers_due
+
+    def anchor_at(self, checkpoint: Checkpoint, now: float) -> None:
+        self._anchor = self._ledger.add_checkpoint(checkpoint, now)
+        self._pulls.clear()
+        self._distrust.clear()
+
+    def link_down(self, peer: bytes) -> None:
+        self._offers_due.discard(peer)
+        self._end_pull(peer)
+
+    def _end_pull(self, peer: bytes) -> None:
+        self._pulls.pop(peer, None)
+        self._distrust.pop(peer, None)
+
+    def _head(self, peer: bytes) -> Head:
+        head = self._neighbours.by_key[peer].head
+        assert head is not None
+        return head
+
+    def _is_news(self, head: Head) -> bool:
+        return head.rank > self._ledger.head.rank and head.tip not in self._ledger.tree.blocks
+
+    def _idle_seconds(self, pull: _Pull, now: float) -> float:
+        return now - (
+            max(pull.progress_at, self._gossip.awaited_progress_at) if pull.seals else pull.progress_at
+        )
+
+    def _is_stalled(self, pull: _Pull, now: float) -> bool:
+        return self._idle_seconds(pull, now) > self._stall_seconds
+
+    def advance(self, now: float) -> None:
+        for peer, pull in list(self._pulls.items()):
+            self._continue(peer, pull, now)
+        if self.expected_round(now) is not None:
+            return
+        news = [(head.rank, peer) for peer, head in self._neighbours.heads() if self._is_news(head)]
+        if (
+            not news
+            and self._anchor
+            and self._anchor.rank <= self._ledger.head.rank
+            and self._neighbours.heads()
+        ):
+            self._anchor = None
+        usable = [
+            (rank, peer)
+            for rank, peer in news
+            if peer not in self._pulls and self._distrust.get(peer, (now, 0))[0] <= now
+        ]
+        if usable:
+            _, peer = max(usable)
+            self._pulls[peer] = pull = _Pull(now)
+            self._ask(peer, pull, now, for_checkpoint=self._is_too_far(self._head(peer)))
+
+    def _is_too_far(self, head: Head) -> bool:
+        """After one jump it is never too far: a slow download would otherwise start again for ever."""
+        gap = head.round - self._ledger.head.round
+        return not (self._wants_history or self._anchor) and (
+            gap > self._rules.checkpoint_every + self._rules.staleness
+        )
+
+    def _ask(self, peer: bytes, pull: _Pull, now: float, *, for_checkpoint: bool = False) -> None:
+        if for_checkpoint and pull.asked_for_checkpoint:
+            self._fail(peer, now)
+            return
+        request = GetCheckpoint() if for_checkpoint else GetSeals(self._locator(pull))
+        pull.asked, pull.progress_at = type(request), now
+        if for_checkpoint:
+            pull.asked_for_checkpoint = True
+            self._offers_due.add(peer)
+        self._neighbours.send(peer, request)
+
+    def _locator(self, pull: _Pull) -> tuple[bytes, ...]:
+        """Seals that the neighbour may share: all the latest, then ever fewer."""
+        chain = self._ledger.tree.chain
+        depths = [depth for power in range(len(chain).bit_length()) if (depth := 2**power) <= len(chain)]
+        known = [*(chain[-depth] for depth in depths), chain[0], *filter(None, [self._anchor])]
+        known.sort(key=lambda block: -block.round)
+        return tuple(dict.fromkeys(block.id for block in (pull.cursor, *known) if block))
+
+    def _continue(self, peer: bytes, pull: _Pull, now: float) -> None:
+        ledger, blocks = self._ledger, self._ledger.tree.blocks
+        while pull.seals:
+            seal = pull.seals[0]
+            if seal.id not in blocks:
+                if seal.parent not in blocks:  # pruned meanwhile, or never asked for
+                    self._fail(peer, now)
+                    return
+                if not all(id_ in ledger.pool.updates for id_ in seal.updates):
+                    break
+                try:
+                    ledger.add_seal(seal, pull.seen_at, now)
+                except FormatError as error:
+                    raise Misbehaviour(peer, error) from None
+                pull.progress_at = now
+            pull.cursor = blocks[pull.seals.popleft().id]
+        if not self._is_news(self._head(peer)):
+            self._end_pull(peer)
+        elif not pull.seals and pull.asked is None:
+            too_long = pull.cursor is not None and pull.cursor.round > ledger.head.round + 4 * window(
+                self._rules
+            )
+            self._ask(peer, pull, now, for_checkpoint=too_long)
+
+    def tick(self, now: float) -> None:
+        for peer, pull in list(self._pulls.items()):
+            lacking = (
+                (id_ for id_ in pull.seals[0].updates if id_ not in self._ledger.pool.updates)
+                if pull.seals
+                else ()
+            )
+            if self._idle_seconds(pull, now) > 4 * self._rules.patience_seconds or not all(
+                map(self._gossip.is_coming, lacking)
+            ):
+                self._fail(peer, now)
+
+    def _fail(self, peer: bytes, now: float) -> None:
+        del self._pulls[peer]
+        _, before = self._distrust.get(peer, (now, self._rules.grace_seconds / 2))
+        seconds = min(2 * before, max(MAX_DISTRUST_SECONDS, self._rules.patience_seconds))
+        self._distrust[peer] = now + seconds, seconds
+
+    def _answered(self, peer: bytes, request: type[GetSeals | GetCheckpoint]) -> _Pull | None:
+        pull = self._pulls.get(peer)
+        if pull is None or pull.asked is not request:
+            return None
+        pull.asked = None
+        return pull
+
+    def on_seals(self, peer: bytes, seals: tuple[Seal, ...], now: float) -> None:
+        if not (pull := self._answered(peer, GetSeals)) or not self._is_news(self._head(peer)):
+            return
+        blocks = self._ledger.tree.blocks
+        if not seals:
+            self._ask(peer, pull, now, for_checkpoint=True)
+        elif (last := blocks.get(seals[-1].id)) and pull.cursor and last.round <= pull.cursor.round:
+            self._fail(peer, now)
+        else:
+            pull.seals.extend(seals)
+            pull.seen_at = pull.progress_at = now
+            for seal in seals:
+                if seal.id not in blocks:
+                    if not seal.is_authentic:
+                        raise FormatError("it sent a seal whose signature is wrong")
+                    self._gossip.require(seal.updates, peer, now)
+
+    def on_offer(self, peer: bytes, offer: Offer, now: float) -> None:
+        if not (pull := self._answered(peer, GetCheckpoint)):
+            return
+        checkpoint = offer.checkpoint
+        check_checkpoint(checkpoint, self._manifest)
+        for witness in offer.witnesses:
+            check_update(witness, self._manifest)
+        if known := self._ledger.tree.blocks.get(checkpoint.seal):
+            pull.cursor = known
+        elif (
+            peer in self._trusted
+            or is_witnessed(checkpoint, offer.witnesses, self._rules, self._ledger.head.standing)
+            or self._ledger.is_stranded(now)  # a lone survivor's chain has only one witness
+        ):
+            self._fail(peer, now)  # so that an offer that leads nowhere is not asked for again at once
+            self._jumper.jump_to(checkpoint, now)

@@ -1,0 +1,1 @@
+"""Fetching things by their hash, and answering others who do."""

@@ -1,0 +1,35 @@
+"""An update on its way to this node: what has come of it, and who has the rest."""
+
+from dataclasses import dataclass, field
+
+from ...protocol.records import Update
+
+
+@dataclass
+class Incoming:
+    opener: bytes  # the neighbour that announced it first
+    since: float
+    progress_at: float
+    sources: dict[bytes, int] = field(default_factory=dict)  # how many pieces each can be asked for
+    reserves: dict[bytes, None] = field(default_factory=dict)  # they hold it, but a hub may spare them
+    is_overdue: bool = False  # so no hub is waited for
+    awaited: bool = False  # a seal names it, so it is wanted whatever its slot
+    update: Update | None = None
+    pieces: dict[bytes, bytes] = field(default_factory=dict)
+    leading: int = 0  # pieces held, from the first on
+
+    def lacking(self, id_: bytes, first: int = 0, end: int | None = None) -> list[bytes]:
+        if self.update is None:
+            return [id_]
+        return [piece for piece in dict.fromkeys(self.update.pieces[first:end]) if piece not in self.pieces]
+
+    def add(self, hash_: bytes, piece: bytes) -> None:
+        assert self.update is not None
+        self.pieces[hash_] = piece
+        while self.leading < len(self.update.pieces) and self.update.pieces[self.leading] in self.pieces:
+            self.leading += 1
+
+    @property
+    def holders(self) -> list[bytes]:
+        count = len(self.update.pieces) if self.update else 1
+        return [*self.reserves, *(peer for peer, pieces in self.sources.items() if pieces >= count)]

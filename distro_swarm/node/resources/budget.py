@@ -1,0 +1,110 @@
+"""What a run needs of a machine, whether this one has it, and how to share out what is left."""
+
+import shutil
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ...core.config import Config
+from ...core.replica.checkpoints import NEWEST_KEPT
+from ...protocol.errors import UserError
+from ...protocol.limits import MIB
+from ...protocol.manifest import Manifest
+from ...protocol.reports import Needs
+from ...train.compute.memory_modes import OFFLOADED, MemoryMode, mode_for
+
+PROCESS_BYTES = 500 * MIB  # Python, torch and the network daemon
+MIN_SHARD_BYTES = 128 * MIB
+MIN_LOG_PEERS = 8
+RECORD_BYTES = 500
+JOURNAL_BYTES = 5 * MIB  # SQLite's write-ahead file
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a node may use, and the words for where each limit comes from."""
+
+    memory: int
+    memory_source: str
+    disk: int
+    disk_source: str
+    is_gpu: bool = False
+    host_memory: int = sys.maxsize  # beside a GPU
+
+
+def disk_room(home: Path, max_disk: int | None) -> tuple[int, str]:
+    used = sum(path.stat().st_size for path in home.rglob("*") if path.is_file())
+    free = shutil.disk_usage(home).free + used
+    return (max_disk, "--max-disk allows") if max_disk and max_disk < free else (free, f"{home} has")
+
+
+def _least_log(manifest: Manifest) -> int:
+    rules = manifest.rules
+    rounds = min(rules.rounds, NEWEST_KEPT * rules.checkpoint_every + rules.staleness)
+    return rounds * MIN_LOG_PEERS * (manifest.payload_bytes + RECORD_BYTES)
+
+
+def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs:
+    """Lower bounds. Activations come on top, but the micro-batch shrinks to fit what is left."""
+    weights = 4 * manifest.parameters
+    data = min(manifest.shard_bytes, MIN_SHARD_BYTES) if trains else manifest.shard_bytes
+    in_memory = OFFLOADED.bytes_on(is_gpu=is_gpu) * manifest.parameters
+    on_disk = NEWEST_KEPT + 2 + 2 * trains  # the oldest, and one being written; momentum and its replacement
+    return Needs(
+        memory=trains * (in_memory + manifest.asset_bytes) + (0 if is_gpu else PROCESS_BYTES),
+        disk=on_disk * weights + manifest.asset_bytes + data + 2 * _least_log(manifest) + JOURNAL_BYTES,
+        download=weights + manifest.asset_bytes + data,
+        round_bytes_per_peer=manifest.payload_bytes + RECORD_BYTES,
+        round_seconds=manifest.rules.round_seconds,
+    )
+
+
+def choose_mode(manifest: Manifest, memory: int, *, is_gpu: bool) -> MemoryMode:
+    spare = memory - manifest.asset_bytes - (0 if is_gpu else PROCESS_BYTES)
+    return mode_for(manifest.parameters, spare, is_gpu=is_gpu)
+
+
+def _undo_bytes(manifest: Manifest, room: Room) -> int:
+    mode, weights = choose_mode(manifest, room.memory, is_gpu=room.is_gpu), 4 * manifest.parameters
+    used = mode.host_bytes if room.is_gpu else mode.bytes_on(is_gpu=False)
+    host = room.host_memory if room.is_gpu else room.memory
+    spare = host - used * manifest.parameters - manifest.asset_bytes - PROCESS_BYTES
+    spare -= weights // 3 * room.is_gpu  # the payloads since the copy
+    if mode.is_split:
+        return spare // 2 if spare >= 2 * weights else 0
+    if spare < 0:
+        return 0
+    return weights + spare // 4
+
+
+def fit(manifest: Manifest, config: Config, room: Room) -> tuple[Needs, Config]:
+    """Raises `UserError` if the run cannot fit."""
+    needs, weights = needs_of(manifest, trains=config.trains, is_gpu=room.is_gpu), 4 * manifest.parameters
+    if needs.memory > room.memory:
+        raise UserError(
+            f"This run needs {needs.memory / 1e9:.2f} GB of memory, "
+            f"and {room.memory_source} {room.memory / 1e9:.2f} GB.",
+            "Use a larger --device or --max-memory, or only serve: distro-bootstrap host --join ADDR",
+        )
+    beside = OFFLOADED.host_bytes * manifest.parameters + PROCESS_BYTES
+    if room.is_gpu and choose_mode(manifest, room.memory, is_gpu=True).is_split and beside > room.host_memory:
+        raise UserError(
+            f"Beside this GPU the run needs {beside / 1e9:.2f} GB of host memory, "
+            f"and this machine has {room.host_memory / 1e9:.2f} GB.",
+            "Use a larger GPU, or help as a bootstrap: distro-bootstrap host --join ADDR",
+        )
+    if needs.disk > room.disk:
+        raise UserError(
+            f"This run needs {needs.disk / 1e9:.3f} GB of disk, "
+            f"and {room.disk_source} {room.disk / 1e9:.3f} GB.",
+            "Free some space, raise --max-disk, or pass --home on a larger disk.",
+        )
+    quarter = (room.disk - needs.disk) // 4  # the log may reach twice its budget, so it gets two
+    return needs, replace(
+        config,
+        log_bytes=min(config.log_budget, quarter) + _least_log(manifest),
+        shard_bytes=min(config.shard_bytes, MIN_SHARD_BYTES + quarter),
+        leases=min(config.leases, quarter // weights),
+        applies_while_training=room.is_gpu,
+        undo_bytes=min(config.undo_bytes, _undo_bytes(manifest, room)),
+    )

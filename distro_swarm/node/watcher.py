@@ -1,0 +1,153 @@
+"""Runs an observer beside a real node, and hands what it sees to the dashboard and to TensorBoard."""
+
+import asyncio
+import logging
+import math
+import sqlite3
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..dashboard.observer.history import History
+from ..dashboard.observer.observer import SLICE_SECONDS, Observer
+from ..dashboard.observer.snapshot import Snapshot
+from ..dashboard.server import REST_PER_WORK, Server
+from ..dashboard.stats import PeerDetail, Stats
+from ..dashboard.tensorboard import TensorBoardLog
+from ..ledger.tree import Switch
+from ..net.statuses import status_seconds
+from ..protocol import reports
+from ..protocol.address import Endpoint
+from ..protocol.errors import VersionError
+from ..train.installation import is_local, own_source
+from .node import Node
+
+HISTORY_FILE = "history.db"
+POLL_SECONDS = 0.5
+LONGEST_REST_SECONDS = 2.0  # under a status interval, or a rest would look like a freeze
+FINAL_SLICES = 50
+
+_log = logging.getLogger(__name__)
+
+
+def open_history(path: Path) -> tuple[History, str | None]:
+    """A node must not stop for the sake of its charts, so a problem comes back as a sentence."""
+    try:
+        return History(path), None
+    except (VersionError, sqlite3.OperationalError) as error:
+        problem = f"Cannot use {path}: {error}. The dashboard will forget what it sees when this node stops."
+    except sqlite3.DatabaseError:
+        problem = f"{path} is damaged. The dashboard is rebuilding it from the log."
+        with suppress(OSError, sqlite3.Error):
+            for suffix in ("-wal", "-shm"):
+                Path(f"{path}{suffix}").unlink(missing_ok=True)
+            path.replace(f"{path}.damaged")
+            return History(path), problem
+    return History(":memory:"), problem
+
+
+def source_to_show(endpoints: Sequence[Endpoint]) -> str | None:
+    """A local path is of no use to a stranger, and none of their business."""
+    source, is_private = own_source(), all(endpoint.is_loopback for endpoint in endpoints)
+    return source if source and (is_private or not is_local(source)) else None
+
+
+class ObservingWatcher:
+    """Serves on the first of `endpoints` that is free. Port 0 means the port of last time, or else any."""
+
+    def __init__(
+        self, endpoints: Sequence[Endpoint], tensorboard: Path | None, source: str | None = None
+    ) -> None:
+        self._endpoints, self._tensorboard, self._source = endpoints, tensorboard, source
+        self._server = Server(self)
+        self._sink: TensorBoardLog | None = None
+        self._polling: asyncio.Task[None] | None = None
+        self._snapshot: Snapshot | None = None
+        self._fresh_until = -math.inf
+        self._has_complained = False
+
+    async def start(self, node: Node) -> str | None:
+        self._node = node
+        history, problem = open_history(node.home.folder / HISTORY_FILE)
+        if problem:
+            node.post(reports.Notice("history", problem))
+        if self._tensorboard:
+            self._sink = await asyncio.to_thread(TensorBoardLog, self._tensorboard)
+        if self._endpoints and not self._source:
+            self._source = await asyncio.to_thread(source_to_show, self._endpoints)
+        self._awake_at = time.monotonic(), time.time()
+        self._observer = Observer(node.core, history, time.monotonic(), self._sink)
+        self._polling = asyncio.create_task(self._keep_polling())
+        if not self._endpoints:
+            return None
+        bound = await self._server.start(self._endpoints, int(history.fact("port") or 0))
+        with suppress(sqlite3.Error):
+            history.set_fact("port", bound.port)
+        is_everywhere = bound.ip and bound.ip.is_unspecified
+        return f"http://{Endpoint('localhost', bound.port) if is_everywhere else bound}"
+
+    def _now(self) -> float:
+        """Notices a freeze. The monotonic clock may stop while the machine sleeps, and the wall clock not."""
+        (then, wall_then), (now, wall) = self._awake_at, (time.monotonic(), time.time())
+        self._awake_at = now, wall
+        if max(now - then, wall - wall_then) > status_seconds(self._node.core.manifest.rules):
+            self._observer.was_frozen(now)
+        return now
+
+    def _poll(self, *, is_last: bool = False) -> bool:
+        """Returns whether the history has caught up."""
+        now = self._now()
+        try:
+            is_current = self._observer.follow_chain()
+            if is_current or is_last:
+                self._observer.follow_swarm(now, is_last=is_last)
+        except Exception as error:  # such as a full disk; the node's own writes decide whether it can go on
+            _log.debug("the observer failed", exc_info=True)
+            if not self._has_complained:
+                self._has_complained = True
+                self._node.post(reports.Notice("history", f"Cannot record the run's history: {error!r}."))
+            return True
+        return is_current
+
+    async def _keep_polling(self) -> None:
+        while True:
+            began = time.perf_counter()
+            is_current = self._poll()
+            rest = REST_PER_WORK * (time.perf_counter() - began)
+            await asyncio.sleep(
+                min(max(POLL_SECONDS, rest), LONGEST_REST_SECONDS) if is_current else SLICE_SECONDS
+            )
+
+    def on_switch(self, switch: Switch) -> None:
+        self._observer.on_switch(switch, self._now())
+
+    def on_report(self, report: reports.Report) -> None:
+        if isinstance(report, reports.HeldOut):  # statuses come too seldom to carry every one of a fast run
+            self._observer.held_out.note(self._node.core.overlay.contact.author, report.round, report.loss)
+
+    def _fresh_snapshot(self) -> Snapshot:
+        if self._snapshot is None or time.monotonic() > self._fresh_until:
+            began = time.thread_time()
+            self._poll()
+            self._snapshot = Snapshot(
+                self._observer, self._node.meter, self._node.addresses, time.monotonic(), self._source
+            )
+            rest = REST_PER_WORK * (time.thread_time() - began)
+            self._fresh_until = time.monotonic() + max(POLL_SECONDS, rest)
+        return self._snapshot
+
+    def stats(self) -> Stats:
+        return self._fresh_snapshot().stats
+
+    def detail(self, key: bytes) -> PeerDetail | None:
+        return self._fresh_snapshot().detail(key)
+
+    async def close(self) -> None:
+        await self._server.close()
+        if self._polling:
+            self._polling.cancel()
+            any(self._poll(is_last=True) for _ in range(FINAL_SLICES))
+            self._observer.history.close()
+        if self._sink:
+            await asyncio.to_thread(self._sink.close)

@@ -1,0 +1,1 @@
+"""The training thread, where the core's jobs are done."""

@@ -1,0 +1,242 @@
+"""Runs the core's jobs on a real model, in a thread of its own."""
+
+import gc
+import threading
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ...audit.auditor import Auditor
+from ...core import jobs
+from ...optim import Contribution, NonFiniteGradient
+from ...optim.backend import kernels_for
+from ...optim.transfers import unless_out_of_memory
+from ...protocol.errors import FormatError
+from ...protocol.manifest import Manifest
+from ...protocol.reports import Notice
+from ...store.blobs import BlobMissing, BlobStore
+from ...store.home import Home
+from ...train.compute.device import release_memory
+from ...train.compute.memory import DeviceMemory
+from ...train.compute.memory_modes import MemoryMode
+from ...train.compute.ranks import Ranks
+from ...train.learner import Learner, TooLittleMemory
+from ...train.replica import Replica
+from ...train.requirements import check_can_train
+from ...train.spec import TaskSpec
+from ...train.undo import Undo
+from .interface import Deliver, SwarmBlobs
+from .memory_manager import MemoryManager
+from .pacing import paced
+
+SMALL_MODEL_PARAMETERS = 2_000_000  # more threads than one only slow these down
+MOMENTUM_SECONDS = 5.0
+MOMENTUM_TIME_SHARE = 0.002  # the card idles meanwhile, and a large momentum wears a disk
+MEMORY_WAIT_SECONDS = 10.0
+NO_MEMORY = "Other programs leave too little memory to train. This peer waits until there is enough."
+
+
+def fit_threads(manifest: Manifest, threads: int | None = None) -> None:
+    """Call it in the thread that computes."""
+    if threads or (
+        manifest.parameters < SMALL_MODEL_PARAMETERS and not TaskSpec.of(manifest).assets.get("frozen")
+    ):
+        torch.set_num_threads(threads or 1)
+
+
+class WeightJobs:
+    """The jobs that move or store a replica's weights."""
+
+    def __init__(self, replica: Replica, store: BlobStore) -> None:
+        self._replica, self._store = replica, store
+        self._undo = Undo(replica)
+
+    def perform(self, job: jobs.Load | jobs.Apply | jobs.Rewind | jobs.Save) -> jobs.Outcome:
+        with self._replica.lock:
+            return self._perform(job)
+
+    def _perform(self, job: jobs.Load | jobs.Apply | jobs.Rewind | jobs.Save) -> jobs.Outcome:
+        replica = self._replica
+        match job:
+            case jobs.Save():
+                return jobs.Saved(replica.save_weights(self._store))
+            case jobs.Load(weights):
+                self._undo.clear()
+                try:
+                    replica.load_weights(weights)
+                except BlobMissing:
+                    return jobs.Unreadable(weights)
+                except FormatError:
+                    if weights == replica.manifest.weights:
+                        raise
+                    return jobs.Unreadable(weights, is_invalid=True)
+            case jobs.Apply(round_, shares, depth, rounds):
+                self._undo.apply(round_, [Contribution(*share) for share in shares], rounds, depth)
+            case jobs.Rewind(rounds):
+                self._undo.rewind(rounds)
+        return jobs.Moved(replica.checksum())
+
+
+class ModelWorker:
+    def __init__(
+        self,
+        device: torch.device,
+        home: Home,
+        threads: int | None,
+        private_data: Path | None,
+        max_memory: int | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self._ranks, self._memory = ranks, DeviceMemory(device, max_memory)
+        self._device, self._momentum_path, self._private_cache = device, home.momentum_path, home.private_path
+        self._threads, self._private_data = threads, private_data
+        self._jobs: deque[jobs.Job | None] = deque()
+        self._has_jobs = threading.Semaphore(0)
+        self._beside = ThreadPoolExecutor(1, "applying")
+        self._wrap_up = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._model: tuple[Learner, WeightJobs] | None = None
+        self._auditor: Auditor | None = None
+        self._has_new_momentum = False
+        self._momentum_due = 0.0
+
+    def start(self, manifest: Manifest, blobs: SwarmBlobs, deliver: Deliver) -> None:
+        check_can_train(manifest, self._private_data)
+        self._manifest, self._blobs = manifest, blobs
+        self._deliver, self._progress = deliver, paced(deliver)
+        applies_on_cpu = kernels_for(self._device).name == "cpu"
+        self._manager = MemoryManager(manifest, self._memory, deliver, applies_on_cpu=applies_on_cpu)
+        self._thread = threading.Thread(target=self._work, name="training", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: jobs.Job) -> None:
+        if isinstance(job, jobs.Train):
+            self._wrap_up.clear()
+        self._jobs.append(job)
+        self._has_jobs.release()
+
+    def wrap_up(self) -> None:
+        self._wrap_up.set()
+
+    def close(self) -> None:
+        self._wrap_up.set()
+        self._jobs.append(None)
+        self._has_jobs.release()
+        if self._thread:
+            self._thread.join()
+        self._beside.shutdown()
+        if self._ranks:
+            with suppress(RuntimeError):  # a rank has died
+                self._ranks.tell("close")
+        self._model = self._auditor = None
+        gc.collect()
+        release_memory(self._device)
+
+    def _work(self) -> None:
+        try:
+            fit_threads(self._manifest, self._threads)
+            while self._has_jobs.acquire() and (job := self._jobs.popleft()) is not None:
+                if outcome := self._perform(job):
+                    self._deliver(outcome)
+                if time.monotonic() >= self._momentum_due:
+                    self._save_momentum()
+        except BaseException as error:
+            self._deliver(error)
+        else:
+            with suppress(OSError):  # the last saved momentum stays
+                self._save_momentum()
+
+    def _perform(self, job: jobs.Job) -> jobs.Outcome | None:
+        """None if the node has stopped meanwhile."""
+        try:
+            if not (model := self._model or self._open()):
+                return None
+            learner, weight_jobs = self._model = model
+            if isinstance(job, jobs.Measure):
+                return jobs.Measured(learner.held_out_loss())
+        except BlobMissing as error:
+            return jobs.Unreadable(error.blob)
+        return self._train(*model, job) if isinstance(job, jobs.Train) else weight_jobs.perform(job)
+
+    def _open(self) -> tuple[Learner, WeightJobs] | None:
+        if not (learner := self._manager.open(self._build)):
+            self._deliver(Notice("no_memory", NO_MEMORY))
+        while not learner:
+            if self._blobs.closed.wait(MEMORY_WAIT_SECONDS):
+                return None
+            learner = self._manager.open(self._build)
+        return learner, WeightJobs(learner, self._blobs.store)
+
+    def _build(self, mode: MemoryMode) -> Learner:
+        learner = Learner(
+            self._manifest,
+            self._blobs,
+            self._device,
+            private_data=self._private_data,
+            private_cache=self._private_cache,
+            progress=self._progress,
+            mode=mode,
+            ranks=self._ranks,
+            memory=self._memory,
+        )
+        with unless_out_of_memory():
+            learner.load_momentum(self._momentum_path)
+            learner.compressor.state_dict()  # made now, while another mode can still be chosen
+            return learner
+        raise TooLittleMemory(self._device)
+
+    def _train(self, learner: Learner, weight_jobs: WeightJobs, job: jobs.Train) -> jobs.Outcome:
+        started = time.monotonic()
+        deadline = started + self._manifest.rules.round_seconds
+        for payload in job.put_back:
+            learner.put_back(payload)
+
+        def should_stop() -> bool:
+            self._apply_beside(learner, weight_jobs)
+            return self._wrap_up.is_set() or time.monotonic() >= deadline
+
+        try:
+            update = self._manager.train(
+                learner,
+                lambda: learner.compute(job.sample_seed, job.slot, look_ahead=True, should_stop=should_stop),
+            )
+        except NonFiniteGradient as error:
+            return jobs.Skipped(
+                "non_finite",
+                f"Skipped a batch: {error}. If this goes on, the lr is too high or this device is faulty.",
+            )
+        except BlobMissing:
+            return jobs.Skipped(
+                "no_data", "Some training data is missing or damaged here. Waiting for a node to send it."
+            )
+        if update is None:
+            return jobs.Skipped("no_memory", NO_MEMORY)
+        self._has_new_momentum = True
+        if not self._manifest.rules.audits:
+            return jobs.Trained(*update)
+        self._auditor = self._auditor or Auditor(learner, job.me)
+        return jobs.Trained(
+            *update, tuple(self._auditor.review(job.landed, job.barred, time.monotonic() - started))
+        )
+
+    def _apply_beside(self, learner: Learner, weight_jobs: WeightJobs) -> None:
+        """If the weights are on the host and the GPU has its copy, a waiting round is applied at once."""
+        job = self._jobs[0] if self._jobs else None
+        is_apart = learner.weights_device.type != self._device.type
+        if is_apart and isinstance(job, jobs.Apply) and self._has_jobs.acquire(blocking=False):
+            self._jobs.popleft()
+            applying = self._beside.submit(weight_jobs.perform, job)
+            applying.add_done_callback(lambda done: self._deliver(done.exception() or done.result()))
+
+    def _save_momentum(self) -> None:
+        if self._model and self._has_new_momentum:
+            started = time.monotonic()
+            with suppress(PermissionError):  # on Windows, a backup may have the last one open
+                self._model[0].save_momentum(self._momentum_path)
+                self._has_new_momentum = False
+            now = time.monotonic()
+            self._momentum_due = now + max(MOMENTUM_SECONDS, (now - started) / MOMENTUM_TIME_SHARE)

@@ -1,0 +1,43 @@
+"""Where a peer keeps what, chosen from the memory at hand. The agreed weights are fp32 in every case."""
+
+from dataclasses import dataclass, replace
+
+HEADROOM = 1.25  # for activations
+
+
+@dataclass(frozen=True)
+class MemoryMode:
+    name: str
+    device_bytes: int  # per trained parameter, like the next
+    host_bytes: int
+    is_narrow: bool = False  # the look-ahead and the gradients have 16 bits
+    is_lean: bool = False  # a bf16 momentum, and no recent gradients
+    is_split: bool = False  # the weights stay in host memory
+    is_offloaded: bool = False  # and so does the momentum
+
+    def bytes_on(self, *, is_gpu: bool) -> int:
+        return self.device_bytes + (0 if is_gpu else self.host_bytes)
+
+
+# Weights 4, the look-ahead 4, gradients 4, the momentum 6; a copy for undoing rounds is in host memory.
+ROOMY = MemoryMode("roomy", device_bytes=18, host_bytes=4)
+LEAN = MemoryMode("lean", device_bytes=14, host_bytes=4, is_lean=True)
+NARROW = MemoryMode("narrow", device_bytes=14, host_bytes=4, is_narrow=True)
+COMPACT = replace(NARROW, name="compact", device_bytes=10, is_lean=True)
+SPLIT = replace(COMPACT, name="split", device_bytes=6, is_split=True)
+OFFLOADED = replace(SPLIT, name="offloaded", device_bytes=4, host_bytes=6, is_offloaded=True)
+MEMORY_MODES = (ROOMY, LEAN, NARROW, COMPACT, SPLIT, OFFLOADED)
+
+
+def modes_on(*, is_gpu: bool) -> tuple[MemoryMode, ...]:
+    """The roomiest first. 16 bits make a GPU faster and a CPU slower."""
+    return (ROOMY, NARROW, COMPACT, SPLIT, OFFLOADED) if is_gpu else (ROOMY, LEAN, OFFLOADED)
+
+
+def mode_for(parameters: int, spare_memory: int, *, is_gpu: bool) -> MemoryMode:
+    fitting = (
+        one
+        for one in modes_on(is_gpu=is_gpu)
+        if HEADROOM * one.bytes_on(is_gpu=is_gpu) * parameters <= spare_memory
+    )
+    return next(fitting, OFFLOADED)

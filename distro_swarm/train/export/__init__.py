@@ -1,0 +1,1 @@
+"""What leaves a run: model folders, and scores measured on them."""
