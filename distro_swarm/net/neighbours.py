@@ -13,6 +13,7 @@ class Answer:
     """Replies to a `Want`, each read from disk only when the link has room for it."""
 
     want: Want
+    read: Callable[[bytes], Message] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,28 @@ class Drop:
     reason: str
 
 
-LinkAction = Send | Dial | Drop
+@dataclass(frozen=True)
+class Admit:
+    """The connection that has just been greeted becomes the link to this peer, in place of any other."""
+
+    peer: bytes
+
+
+@dataclass(frozen=True)
+class Decline:
+    """The connection that has just been greeted gets these messages and is closed. An older link stays."""
+
+    peer: bytes
+    messages: tuple[Message, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pace:
+    peer: bytes
+    bytes_per_second: float | None  # None is as fast as the link takes them
+
+
+LinkAction = Send | Dial | Drop | Admit | Decline | Pace
 
 
 @dataclass

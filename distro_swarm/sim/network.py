@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from ..core import events
-from ..net.neighbours import Dial, Drop, LinkAction
+from ..net.neighbours import Dial, Drop, LinkAction, Send
 from ..net.outbox import Outbox
 from ..protocol import messages
 from .clock import Clock
@@ -86,7 +86,7 @@ class Network:
             if isinstance(action, Drop):
                 machine.world.trace(machine, f"drops {end.other.machine.name}: {action.reason}")
                 self._close(end)
-            else:
+            elif isinstance(action, Send):
                 end.outbox.push(action.item)
                 port.with_mail[end] = None
 
