@@ -4,9 +4,9 @@ import argparse
 import shlex
 from pathlib import Path
 
-from distro_swarm.console.text import printable
 from distro_swarm.console.units import whole_number
 from distro_swarm.protocol.limits import MAX_ROUNDS
+from distro_swarm.protocol.text import printable
 from distro_swarm.train.presets import PRESET_NAMES
 
 

@@ -4,8 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from distro_swarm.console.flags import add_json, one_of
-from distro_swarm.console.text import size
-from distro_swarm.console.units import parse_rate, ratio, seconds, whole_number
+from distro_swarm.console.units import parse_rate, ratio, seconds, size, whole_number
 from distro_swarm.protocol.limits import MAX_UPDATES_PER_SEAL
 from distro_swarm.train.presets import PRESETS
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distro_swarm.console.flags import add_json
-from distro_swarm.console.text import printable
 from distro_swarm.console.units import whole_number
+from distro_swarm.protocol.text import printable
 
 if TYPE_CHECKING:
     from distro_swarm.train.preview import Preview
@@ -32,17 +32,14 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
-    from rich.console import Console
-
-    from distro_swarm.console.bars import Bars
+    from distro_swarm.console.progress import showing_progress
     from distro_swarm.train.runfile import load_run_file
 
     run_file = load_run_file(args.run_file)
     from distro_swarm.train.preview import preview
 
-    bars = Bars(Console(stderr=True))
-    with bars.view:
-        found = preview(run_file, bars.show, samples=args.samples, limit=args.limit, private_data=args.data)
+    with showing_progress() as progress:
+        found = preview(run_file, progress, samples=args.samples, limit=args.limit, private_data=args.data)
     print(json.dumps(_event(found)) if args.json else printable("\n".join(_lines(found)), keep="\n"))
 
 

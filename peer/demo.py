@@ -8,8 +8,9 @@ import tempfile
 from pathlib import Path
 
 from distro_swarm.console.flags import add_json, whole_number
-from distro_swarm.console.text import printable, size
+from distro_swarm.console.units import size
 from distro_swarm.protocol.errors import UserError
+from distro_swarm.protocol.text import printable
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 
 from distro_swarm.console.flags import add_device, add_home, add_invite, add_json
-from distro_swarm.console.text import printable
+from distro_swarm.protocol.text import printable
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

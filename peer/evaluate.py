@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from distro_swarm.console.flags import add_device, add_home, add_json, whole_number
 from distro_swarm.console.progress import showing_progress
-from distro_swarm.console.text import printable
 from distro_swarm.protocol.errors import UserError
+from distro_swarm.protocol.text import printable
 
 if TYPE_CHECKING:
     from distro_swarm.train.learner import Learner

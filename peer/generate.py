@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 from distro_swarm.console.flags import add_device, add_home, add_json, whole_number
-from distro_swarm.console.text import printable
 from distro_swarm.protocol.errors import UserError
+from distro_swarm.protocol.text import printable
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

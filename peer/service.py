@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from distro_swarm.console.settings import fill_in, settable
-from distro_swarm.console.text import printable
 from distro_swarm.protocol.errors import UserError
+from distro_swarm.protocol.text import printable
 
 _CARRIED = (
     "DISTRO_",

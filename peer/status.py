@@ -5,7 +5,8 @@ import json
 from typing import Any
 
 from distro_swarm.console.flags import add_invite, add_json, add_transport
-from distro_swarm.console.text import printable, size
+from distro_swarm.console.units import size
+from distro_swarm.protocol.text import printable
 
 LISTED = 20
 
@@ -24,7 +25,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> None:
     import asyncio
 
-    from distro_swarm.console.output import describe_needs
+    from distro_swarm.console.descriptions import describe_needs
     from distro_swarm.node.enquiry import enquire
     from distro_swarm.node.resources.budget import needs_of
     from distro_swarm.protocol.address import parse_addresses

@@ -31,8 +31,8 @@ from ..train.requirements import check_can_train
 from ..train.spec import TaskSpec
 from ..transport.choice import open_transport
 from ..transport.listen import Placement, claim_port
-from .output import describe_needs
-from .text import size
+from .descriptions import describe_needs
+from .units import size
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..node.replay import CreditRow
 from ..protocol.errors import UserError
-from .text import printable
+from ..protocol.text import printable
 
 
 def check_writable(path: Path) -> None:

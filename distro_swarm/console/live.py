@@ -6,8 +6,8 @@ from rich.text import Text
 
 from ..protocol import reports
 from .bars import Bars
-from .output import describe, describe_energy
-from .text import size
+from .descriptions import describe, describe_energy
+from .units import size
 
 
 class LiveView:

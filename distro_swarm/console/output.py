@@ -10,7 +10,9 @@ from typing import Protocol
 import msgspec
 
 from ..protocol import reports
-from .text import printable, size
+from ..protocol.text import printable
+from .descriptions import describe, describe_energy
+from .units import size
 
 ROUND_LINE_SECONDS = 2.0
 PROGRESS_LINE_SECONDS = 5.0
@@ -29,53 +31,6 @@ class JsonLines:
 
     def close(self) -> None:
         pass
-
-
-def describe_needs(needs: reports.Needs) -> str:
-    hourly = needs.round_bytes_per_peer * 3600 / needs.round_seconds
-    return (
-        f"It needs at least {size(needs.memory)} of memory and {size(needs.disk)} of disk, "
-        f"a first download of {size(needs.download)}, "
-        f"and then {size(hourly)} or more an hour, each way, for each peer in the run."
-    )
-
-
-def describe_energy(energy: reports.Energy) -> str:
-    return f"{energy.joules / 3.6e6:.3f} kWh used"
-
-
-def describe(report: reports.Report, trains: bool | None) -> str | None:
-    """The reports that deserve a line of their own. `trains` is None for the demo, which sums up itself."""
-    match report:
-        case reports.Listening():
-            lines = [f"{'Others can join through this peer' if trains else 'Peers join with'}:"]
-            lines.append(f"  distro-peer join {report.address}")
-            return "\n".join([*lines, *([f"Dashboard: {report.dashboard}"] if report.dashboard else [])])
-        case reports.Joined():
-            return (
-                f"Run {printable(report.name)} ({report.run[:8]}): {report.parameters:,} parameters, "
-                f"{report.rounds:,} rounds, updates of {size(report.payload_bytes)}."
-            )
-        case reports.Needs():
-            return describe_needs(report)
-        case reports.HeldOut():
-            return f"Round {report.round:,}: held-out loss {report.loss:.4f}"
-        case reports.Excluded():
-            return f"Round {report.round:,}: {report.peer_id} is out of the run: {report.message}."
-        case reports.Notice():
-            return printable(report.message)
-        case reports.Finished() if trains is None:
-            return None
-        case reports.Finished(state=None):
-            return (
-                f"The run finished at round {report.round:,}. This node goes on serving it; Ctrl-C stops it."
-            )
-        case reports.Finished(state=str(state)):
-            return (
-                f"Finished at round {report.round:,} with weights {state[:16]}. "
-                "Next, with the same --home: distro-peer export DIR"
-            )
-    return None
 
 
 class PlainLines:

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from .. import __version__
 from ..protocol.errors import UserError
+from ..protocol.text import printable
 from ..train.installation import check_platform
 from .settings import fill_in, settable
-from .text import printable
 
 
 class _Parser(argparse.ArgumentParser):

@@ -84,6 +84,14 @@ def _amount(text: str, examples: str) -> tuple[float, str, str]:
     return float(number) * (1024 if binary else 1000) ** power, unit, per_second
 
 
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
 def parse_size(text: str) -> int:
     amount, unit, per_second = _amount(text, examples := "8GB or 500MiB")
     if per_second or unit.lower().startswith("bit") or amount < 1:
