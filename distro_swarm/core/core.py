@@ -12,7 +12,7 @@ from ..net.fetch.blobs import Downloads
 from ..net.fetch.replies import answer, seals_after
 from ..net.fetch.requests import BULK_STALL_SECONDS, Fetcher
 from ..net.gossip.gossip import Gossip
-from ..net.neighbours import Answer, Drop, LinkAction, Misbehaviour, Neighbour, Neighbours
+from ..net.neighbours import Admit, Answer, Decline, Drop, LinkAction, Misbehaviour, Neighbour, Neighbours
 from ..net.orders import OrderBook
 from ..net.overlay import Overlay
 from ..net.statuses import StatusBook
@@ -51,6 +51,7 @@ Action = Leave | LinkAction | jobs.Job | jobs.WrapUp | Report | Switch
 
 LINGER_SECONDS = 2.0  # a finished peer stays while others still fetch from it
 MAX_LINGER_SECONDS = 600.0
+CROSSED_SECONDS = 5.0  # two links this close in time came from both sides dialling at once
 
 
 class Core:
@@ -181,9 +182,11 @@ class Core:
                         self.downloads.resume(now)
             case events.Tick():
                 pass
+            case events.Greeted(peer, outbound, hello):
+                self._greeted(peer, outbound, hello, now)
             case events.LinkUp(peer, outbound, admission):
                 self._link_up(peer, outbound, admission, now)
-            case events.LinkDown(peer, misbehaved):
+            case events.LinkDown(peer, misbehaved, _):
                 self._link_down(peer, now, ban=misbehaved)
             case events.DialEnded(peer):
                 self.overlay.dial_ended(peer, now)
@@ -214,7 +217,7 @@ class Core:
                 self._served_at = now
                 if blob:
                     self.keeper.lease(blob, now)
-                self.neighbours.send(peer, Answer(message))
+                self.neighbours.send(peer, Answer(message, self.answer))
             case messages.Data():
                 self._fetcher.on_data(peer, message, now)
             case messages.Missing(id_):
@@ -243,6 +246,26 @@ class Core:
     def head_message(self) -> messages.Head:
         head = self.ledger.head
         return messages.Head(head.id, head.round, head.totals.weight, head.totals.updates)
+
+    def _greeted(self, peer: bytes, outbound: bool, hello: messages.Hello, now: float) -> None:
+        is_visit, old = hello.run is None, self.neighbours.by_key.get(peer)
+        is_crossed = old and old.outbound != outbound and now - old.since < CROSSED_SECONDS
+        reply: tuple[messages.Message, ...]
+        if reason := self.gate.refusal(peer, hello.admission, is_visit=is_visit):
+            reply = (messages.Refused(reason),)
+        elif is_visit:
+            reply = (messages.Data(self.manifest.encode()), self.head_message(), self.statuses.nearby())
+        elif not self.overlay.admits(peer, now):
+            reply = (self.overlay.referrals(),)
+        elif is_crossed and outbound != (self._me < peer):  # both sides keep the lower key's
+            reply = ()
+        else:
+            self._actions.append(Admit(peer))
+            self._link_up(peer, outbound, hello.admission if self._rules.invite_only else None, now)
+            return
+        self._actions.append(Decline(peer, reply))
+        if outbound:
+            self.overlay.dial_ended(peer, now)
 
     def _link_up(self, peer: bytes, outbound: bool, admission: Pass | None, now: float) -> None:
         self._link_down(peer, now)

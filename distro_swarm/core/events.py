@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..protocol.address import Address
 from ..protocol.admission import Pass
-from ..protocol.messages import Contact, Message
+from ..protocol.messages import Contact, Hello, Message
 from ..protocol.standing import Order
 from .jobs import Outcome
 
@@ -12,6 +12,15 @@ from .jobs import Outcome
 @dataclass(frozen=True)
 class Tick:
     pass
+
+
+@dataclass(frozen=True)
+class Greeted:
+    """Hellos were exchanged. The answer is one `Admit` or `Decline`, before any `Send` to that peer."""
+
+    peer: bytes
+    outbound: bool
+    hello: Hello
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class LinkUp:
 class LinkDown:
     peer: bytes
     misbehaved: bool = False
+    reason: str = "the connection closed"
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,7 @@ class ShardsNeeded:
 
 Event = (
     Tick
+    | Greeted
     | LinkUp
     | LinkDown
     | DialEnded

@@ -16,7 +16,7 @@ from ..core.config import Config
 from ..core.core import Core, Leave
 from ..ledger.standing import last_round
 from ..ledger.tree import Switch
-from ..net.neighbours import Dial, Drop, Send
+from ..net.neighbours import LinkAction
 from ..net.statuses import status_seconds
 from ..protocol import reports
 from ..protocol.address import Address
@@ -240,7 +240,7 @@ class Node:
         assert self._connections is not None
         try:
             for action in self.core.handle(event, time.monotonic()):
-                if isinstance(action, Send | Dial | Drop):
+                if isinstance(action, LinkAction):
                     self._connections.perform(action)
                 elif isinstance(action, reports.Report):
                     self._pass_on(action)
