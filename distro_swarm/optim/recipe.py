@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
-from ..protocol.errors import FormatError, UserError, VersionError
+from ..protocol.codec import decode_map
+from ..protocol.errors import UserError
 
 PAYLOAD_VERSION = 1  # covers the payload's bytes and the arithmetic that applies them
 MAX_WARMUP_ROUNDS = 2_000
@@ -76,16 +77,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def from_wire(cls, wire: dict[str, Any]) -> Self:
         """The recipe in an untrusted manifest. Raises `FormatError`."""
-        if not isinstance(wire, dict):
-            raise FormatError("the optimizer recipe is not a map")
-        settings = dict(wire)
-        version = settings.pop("version", None)
-        if type(version) is not int or version != PAYLOAD_VERSION:
-            raise VersionError("the optimizer recipe", version, PAYLOAD_VERSION)
-        try:
-            return msgspec.convert(settings, cls)
-        except msgspec.ValidationError as error:
-            raise FormatError(f"the optimizer recipe is not valid: {error!s:.200}") from None
+        return decode_map(wire, cls, "the optimizer recipe", PAYLOAD_VERSION)
 
     def rate(self, round: int, rounds: int) -> float:
         """The step size of a 1-based round: a warm-up, a plateau, then a line down over the last half.

@@ -10,24 +10,28 @@ from typing import Annotated, Self
 import base58
 from msgspec import Meta
 
-from .codec import Hash, Key, Record, record_tag
+from .codec import Hash, Key, Record
 from .errors import FormatError, UserError, VersionError
-from .identity import Identity, Signed
+from .identity import NOBODY, Identity, Signature, Signed
 from .manifest import Manifest, Name
 
 TOKEN_PREFIX = "distro_"
 MAX_TOKEN_CHARS = 2_000
 
 
-class Invitation(Signed, frozen=True, tag=record_tag("invitation")):
+class Invitation(Signed, frozen=True, tag="invitation/1"):
     run: Hash
     name: Name
     key: Key
+    author: Key = NOBODY
+    signature: Signature = b""
 
 
-class Pass(Signed, frozen=True, tag=record_tag("pass")):
+class Pass(Signed, frozen=True, tag="pass/1"):
     invitation: Invitation
     holder: Key
+    author: Key = NOBODY
+    signature: Signature = b""
 
     def is_for(self, holder: bytes, manifest: Manifest) -> bool:
         invitation = self.invitation
@@ -39,7 +43,7 @@ class Pass(Signed, frozen=True, tag=record_tag("pass")):
         )
 
 
-class Token(Record, frozen=True, tag=record_tag("token")):
+class Token(Record, frozen=True, tag="token/1"):
     invitation: Invitation
     secret: Annotated[bytes, Meta(min_length=32, max_length=32)]
 

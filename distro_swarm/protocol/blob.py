@@ -4,11 +4,11 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from .codec import Record, record_tag
+from .codec import Record
 from .limits import CHUNK_BYTES, MAX_BLOB_BYTES
 
 
-class BlobIndex(Record, frozen=True, tag=record_tag("blob")):
+class BlobIndex(Record, frozen=True, tag="blob/1"):
     size: Annotated[int, Meta(ge=0, le=MAX_BLOB_BYTES)]
     hashes: bytes  # 32 for each chunk
 

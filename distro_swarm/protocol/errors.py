@@ -24,3 +24,10 @@ class VersionError(FormatError):
         super().__init__(
             f"{what} has format version {found!r:.20}, and this release reads version {supported}"
         )
+
+
+class TooOld(VersionError):
+    """The run needs a later release, which the message names."""
+
+    def __init__(self, message: str) -> None:
+        FormatError.__init__(self, message)

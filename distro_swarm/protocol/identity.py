@@ -8,10 +8,11 @@ import msgspec
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from .codec import Key, Record, pack
+from .codec import Record, pack
 from .errors import FormatError
 
 Signature = Annotated[bytes, msgspec.Meta(max_length=64)]
+NOBODY = bytes(32)  # the author of a record until it is signed
 
 # libp2p's protobuf framing of Ed25519 keys; a peer id is the public one inside an identity multihash.
 _PRIVATE_PREFIX = bytes.fromhex("08011240")
@@ -33,11 +34,13 @@ def key_of(peer: str) -> bytes:
     return raw[-32:]
 
 
-class Signed(Record, frozen=True, kw_only=True):
-    """A record that ends with its author's key and signature. The tag keeps kinds of record apart."""
+class _SignatureFields:
+    author: bytes
+    signature: bytes
 
-    author: Key = bytes(32)
-    signature: Signature = b""
+
+class Signed(Record, _SignatureFields, frozen=True):
+    """A subclass declares `author` and `signature` itself, so that added fields can follow them."""
 
     def signed_bytes(self) -> bytes:
         return pack(msgspec.structs.replace(self, signature=b""))

@@ -1,7 +1,6 @@
 """Format versions and size limits. Changing a version needs a migration and a new sample in the tests."""
 
-WIRE_VERSION = 1  # the messages on a link
-RECORD_VERSION = 1  # every `Record`
+WIRE_VERSION = 1  # the hello and the framing of a link
 HOME_VERSION = 1  # a home folder's layout and its log database
 
 KIB = 1024

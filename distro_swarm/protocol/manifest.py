@@ -1,11 +1,13 @@
 """A run's manifest: everything that all its nodes must agree on. Its hash is the run id."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
-from .codec import Count, Hash, Struct, record_tag
-from .identity import Signed
+from .codec import Count, Hash, Key, Struct, release_of, value_at
+from .errors import FormatError
+from .identity import NOBODY, Signature, Signed
 from .limits import (
     MAX_ASSETS,
     MAX_LIST_LENGTH,
@@ -15,6 +17,9 @@ from .limits import (
     MAX_STALENESS,
     MAX_UPDATES_PER_SEAL,
 )
+from .release import FIRST_RELEASE, Release
+
+_RELEASE_INDEX = 15  # in every manifest that has one, so that an older release can find it
 
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
@@ -41,7 +46,7 @@ class Rules(Struct, frozen=True):
             raise ValueError("patience_seconds must be at least round_seconds + 2 * grace_seconds")
 
 
-class Manifest(Signed, frozen=True, tag=record_tag("manifest")):
+class Manifest(Signed, frozen=True, tag="manifest/1"):
     """Signed by the run's key. The `task` and `optimizer` maps are checked by the layers that read them."""
 
     name: Name
@@ -56,3 +61,21 @@ class Manifest(Signed, frozen=True, tag=record_tag("manifest")):
     shards: Annotated[tuple[Hash, ...], Meta(max_length=MAX_LIST_LENGTH)]  # blobs of training data
     asset_bytes: Count = 0  # in all, so that a joiner knows what it takes on
     shard_bytes: Count = 0
+    author: Key = NOBODY
+    signature: Signature = b""
+    release: Annotated[Release, Release(0, 2)] = FIRST_RELEASE  # whose rules and records the run keeps
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "release", max(self.release, release_of(self)))
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        match value_at(data, _RELEASE_INDEX):
+            case [int(major), int(minor)]:
+                Release(major, minor).require()
+        return super().decode(data)
+
+    def check_release(self, record: Struct) -> None:
+        """Every node of a run must be able to read all its records, whoever passes them on."""
+        if release_of(record) > self.release:
+            raise FormatError(f"a record has fields that a run of {self.release} does not allow")

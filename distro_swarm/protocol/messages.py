@@ -1,13 +1,13 @@
 """What neighbours say to each other on a link; docs/protocol.md describes the exchanges."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self, get_args
 
 from msgspec import Meta
 
 from .admission import Pass
-from .codec import Count, Hash, Struct, decode_strictly, leading_values, record_tag
-from .errors import VersionError
-from .identity import Signed
+from .codec import Count, Hash, Key, Struct, decode_strictly, value_at
+from .errors import FormatError, VersionError
+from .identity import NOBODY, Signature, Signed
 from .limits import (
     MAX_ADDRESS_CHARS,
     MAX_ADDRESSES,
@@ -19,15 +19,16 @@ from .limits import (
     MAX_STATUSES_PER_MESSAGE,
     WIRE_VERSION,
 )
-from .manifest import Name
+from .manifest import Manifest, Name
 from .records import Checkpoint, Seal, Update
+from .release import FIRST_RELEASE, THIS_RELEASE, Release
 from .standing import Order, Round
 from .status import Status
 
 Ids = Annotated[tuple[Hash, ...], Meta(max_length=MAX_IDS_PER_MESSAGE)]
 
 
-class Contact(Signed, frozen=True, tag=record_tag("contact")):
+class Contact(Signed, frozen=True, tag="contact/1"):
     """Where a node can be dialled. A higher `sequence` replaces a lower one, so no clock is needed."""
 
     run: Hash
@@ -37,21 +38,37 @@ class Contact(Signed, frozen=True, tag=record_tag("contact")):
     addresses: Annotated[
         tuple[Annotated[str, Meta(max_length=MAX_ADDRESS_CHARS)], ...], Meta(max_length=MAX_ADDRESSES)
     ]
+    author: Key = NOBODY
+    signature: Signature = b""
 
 
-class Listing(Signed, frozen=True, tag=record_tag("listing")):
+class Listing(Signed, frozen=True, tag="listing/1"):
     """A contact in the DHT. The expiry is signed, so that nobody can renew an old one."""
 
     contact: Contact
     expires: Count  # Unix time
+    author: Key = NOBODY
+    signature: Signature = b""
 
 
 class Hello(Struct, frozen=True, tag="hello"):
-    """Each side's first message. In every version it starts `["hello", version`."""
+    """Each side's first message. It can gain no field, since the reader's release is not yet known."""
 
-    version: int
+    version: int | Name  # or the release that the run needs, which even the first release shows its user
     run: Hash | None  # None asks for the manifest, the head and statuses, after which the link closes
     admission: Pass | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest, admission: Pass | None) -> Self:
+        version = WIRE_VERSION if manifest.release == FIRST_RELEASE else str(manifest.release)
+        return cls(version, manifest.id, admission)
+
+
+class Features(Struct, frozen=True, tag="features"):
+    """The second half of a hello: what the sender understands. It answers `ASK_FEATURES`."""
+
+    release: Release
+    kinds: Annotated[tuple[Name, ...], Meta(max_length=256)]  # of message
 
 
 class Refused(Struct, frozen=True, tag="refused"):
@@ -143,7 +160,13 @@ class Statuses(Struct, frozen=True, tag="statuses"):
     statuses: Annotated[tuple[Status, ...], Meta(max_length=MAX_STATUSES_PER_MESSAGE)]
 
 
-Message = (
+class Unknown(Struct, frozen=True):
+    """Stands for a message of a later release, which is skipped."""
+
+    size: int
+
+
+_FirstMessage = (
     GetStatuses
     | Statuses
     | Refused
@@ -161,16 +184,35 @@ Message = (
     | Offer
     | Contacts
 )
+_KnownMessage = _FirstMessage | Features
+Message = _KnownMessage | Unknown
+
+FEATURES = Features(THIS_RELEASE, tuple(kind.__struct_config__.tag for kind in get_args(_KnownMessage)))
+# The first release bans the sender of anything new. It never sends this message, and ignores it.
+ASK_FEATURES = Orders(())
+
+
+def fit(message: Message, reader: Release) -> Message | None:
+    """What may be sent of a message to a node of that release."""
+    if reader == FIRST_RELEASE and not isinstance(message, _FirstMessage | Features):
+        return None
+    return message.as_of(reader)
 
 
 def decode_message(data: bytes) -> Message:
-    message: Message = decode_strictly(data, Message)
+    try:
+        message: Message = decode_strictly(data, _KnownMessage)
+    except FormatError:
+        if isinstance(kind := value_at(data, 0), str) and kind not in FEATURES.kinds:
+            return Unknown(len(data))
+        raise
     return message
 
 
 def decode_hello(data: bytes) -> Hello:
-    match leading_values(data, 2):
-        case ["hello", version] if version != WIRE_VERSION:
+    if value_at(data, 0) == "hello" and (version := value_at(data, 1)) != WIRE_VERSION:
+        if not (needed := Release.parse(str(version))):
             raise VersionError("its protocol", version, WIRE_VERSION)
+        needed.require()
     hello: Hello = decode_strictly(data, Hello)
     return hello

@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec import Meta
 
 from .admission import Pass
-from .codec import Count, Hash, Key, Record, Struct, digest, pack, record_tag
-from .identity import Signed
+from .codec import Count, Hash, Key, Record, Struct, digest, pack
+from .identity import NOBODY, Signature, Signed
 from .limits import (
     MAX_CREDITED,
     MAX_FINDINGS_PER_UPDATE,
@@ -30,7 +30,7 @@ def piece_hashes(payload: bytes) -> tuple[bytes, ...]:
     return tuple(map(digest, split_payload(payload)))
 
 
-class Update(Signed, frozen=True, tag=record_tag("update")):
+class Update(Signed, frozen=True, tag="update/1"):
     """One peer's work for one round. The payload travels beside it, in pieces named here."""
 
     run: Hash
@@ -46,6 +46,8 @@ class Update(Signed, frozen=True, tag=record_tag("update")):
     admission: Pass | None = None  # until the chain lists its author, and once for each checkpoint
     orders: Annotated[tuple[Order, ...], Meta(max_length=MAX_ORDERS_PER_UPDATE)] = ()  # that its base lacks
     findings: Annotated[tuple[Finding, ...], Meta(max_length=MAX_FINDINGS_PER_UPDATE)] = ()
+    author: Key = NOBODY
+    signature: Signature = b""
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.loss):
@@ -62,11 +64,13 @@ class Update(Signed, frozen=True, tag=record_tag("update")):
         return len(payload) == self.size and piece_hashes(payload) == self.pieces
 
 
-class Seal(Signed, frozen=True, tag=record_tag("seal")):
+class Seal(Signed, frozen=True, tag="seal/1"):
     """The updates that make up one round. Round 1's parent is the run id."""
 
     parent: Hash
     updates: Annotated[tuple[Hash, ...], Meta(min_length=1, max_length=MAX_UPDATES_PER_SEAL)]
+    author: Key = NOBODY
+    signature: Signature = b""
 
     def __post_init__(self) -> None:
         if list(self.updates) != sorted(set(self.updates)):
@@ -74,7 +78,7 @@ class Seal(Signed, frozen=True, tag=record_tag("seal")):
 
     @cached_property
     def id(self) -> bytes:
-        """Leaves the signer out, so that equal seals are one seal."""
+        """Leaves the signer out, so that equal seals are one seal. A seal must therefore gain no field."""
         return digest(pack([self.__struct_config__.tag, self.parent, self.updates]))
 
 
@@ -99,7 +103,7 @@ class Credit(Struct, frozen=True):
     forfeited: Count = 0  # tokens, once audits have found against the author
 
 
-class Checkpoint(Record, frozen=True, tag=record_tag("checkpoint")):
+class Checkpoint(Record, frozen=True, tag="checkpoint/1"):
     """All it takes to follow a chain from one seal on. Every healthy replica writes the same bytes."""
 
     run: Hash

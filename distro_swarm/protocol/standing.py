@@ -5,8 +5,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
-from .codec import Count, Hash, Key, Record, Struct, record_tag
-from .identity import Signed
+from .codec import Count, Hash, Key, Record, Struct
+from .identity import NOBODY, Signature, Signed
 from .limits import MAX_BARRED, MAX_FINDINGS, MAX_INVITATIONS, MAX_ROUNDS
 
 Round = Annotated[int, Meta(ge=0, le=MAX_ROUNDS)]
@@ -23,7 +23,7 @@ REASONS: dict[str, str] = {
 }
 
 
-class Order(Signed, frozen=True, tag=record_tag("order")):
+class Order(Signed, frozen=True, tag="order/1"):
     """Signed by the run's key. It takes effect in the first round with an update that carries it."""
 
     run: Hash
@@ -31,6 +31,8 @@ class Order(Signed, frozen=True, tag=record_tag("order")):
     kind: OrderKind
     rounds: Round = 0  # extend: the new last round
     target: Key | None = None  # revoke: an identity, or an invitation's key
+    author: Key = NOBODY
+    signature: Signature = b""
 
 
 class Finding(Struct, frozen=True):
@@ -54,7 +56,7 @@ class Bar(Struct, frozen=True):
         return f"was {verb} in round {self.round:,}: {REASONS[self.reason]}"
 
 
-class Standing(Record, frozen=True, tag=record_tag("standing")):
+class Standing(Record, frozen=True, tag="standing/1"):
     """Blocks share one until something in it changes."""
 
     rounds: Round | None = None  # the last round, once an order has changed it

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from .codec import Count, Hash, record_tag
-from .identity import Signed
+from .codec import Count, Hash, Key
+from .identity import NOBODY, Signature, Signed
 from .manifest import Name
 from .standing import Round
 
@@ -18,7 +18,7 @@ Activity = Literal[
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 
 
-class Status(Signed, frozen=True, tag=record_tag("status")):
+class Status(Signed, frozen=True, tag="status/1"):
     run: Hash
     sequence: tuple[Count, Count]  # its contact's, then a count within this start
     name: Name
@@ -38,6 +38,8 @@ class Status(Signed, frozen=True, tag=record_tag("status")):
 
     # Of its recent time: waiting for updates that were on their way. None until it has trained for a while.
     network_wait: Annotated[float, Meta(ge=0, le=1)] | None = None
+    author: Key = NOBODY
+    signature: Signature = b""
 
     def __post_init__(self) -> None:
         if self.held_out and not math.isfinite(self.held_out[1]):

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta
 
-from ..protocol.codec import Hash
-from ..protocol.errors import FormatError, VersionError
+from ..protocol.codec import Hash, decode_map
+from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
+from ..protocol.release import FIRST_RELEASE, Release
 from .presets import MAX_CONTEXT, LlamaShape, UNetShape
 
 TASK_VERSION = 2  # added kv_heads
@@ -83,17 +84,14 @@ class TaskSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """The oldest that can say this task, so that earlier releases join whatever they can train."""
         return 2 if isinstance(self.model, LlamaSpec) and self.model.shape.kv_heads else 1
 
+    @property
+    def release(self) -> Release:
+        return FIRST_RELEASE if self._version == 1 else Release(0, 2)
+
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
-        fields = dict(manifest.task)
-        version = fields.pop("version", None)
-        if type(version) is not int or not 1 <= version <= TASK_VERSION:
-            raise VersionError("the run's task", version, TASK_VERSION)
-        try:
-            spec = msgspec.convert(fields, cls, builtin_types=(bytes,))
-        except msgspec.ValidationError as error:
-            raise FormatError(f"the run's task is not valid: {error!s:.200}") from None
-        if version < spec._version:
+        spec = decode_map(manifest.task, cls, "the run's task", TASK_VERSION)
+        if (version := manifest.task["version"]) < spec._version:
             raise FormatError(f"the run's task has settings that version {version} lacks")
         if not set(spec.assets.values()) <= set(manifest.assets):
             raise FormatError("the run's task names an asset that its manifest lacks")

@@ -1,21 +1,29 @@
-"""A joiner's first contact: from an address to the run's manifest."""
+"""First contact with a run, to join it or to ask how it is going: from an address to the manifest."""
 
 import asyncio
+import tempfile
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ..protocol.address import Address
-from ..protocol.admission import Pass
+from ..protocol.address import Address, Endpoint
+from ..protocol.admission import Pass, Token
 from ..protocol.errors import FormatError, UserError, VersionError
+from ..protocol.identity import Identity
+from ..protocol.limits import WIRE_VERSION
 from ..protocol.manifest import Manifest
-from ..protocol.messages import Data, Head, Refused, Statuses
+from ..protocol.messages import Data, Head, Hello, Refused, Statuses
 from ..protocol.reports import Notice, Report
 from ..protocol.status import Status
+from ..store.files import write_atomically
 from .bandwidth import Meter
+from .choice import open_transport
 from .dialling import answering, dial
 from .interface import Transport, Unreachable
 from .link import CLOSED, Link
+from .listen import Placement, claim_port
 
 MANIFEST_SECONDS = 60.0
 _REMEDY = "Check that the host is running and that its port is open, or ask for a current address."
@@ -98,7 +106,7 @@ class FirstContact:
 async def _ask(transport: Transport, seed: Address, meter: Meter, admission: Pass | None) -> About:
     link = Link(await dial(transport, seed.key, [seed], lambda *_: True), meter)
     try:
-        hello = await link.greet(None, admission)
+        hello = await link.greet(Hello(WIRE_VERSION, None, admission))
         async with asyncio.timeout(MANIFEST_SECONDS):
             if isinstance(data := await link.receive(), Refused):
                 raise turned_away(data.reason)
@@ -122,3 +130,26 @@ async def _ask(transport: Transport, seed: Address, meter: Meter, admission: Pas
     finally:
         link.close()
     return About(manifest, head, [status for status in nearby.statuses if status.is_authentic])
+
+
+@asynccontextmanager
+async def temporary_transport(identity: Identity, name: str | None = None) -> AsyncIterator[Transport]:
+    """For a command with no home. It listens on loopback and answers nobody."""
+    placement = Placement(claim_port(Endpoint("127.0.0.1", 0), "--listen"))
+    with tempfile.TemporaryDirectory() as folder:
+        write_atomically(path := Path(folder) / "identity.key", identity.encode(), mode=0o600)
+        transport = open_transport(name, identity, path, placement)
+        try:
+            await transport.start(lambda _: asyncio.sleep(0))
+            yield transport
+        finally:
+            await transport.close()
+
+
+async def enquire(seeds: Sequence[Address], token: Token | None, transport_name: str | None = None) -> About:
+    """Asks under a throwaway identity, and without joining."""
+    identity = Identity()
+    contact = FirstContact(seeds, 0, lambda _: None, token.pass_for(identity.key) if token else None)
+    await contact.wait_for_a_listener()
+    async with temporary_transport(identity, transport_name) as transport:
+        return await contact.about(transport, Meter())

@@ -78,9 +78,11 @@ class Link:
         """`limit` is asked once the size is known; `on_progress` is told while a long message trickles."""
         return decode_message(await self._read(limit, on_progress))
 
-    async def greet(self, run: bytes | None, admission: Pass | None = None) -> Hello:
+    async def greet(self, hello: Hello | bytes, admission: Pass | None = None) -> Hello:
+        if not isinstance(hello, Hello):
+            hello = Hello(WIRE_VERSION, hello, admission)
         async with asyncio.timeout(GREETING_SECONDS):
-            await self.write(frame(Hello(WIRE_VERSION, run, admission)))
+            await self.write(frame(hello))
             return decode_hello(await self._read(lambda: MAX_HELLO_BYTES))
 
     async def linger(self, seconds: float) -> None:

@@ -17,7 +17,7 @@ from distro_swarm.protocol.codec import pack
 from distro_swarm.protocol.errors import FormatError, VersionError
 from distro_swarm.protocol.identity import Signed
 from distro_swarm.protocol.manifest import Manifest
-from distro_swarm.protocol.messages import Contact, Listing, Message, decode_hello, decode_message
+from distro_swarm.protocol.messages import Contact, Listing, Message, Unknown, decode_hello, decode_message
 from distro_swarm.protocol.records import Checkpoint, Seal, Update
 from distro_swarm.protocol.standing import Order, Standing
 from distro_swarm.protocol.status import Status
@@ -46,12 +46,12 @@ RECORDS = {
 }
 DECODERS = (
     {name: kind.decode for name, kind in RECORDS.items()}
-    | {kind.__name__: decode_message for kind in Message.__args__}
+    | {kind.__name__: decode_message for kind in Message.__args__ if kind.__name__ in SAMPLES}
     | {"Hello": decode_hello}
 )
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - {"identity.key"}))
 def test_a_sample_reads_and_writes_back(name):
     value = DECODERS[name](SAMPLES[name])
 
@@ -107,5 +107,5 @@ def test_a_changed_sample_is_refused_or_is_no_longer_signed(name, place, removed
         value = DECODERS[name](changed)
     except FormatError:
         return
-    assert pack(value) == changed
+    assert pack(value) == changed or value == Unknown(len(changed))
     assert changed == sample or not (isinstance(value, Signed) and value.is_authentic)
