@@ -16,7 +16,7 @@ import torch
 
 from distro_swarm.core import jobs
 from distro_swarm.node.resources.budget import choose_mode
-from distro_swarm.node.worker.model_worker import WeightJobs
+from distro_swarm.node.worker.executor import Executor
 from distro_swarm.optim import backend
 from distro_swarm.protocol.limits import GIB
 from distro_swarm.train.llama import PRESETS
@@ -63,7 +63,7 @@ def count(run, gigabytes, peers, rounds):
         learner.objective.is_worth_compiling = False
         gpu.spacing = learner.layout.positions * 2 // learner.layout.code.count
         shares = [jobs.Share(payload, 1, 0) for payload in payloads(learner.layout, peers)]
-        weight_jobs, readings = WeightJobs(learner, run[1]), []
+        executor, readings = Executor(learner, run[1]), []
 
         def only_gradients(batches, factor):
             before = gpu.operations.copy()
@@ -75,7 +75,7 @@ def count(run, gigabytes, peers, rounds):
         for number in range(1, rounds + 2):
             stops = iter([False] * (number == 1) + [True])  # the second micro-batch holds the gradients too
             learner.compute(b"", number, look_ahead=True, should_stop=stops.__next__)
-            weight_jobs.perform(jobs.Apply(number, shares, 1, 1000))
+            executor.perform(jobs.Apply(number, shares, 1, 1000))
             readings.append(gpu.reading())
             learner.engine.run = only_gradients
     costs = {key: [b[key] - a[key] for a, b in pairwise(readings)] for key in readings[0]}

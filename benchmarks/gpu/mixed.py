@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from distro_swarm.core import jobs
-from distro_swarm.node.worker.model_worker import WeightJobs
+from distro_swarm.node.worker.executor import Executor
 from distro_swarm.optim.backend import kernels_for
 from distro_swarm.protocol.reports import Notice
 from distro_swarm.sim.machine import Machine
@@ -27,19 +27,9 @@ class Trainer(Machine):
         for chunk in source.all_chunks():
             self.blobs.put_chunk(source.chunk(chunk))
         self.learner = Learner(world.manifest, self.blobs, device, mode=mode)
-        self._weight_jobs = WeightJobs(self.learner, self.blobs)
-
-    def perform(self, action):
-        if isinstance(action, jobs.Measure):
-            self.later(0.01, lambda: self.handle(jobs.Measured(self.learner.held_out_loss())))
-        elif isinstance(action, jobs.Load | jobs.Apply | jobs.Rewind | jobs.Save):
-            self.later(0.01, lambda: self.handle(self._weight_jobs.perform(action)))
-        else:
-            super().perform(action)
+        self.executor = Executor(self.learner, self.blobs)
 
     def compute(self, job, tokens):
-        for payload in job.put_back:
-            self.learner.put_back(payload)
         update = self.learner.compute(job.sample_seed, job.slot, look_ahead=True, should_stop=lambda: False)
         return jobs.Trained(*update)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from distro_swarm.core import jobs
+from distro_swarm.node.worker.executor import Executor
 from distro_swarm.node.worker.memory_manager import MemoryManager
-from distro_swarm.node.worker.model_worker import WeightJobs
 from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_round, checksum
 from distro_swarm.optim.backend import use_kernels
 from distro_swarm.train.compute.device import pick_device
@@ -51,14 +51,14 @@ def whole_rounds(device, preset, round_seconds, limit, compiles):
         manager = MemoryManager(run[0], memory, lambda _: None, applies_on_cpu=False)
         learner = manager.open(lambda one: open_learner(run, device, mode=one, memory=memory))
         learner.objective.is_worth_compiling &= compiles
-        weight_jobs = WeightJobs(learner, run[1])
+        executor = Executor(learner, run[1])
         others = [jobs.Share(payload, 1, 0) for payload in payloads(learner.layout, PEERS - 1)]
 
         def one_round(number, should_stop):
             update = manager.train(
                 learner, lambda: learner.compute(b"", number, look_ahead=True, should_stop=should_stop)
             )
-            weight_jobs.perform(jobs.Apply(number, [*others, jobs.Share(update.payload, 1, 0)], 1, 1000))
+            executor.perform(jobs.Apply(number, [*others, jobs.Share(update.payload, 1, 0)], 1, 1000))
             return update
 
         batches = iter(range(10**6))

@@ -33,6 +33,7 @@ def _finetuning(model: str) -> Setting:
 
 
 SETTINGS = {
+    "toy": Setting(peers=2, sequences=2, context=16, rounds=10, width=64, layers=1, held_out_sequences=8),
     "tiny": Setting(peers=4, sequences=8, context=64, rounds=500),
     "wide": Setting(peers=8, sequences=8, context=64, rounds=200, width=256, layers=4, own_text=True),
     "crowd": Setting(peers=32, sequences=8, context=64, rounds=200),

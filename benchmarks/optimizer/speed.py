@@ -2,7 +2,8 @@
 
 python -m benchmarks.optimizer.speed step          against DeMo and fused AdamW, then 10× parameters and peers
 python -m benchmarks.optimizer.speed whitening     as a share of a round on llama-1.2b's shapes
-python -m benchmarks.optimizer.speed llama --device cuda        the whole 1.2B step
+
+benchmarks.gpu.rounds times the step of a whole model.
 """
 
 import argparse
@@ -17,13 +18,11 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_round, checksum
-from distro_swarm.train.llama import PRESETS, Block, Llama, rotary_angles
+from distro_swarm.train.llama import PRESETS, Block, LlamaShape, rotary_angles
 
 from . import baselines
 
 UPDATES = 32
-SIDE = 2048
-LLAMA = PRESETS["llama-1.2b"]
 
 Tensors = dict[str, Tensor]
 
@@ -43,8 +42,8 @@ def random_tensors(shapes: dict[str, tuple[int, ...]], device: torch.device) -> 
     return {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
 
 
-def squares(count: int, device: torch.device) -> Tensors:
-    return random_tensors({str(index): (SIDE, SIDE) for index in range(count)}, device)
+def squares(count: int, side: int, device: torch.device) -> Tensors:
+    return random_tensors({str(index): (side, side) for index in range(count)}, device)
 
 
 def compressor_for(grads: Tensors, whiten: bool, damp: bool = False) -> Compressor:
@@ -90,13 +89,15 @@ def adamw_step(grads: Tensors) -> Callable[[], object]:
     return torch.optim.AdamW(parameters, fused=True).step
 
 
-def compare_steps(device: torch.device) -> None:
+def compare_steps(shape: LlamaShape, device: torch.device) -> None:
     def report(label: str, grads: Tensors, work: Callable[[], object]) -> float:
         taken = seconds(work, device)
-        print(f"{label:44} {1e3 * taken:8.1f} ms {1e9 * taken / len(grads) / SIDE**2:6.2f} ns per parameter")
+        print(
+            f"{label:44} {1e3 * taken:8.1f} ms {1e9 * taken / len(grads) / shape.width**2:6.2f} ns per parameter"
+        )
         return taken
 
-    grads = squares(8, device)
+    grads = squares(8, shape.width, device)
     demo = report(f"DeMo, 8 matrices, {UPDATES} updates", grads, demo_step(grads))
     adamw = report("Fused AdamW, 8 matrices", grads, adamw_step(grads))
     ours = report(f"DisTrO, 8 matrices, {UPDATES} updates", grads, distro_step(grads, UPDATES))
@@ -106,25 +107,25 @@ def compare_steps(device: torch.device) -> None:
     report(
         "Look-ahead, 8 matrices",
         grads,
-        partial(compressor_for(grads, False).look_ahead, grads, squares(8, device), 1e-3),
+        partial(compressor_for(grads, False).look_ahead, grads, squares(8, shape.width, device), 1e-3),
     )
     report(f"DisTrO, 8 matrices, {10 * UPDATES} updates", grads, distro_step(grads, 10 * UPDATES))
-    grads = squares(80, device)
+    grads = squares(80, shape.width, device)
     report(f"DisTrO, 80 matrices, {UPDATES} updates", grads, distro_step(grads, UPDATES))
 
 
-def whitening_share(device: torch.device) -> None:
+def whitening_share(shape: LlamaShape, device: torch.device) -> None:
     """Times one of the model's identical layers, on one sequence."""
-    layer = Block(LLAMA).to(device)
-    x = torch.randn(1, LLAMA.context, LLAMA.width, device=device, requires_grad=True)
-    angles = rotary_angles(LLAMA.context, LLAMA.width // LLAMA.heads, device)
+    layer = Block(shape).to(device)
+    x = torch.randn(1, shape.context, shape.width, device=device, requires_grad=True)
+    angles = rotary_angles(shape.context, shape.width // shape.heads, device)
 
     def forward_and_backward() -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             output = layer(x, *angles)
         output.sum().backward()
 
-    per_token = seconds(forward_and_backward, device, 1) / LLAMA.context
+    per_token = seconds(forward_and_backward, device, 1) / shape.context
     grads = {name: torch.randn_like(parameter) for name, parameter in layer.named_parameters()}
     whitened, bare = (
         seconds(partial(compressor_for(grads, w).compress, grads), device, 1) for w in (True, False)
@@ -135,31 +136,15 @@ def whitening_share(device: torch.device) -> None:
         print(f"{tokens:6,} tokens per update: {share:.1%} of a round")
 
 
-def llama_step(device: torch.device, layers: int) -> None:
-    with torch.device("meta"):
-        shapes = {name: tuple(p.shape) for name, p in Llama(replace(LLAMA, layers=layers)).named_parameters()}
-    grads = random_tensors(shapes, device)
-    taken, parameters = (
-        seconds(distro_step(grads, UPDATES), device, 3),
-        sum(g.numel() for g in grads.values()),
-    )
-    print(
-        f"{parameters:,} parameters, {UPDATES} updates, no whitening: {1e3 * taken:.1f} ms a step on {device}"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["step", "whitening", "llama"])
+    parser.add_argument("what", choices=["step", "whitening"])
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--layers", type=int, default=LLAMA.layers, help="of llama; all 16 need about 18 GB")
+    parser.add_argument("--preset", choices=PRESETS, default="llama-1.2b", help="whose shapes are timed")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    if args.what == "llama":
-        llama_step(args.device, args.layers)
-    else:
-        {"step": compare_steps, "whitening": whitening_share}[args.what](args.device)
+    {"step": compare_steps, "whitening": whitening_share}[args.what](PRESETS[args.preset], args.device)
 
 
 if __name__ == "__main__":

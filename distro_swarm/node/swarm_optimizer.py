@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from ..core import jobs
 from ..core.config import Config
-from ..optim import NonFiniteGradient, Recipe
+from ..optim import Recipe
 from ..protocol import reports
 from ..protocol.address import parse_addresses, parse_endpoint
 from ..protocol.errors import FormatError, UserError
 from ..protocol.manifest import Manifest, Rules
+from ..protocol.text import printable
 from ..store.blobs import BlobMissing
 from ..store.home import Home, open_home
 from ..train.loop import LoopReplica, check_is_loop, device_of, loop_settings
@@ -28,8 +29,8 @@ from ..train.prepare import assemble
 from ..train.spec import LoopSpec, TaskSpec
 from ..transport import loop as event_loop
 from .launch import Network, build_node
+from .worker.executor import Executor
 from .worker.interface import Deliver, SwarmBlobs
-from .worker.model_worker import WeightJobs
 
 DEFAULT_HOME = "~/.distro-swarm/loop"
 
@@ -40,7 +41,7 @@ def _print_essentials(report: reports.Report) -> None:
     if isinstance(report, reports.Listening):
         print(f"Others join by running this script with DISTRO_JOIN={report.address}", file=sys.stderr)
     elif isinstance(report, reports.Notice):
-        print("".join(filter(str.isprintable, report.message)), file=sys.stderr)
+        print(printable(report.message), file=sys.stderr)
 
 
 class _BackgroundNode:
@@ -152,7 +153,7 @@ class SwarmOptimizer:
         self.finished = False  # the run is over, or this peer has left it
         self.round = 0  # the last one applied here
         self._model = model
-        self._replica: tuple[LoopReplica, WeightJobs] | None = None
+        self._replica: tuple[LoopReplica, Executor] | None = None
         self._deadline = 0.0
         self._node = _BackgroundNode(
             Path(home or os.environ.get("DISTRO_HOME") or DEFAULT_HOME),
@@ -178,14 +179,11 @@ class SwarmOptimizer:
         """Takes the gradients. When they complete an update, sends it and waits for the next round."""
         if self.finished or self._replica is None:
             return
-        replica, node = self._replica[0], self._node
+        (replica, executor), node = self._replica, self._node
         replica.take_gradients(loss.detach().float().reshape(()) if isinstance(loss, Tensor) else float(loss))
         is_full = replica.steps >= replica.manifest.rules.token_cap
         if is_full or node.wants_update.is_set() or time.monotonic() >= self._deadline:
-            try:
-                node.deliver(jobs.Trained(*replica.end()))
-            except NonFiniteGradient as error:
-                node.deliver(jobs.Skipped("non_finite", f"Skipped an update: {error}."))
+            node.deliver(executor.finish(lambda: jobs.Trained(*replica.end())))
             self._follow_swarm()
 
     def close(self) -> None:
@@ -217,7 +215,7 @@ class SwarmOptimizer:
     def _perform(self, job: jobs.Job) -> bool:
         node = self._node
         try:
-            replica, weight_jobs = self._replica = self._replica or self._open()
+            replica, executor = self._replica = self._replica or self._open()
         except BlobMissing as error:
             node.deliver(jobs.Unreadable(error.blob))
             return False
@@ -225,15 +223,14 @@ class SwarmOptimizer:
             if isinstance(job, jobs.Save):
                 with suppress(PermissionError):  # on Windows, a backup may have the last one open
                     replica.save_momentum(node.momentum_path)
-            node.deliver(jobs.Measured(None) if isinstance(job, jobs.Measure) else weight_jobs.perform(job))
+            node.deliver(executor.perform(job))
             return False
-        for payload in job.put_back:
-            replica.put_back(payload)
+        executor.begin(job)
         replica.begin(job.slot)
         self._deadline = time.monotonic() + replica.manifest.rules.round_seconds
         return True
 
-    def _open(self) -> tuple[LoopReplica, WeightJobs]:
+    def _open(self) -> tuple[LoopReplica, Executor]:
         replica = LoopReplica(self._node.manifest, self._node.blobs, self._model)
         replica.load_momentum(self._node.momentum_path)
-        return replica, WeightJobs(replica, self._node.blobs.store)
+        return replica, Executor(replica, self._node.blobs.store)

@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .apply import Contribution, apply_round
-    from .compressor import Compressor, NonFiniteGradient
+    from .apply import apply_round
+    from .compressor import Compressor
+    from .contribution import Contribution, NonFiniteGradient
     from .fingerprint import checksum
     from .layout import Layout
     from .optimizer import DisTrO
@@ -13,10 +14,10 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Compressor": "compressor",
-    "Contribution": "apply",
+    "Contribution": "contribution",
     "DisTrO": "optimizer",
     "Layout": "layout",
-    "NonFiniteGradient": "compressor",
+    "NonFiniteGradient": "contribution",
     "Recipe": "recipe",
     "apply_round": "apply",
     "checksum": "fingerprint",

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,16 +9,11 @@ from torch import Tensor
 
 from .backend import CPU, backend_for
 from .basis import PATTERN_NORM
+from .contribution import Contribution
 from .layout import Layout
 from .steps import MAX_CONTRIBUTIONS, MAX_WEIGHT, SMALLEST, Ballot, Move
 
 FRESH_ROUNDS = 4  # staler updates count for less
-
-
-class Contribution(NamedTuple):
-    payload: bytes
-    tokens: int
-    staleness: int  # rounds applied since the weights it was computed on
 
 
 @torch.no_grad()

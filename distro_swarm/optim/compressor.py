@@ -11,6 +11,7 @@ from torch import Tensor
 from .backend import CPU, backend_for
 from .balancing import balance
 from .basis import BASES, SEGMENT
+from .contribution import NonFiniteGradient
 from .damping import damp
 from .groups import Segments, in_groups
 from .interface import Backend
@@ -30,10 +31,6 @@ ACTIVE_REACH = 4  # and that share counts at most this multiple of its active li
 SPARE_CANDIDATES = 16  # so that a tensor with a share under one is heard too
 ENERGY_RANGE = (1e-30, 1e36)  # sums of squares that fp32 handles; a smaller gradient counts as zero
 REMEMBERED_PAYLOADS = 256
-
-
-class NonFiniteGradient(ArithmeticError):
-    """A gradient held NaN or infinity, or is too large to square. The momentum is as it was."""
 
 
 class _Gradient(NamedTuple):

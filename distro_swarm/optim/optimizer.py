@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..protocol.errors import UserError
-from .apply import Contribution, apply_round
-from .compressor import Compressor, NonFiniteGradient
+from .apply import apply_round
+from .compressor import Compressor
+from .contribution import Contribution, NonFiniteGradient
 from .layout import Layout
 from .recipe import Recipe
 

@@ -1,30 +1,57 @@
 """One simulated computer: a disk that survives crashes, and a process that runs the real core."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ..core import events, jobs
 from ..core.config import Config
 from ..core.core import Action, Core, Leave
 from ..ledger.chain import genesis
 from ..ledger.tree import Switch
-from ..net.neighbours import Dial, Drop, Send
+from ..net.neighbours import LinkAction
+from ..node.worker.executor import Executor
 from ..protocol import reports
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Token
 from ..protocol.identity import Identity
+from ..protocol.manifest import Manifest
+from ..store.blobs import BlobMissing
 from ..store.log import Log
-from .model import MemoryBlobs, Model
-
-if TYPE_CHECKING:
-    from .world import World
+from .clock import Clock
+from .model import History, MemoryBlobs, Model
 
 MICRO_BATCHES = 8
+SLOTS_ON_A_SHARD = 4
+DATA_POLL_SECONDS = 0.25
+
+
+class Wires(Protocol):
+    def perform(self, machine: "Machine", action: LinkAction) -> None: ...
+
+    def pump(self, machine: "Machine") -> None: ...
+
+    def cut_all(self, machine: "Machine", *, silently: bool) -> None: ...
+
+
+class Surroundings(Protocol):
+    """What a machine uses of its world."""
+
+    random: Random
+    clock: Clock
+    manifest: Manifest
+    founder: Identity
+    history: History
+    weight_bytes: int
+    machines: dict[bytes, "Machine"]
+
+    @property
+    def network(self) -> Wires: ...
+
+    def trace(self, machine: "Machine | None", what: object) -> None: ...
 
 
 @dataclass
@@ -41,7 +68,7 @@ class Hardware:
 class Machine:
     is_honest = True
 
-    def __init__(self, world: World, name: str, config: Config, hardware: Hardware) -> None:
+    def __init__(self, world: Surroundings, name: str, config: Config, hardware: Hardware) -> None:
         self.world, self.name, self.config, self.hardware = world, name, config, hardware
         self.random = Random(world.random.getrandbits(64))
         self.identity = Identity(self.random.randbytes(32))
@@ -53,7 +80,9 @@ class Machine:
         self.log, self.blobs = Log(":memory:"), MemoryBlobs()
         self.log.start(genesis(world.manifest))
         self.core: Core | None = None
-        self.model = Model(self.blobs, world.weight_bytes, world.history)
+        self.model = Model(world.manifest, self.blobs, world.weight_bytes, world.history)
+        self.executor = Executor(self.model, self.blobs)
+        self.trained_on: set[bytes] = set()  # shards
         self.reports: list[tuple[float, reports.Report]] = []
         self.published: list[tuple[float, bytes]] = []  # when, and the payload's first bytes
         self.has_finished = False
@@ -122,7 +151,7 @@ class Machine:
             self.handle(events.Tick())
 
     def perform(self, action: Action) -> None:
-        if isinstance(action, Send | Dial | Drop):
+        if isinstance(action, LinkAction):
             self.world.network.perform(self, action)
         elif isinstance(action, reports.Report):
             self.reports.append((self.world.clock.now, action))
@@ -134,9 +163,25 @@ class Machine:
             self._wrap_up = True
         elif isinstance(action, jobs.Train):
             self._wrap_up = False
-            self._train(action, 0, self.now + self.world.manifest.rules.round_seconds)
+            self.executor.begin(action)
+            self._find_data(action, self.now + self.world.manifest.rules.round_seconds)
         elif not isinstance(action, Switch):
-            self.later(self.hardware.apply_seconds, lambda: self.handle(self.model.perform(action)))
+            self.later(self.hardware.apply_seconds, lambda: self.handle(self.executor.perform(action)))
+
+    def _find_data(self, job: jobs.Train, deadline: float) -> None:
+        """As a real sampler does: waits for its shard while that is coming, and else takes any other."""
+        assert self.core is not None
+        if shards := self.world.manifest.shards:
+            wanted = shards[(self.identity.key[0] + job.slot // SLOTS_ON_A_SHARD) % len(shards)]
+            self.later(0, self.handle, events.ShardsNeeded((wanted,)))
+            if not (self.blobs.has(wanted) or self.core.downloads.is_stalled(wanted, self.now)):
+                self.later(DATA_POLL_SECONDS, self._find_data, job, deadline)
+                return
+            if not (shard := next(filter(self.blobs.has, (wanted, *shards)), None)):
+                self.later(0, self.handle, self.executor.finish(partial(_lack, wanted)))
+                return
+            self.trained_on.add(shard)
+        self._train(job, 0, deadline)
 
     def _train(self, job: jobs.Train, done: int, deadline: float) -> None:
         if done == 0 or not (done == MICRO_BATCHES or self._wrap_up or self.now >= deadline):
@@ -152,3 +197,7 @@ class Machine:
         size = self.world.manifest.payload_bytes
         payload = self.random.randbytes(37) * (size // 37 + 1)  # its pieces all differ
         return jobs.Trained(payload[:size], tokens, 1.0)
+
+
+def _lack(shard: bytes) -> jobs.Outcome:
+    raise BlobMissing(shard)

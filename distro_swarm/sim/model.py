@@ -1,12 +1,14 @@
 """A stand-in for a model, whose weights are a hash of everything that was applied to them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
-from ..core import jobs
+from ..optim.contribution import Contribution
 from ..protocol.codec import digest, pack
 from ..protocol.limits import CHUNK_BYTES
-from ..store.blobs import BlobMissing, BlobStore
+from ..protocol.manifest import Manifest
+from ..store.blobs import BlobStore
 
 History = dict[bytes, tuple[bytes, list[bytes]]]  # by state: the state before it, and the payloads between
 
@@ -40,28 +42,40 @@ def put_weights(blobs: BlobStore, state: bytes, size: int) -> bytes:
 
 
 class Model:
-    def __init__(self, blobs: BlobStore, weight_bytes: int, history: History) -> None:
-        self._blobs, self._weight_bytes, self._history = blobs, weight_bytes, history
-        self.state = b""
-        self._undo: list[bytes] = []
+    """What `Executor` needs of a model."""
 
-    def perform(self, job: jobs.Job) -> jobs.Outcome:
-        match job:
-            case jobs.Load(weights):
-                try:
-                    self.state, self._undo = self._blobs.read(weights)[:32], []
-                except BlobMissing:
-                    return jobs.Unreadable(weights)
-            case jobs.Apply(round_, shares, depth, rounds):
-                before = self.state
-                self._undo = [*self._undo, before][-depth:] if depth else []
-                named = sorted((share.payload[:32], share.tokens, share.staleness) for share in shares)
-                self.state = digest(pack([before, round_, rounds, named]))
-                self._history[self.state] = before, [payload for payload, _, _ in named]
-            case jobs.Rewind(rounds):
-                self.state = [self._undo.pop() for _ in range(rounds)][-1]
-            case jobs.Save():
-                return jobs.Saved(put_weights(self._blobs, self.state, self._weight_bytes))
-            case _:
-                return jobs.Measured(None)
-        return jobs.Moved(self.state)
+    lock = nullcontext()
+
+    def __init__(self, manifest: Manifest, blobs: BlobStore, weight_bytes: int, history: History) -> None:
+        self.manifest, self._blobs, self._weight_bytes, self._history = manifest, blobs, weight_bytes, history
+        self.state, self.rounds = b"", manifest.rules.rounds
+
+    def load_weights(self, blob: bytes) -> None:
+        self.state = self._blobs.read(blob)[:32]
+
+    def save_weights(self, store: BlobStore) -> bytes:
+        return put_weights(store, self.state, self._weight_bytes)
+
+    def apply(self, round: int, contributions: Sequence[Contribution]) -> None:
+        before, named = self.state, sorted((one.payload[:32], *one[1:]) for one in contributions)
+        self.state = digest(pack([before, round, self.rounds, named]))
+        self._history[self.state] = before, [payload for payload, _, _ in named]
+
+    def checksum(self) -> bytes:
+        return self.state
+
+    def snapshot(self, spare: object = None) -> bytes:
+        return self.state
+
+    def restore(self, snapshot: object) -> None:
+        assert isinstance(snapshot, bytes)
+        self.state = snapshot
+
+    def is_snapshot_due(self, rounds: int, updates: int) -> bool:
+        return rounds >= 3
+
+    def held_out_loss(self) -> None:
+        return None
+
+    def put_back(self, payload: bytes) -> None:
+        """It has no momentum."""

@@ -1,7 +1,7 @@
 """From a seed to a run with random machines and faults, played to its end and checked."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from ..core.config import Config
@@ -11,7 +11,7 @@ from ..protocol.manifest import Rules
 from ..protocol.reports import Notice
 from .faulty import Withholder
 from .machine import Hardware, Machine
-from .world import BrokenPromise, World, share_landed
+from .world import SHARD_BYTES, BrokenPromise, World, share_landed
 
 CALM_ROUNDS = 16  # nothing is final, so a split must heal before its sides finish
 CHAOS_LIMIT_SECONDS = 300
@@ -44,6 +44,7 @@ class Scenario:
             rules,
             payload_bytes=random.choice([200] * 7 + [PIECE_BYTES + 500]),
             weight_bytes=random.choice([1_000] * 7 + [2 * CHUNK_BYTES + 1_000]),
+            shards=6 * (seed % 3 == 2),
             print_trace=print_trace,
         )
         self.world.trace(None, rules)
@@ -71,6 +72,7 @@ class Scenario:
         public = [one for one in self.world.running if not one.hardware.is_behind_nat]
         via = [self._random.choice(public or [self._host]), *([self._host] if self._host_returns else [])]
         config = Config(trains, hub=not trains, log_bytes=self._random.choice([None, None, 1]))
+        config = replace(config, shard_bytes=self._random.choice([2, 100]) * SHARD_BYTES)
         hardware = self._hardware() if trains else Hardware()
         self._members.append(self.world.add(hardware, trains=trains, via=via, config=config))
         self.world.trace(self._members[-1], f"joins with {hardware}")

@@ -8,6 +8,7 @@ from ..core.config import Config
 from ..core.events import Ordered
 from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest, Rules
+from ..protocol.reports import RoundDone
 from ..protocol.standing import Order, OrderKind
 from .clock import Clock
 from .machine import Hardware, Machine
@@ -15,6 +16,7 @@ from .model import History, MemoryBlobs, put_weights
 from .network import Network
 
 FIRST_STATE = bytes(32)
+SHARD_BYTES = 2_000
 
 
 class BrokenPromise(AssertionError):
@@ -29,11 +31,13 @@ class World:
         *,
         payload_bytes: int = 200,
         weight_bytes: int = 1_000,
+        shards: int = 0,
         print_trace: Callable[[str], None] | None = None,
     ) -> None:
         self.random, self.clock = Random(seed), Clock()
         self.weight_bytes, self._print_trace = weight_bytes, print_trace
         self.history: History = {}
+        self._shards = [bytes([number]) * SHARD_BYTES for number in range(shards)]
         self.machines: dict[bytes, Machine] = {}
         self.network = Network(self.clock, self.random, self.machines)
         self.founder = Identity(self.random.randbytes(32))
@@ -48,7 +52,8 @@ class World:
                 payload_bytes=payload_bytes,
                 weights=put_weights(MemoryBlobs(), FIRST_STATE, weight_bytes),
                 assets=(),
-                shards=(),
+                shards=tuple(map(MemoryBlobs().put, self._shards)),
+                shard_bytes=shards * SHARD_BYTES,
             )
         )
         self._orders = 0
@@ -70,6 +75,8 @@ class World:
         machine = kind(self, name, config, hardware or Hardware())
         if not self.machines:
             put_weights(machine.blobs, FIRST_STATE, self.weight_bytes)
+            for shard in self._shards:
+                machine.blobs.put(shard)
         self.machines[machine.identity.key] = machine
         machine.start()
         return machine
@@ -121,6 +128,10 @@ class World:
             is_excused = (
                 head.is_last(rules) or head.standing.paused or (head.round == 0 and rules.min_peers > 1)
             )
+            shards = sum(map(machine.blobs.has, self.manifest.shards))
+            is_excused |= bool(self._shards) and not shards
+            if (shards - 2) * SHARD_BYTES > machine.config.shard_bytes:  # it may keep those in use
+                raise BrokenPromise(f"{machine.name} holds {shards} shards, more than its cache allows")
             tip, since = self._moved.get(machine, (b"", now))
             if tip != head.id or is_excused or core.keeper.is_jumping(machine.now):
                 self._moved[machine] = head.id, now
@@ -155,8 +166,13 @@ class World:
 
 
 def share_landed(machines: list[Machine], applied: list[bytes]) -> float:
-    """Of the updates published in time for the last round."""
-    landed = set(applied)
-    last = max(at for machine in machines for at, name in machine.published if name in landed)
-    names = [name for machine in machines for at, name in machine.published if at <= last]
-    return sum(name in landed for name in names) / len(names)
+    """Of the updates published before the last round but one was sealed: all of those had time to land."""
+    times = [
+        {one.round: at for at, one in machine.reports if isinstance(one, RoundDone)}
+        for machine in machines[0].world.machines.values()
+        if machine.is_honest and machine.has_finished
+    ]
+    last = max(max(rounds, default=0) for rounds in times)
+    cutoff = min(at for rounds in times for number, at in rounds.items() if number >= last - 1)
+    names = {name for machine in machines for at, name in machine.published if at <= cutoff}
+    return len(names.intersection(applied)) / len(names)

@@ -102,6 +102,7 @@ def assemble(
         weights=blobs.put(encode_tensors(trained(model), torch.float32)),
         assets=tuple(assets.values()),
         shards=shards,
+        release=spec.release,
         asset_bytes=blobs.size(assets.values()),
         shard_bytes=blobs.size(shards),
     )

@@ -19,6 +19,9 @@ from .momentum import read_momentum, write_momentum
 from .tensorfile import decode_tensors, encode_tensors
 
 PINNED_ELEMENTS = 1 << 22  # PyTorch rounds a pinned block up to a power of two
+# Between snapshots. A copy from a GPU is slow and a replay there is quick; on the host, both take as long.
+MOST_ROUNDS_ON_GPU, MOST_ROUNDS_ON_HOST = 32, 4
+PAYLOAD_SHARE = 1 / 3  # of a snapshot's size, that the payloads since it may take
 
 
 class LocalUpdate(NamedTuple):
@@ -91,6 +94,16 @@ class Replica:
 
     def apply(self, round: int, contributions: Sequence[Contribution]) -> None:
         apply_round(self.layout, self.weights, contributions, self._rate(round))
+
+    def held_out_loss(self) -> float | None:
+        return None
+
+    def is_snapshot_due(self, rounds: int, updates: int) -> bool:
+        most = MOST_ROUNDS_ON_HOST if self.weights_device.type == "cpu" else MOST_ROUNDS_ON_GPU
+        return (
+            rounds >= most
+            or updates * self.layout.payload_bytes >= PAYLOAD_SHARE * 4 * self.layout.parameters
+        )
 
     def snapshot(self, spare: object = None) -> object:
         """A copy in host memory, written over a `spare` earlier one. A GPU is not waited for."""

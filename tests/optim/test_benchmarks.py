@@ -5,16 +5,12 @@ import pytest
 
 from benchmarks.optimizer import problems, report, suite, train
 
-SHORT = problems.Setting(
-    peers=2, sequences=2, context=16, rounds=10, width=64, layers=1, held_out_sequences=8
-)
-
 
 @pytest.mark.parametrize("method", ["adamw", "muon", "demo", "local-steps", "distro-857-slow-half"])
 def test_each_method_learns(method, monkeypatch):
     text = np.arange(2000, dtype=np.uint8) % 7
     monkeypatch.setattr(problems, "_tokens", lambda *_: (text, text))
-    problem = problems.Problem(SHORT, 0, None)
+    problem = problems.Problem(problems.SETTINGS["toy"], 0, None)
     assert train.METHODS[method](problem, 5e-3) > 0
     assert problem.held_out_loss() < math.log(256) - 0.3
 

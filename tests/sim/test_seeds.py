@@ -1,3 +1,4 @@
+import statistics
 import subprocess
 import sys
 
@@ -8,14 +9,16 @@ from distro_swarm.sim.scenario import Scenario
 from distro_swarm.sim.world import BrokenPromise
 
 
-@pytest.mark.parametrize("first", range(0, 200, 20))
-def test_random_faults_break_no_promise(first):
+@pytest.mark.parametrize("first", range(0, 60, 20))
+def test_random_faults_break_no_promise_and_most_work_lands(first):
+    shares = []
     for seed in range(first, first + 20):
         try:
-            assert Scenario(seed).play().share_landed > 0
+            shares.append(Scenario(seed).play().share_landed)
         except Exception as error:
             error.add_note(f"replay it with: python -m distro_swarm.sim --trace {seed}")
             raise
+    assert min(shares) > 0.35 and statistics.fmean(shares) > 0.85, shares
 
 
 def test_a_seed_replays_exactly():

@@ -6,7 +6,7 @@ from distro_swarm.protocol import reports
 from distro_swarm.protocol.limits import MIB
 from distro_swarm.sim.faulty import Withholder
 from distro_swarm.sim.machine import Hardware
-from distro_swarm.sim.world import share_landed
+from distro_swarm.sim.world import SHARD_BYTES, share_landed
 from tests.sim.builders import notices, said, world_of
 
 
@@ -30,6 +30,14 @@ def test_applying_while_training_hides_the_time_that_it_takes():
         return seconds_per_round(peers[0])
 
     assert pace(True) < 0.85 * pace(False)
+
+
+def test_updates_that_stop_landing_count_against_a_peer():
+    world, peers = world_of(2)
+    applied = world.finish()
+    own = [name for _, name in peers[0].published]
+
+    assert share_landed(peers[:1], [name for name in applied if name not in own[3:]]) < 0.06
 
 
 def test_a_slow_machine_counts_and_holds_nobody_up():
@@ -100,7 +108,7 @@ def test_of_two_replicas_that_differ_the_corrupt_one_changes():
     world.finish()
 
     assert "rebuilt" in notices(corrupt)["repaired"]
-    assert "another peer's" in notices(healthy).get("repaired", "another peer's")
+    assert "another peer's" in notices(healthy)["repaired"]
 
 
 def test_disk_use_stays_bounded():
@@ -134,3 +142,28 @@ def test_the_halves_of_a_large_swarm_find_each_other_again():
     world.finish()
 
     assert all(peer.has_finished for peer in peers)
+
+
+def test_data_outlives_the_bootstrap_and_a_small_cache_stays_small():
+    world, peers = world_of(2, sizes={"shards": 12})
+    world.run(lambda: all(map(peers[0].blobs.has, world.manifest.shards)))
+    next(iter(world.machines.values())).crash()
+    joiner = world.add(via=peers, config=Config(True, shard_bytes=3 * SHARD_BYTES))
+
+    assert share_landed([joiner], world.finish()) > 0.95
+    assert len(joiner.trained_on) > 8 and sum(map(joiner.blobs.has, world.manifest.shards)) <= 3
+
+
+def test_a_peer_with_no_data_says_so_and_trains_once_a_node_has_it():
+    world, _ = world_of(0, 20, sizes={"shards": 2})
+    host = next(iter(world.machines.values()))
+    shards = list(map(host.blobs.read, world.manifest.shards))
+    for shard in world.manifest.shards:
+        host.blobs.delete(shard, sparing=())
+    peer = world.add()
+    world.run(lambda: "no_data" in notices(peer))
+    assert not peer.published
+    for shard in shards:
+        host.blobs.put(shard)
+
+    assert share_landed([peer], world.finish()) == 1

@@ -10,10 +10,10 @@ import torch
 from distro_swarm.core import jobs
 from distro_swarm.node.worker.interface import SwarmBlobs
 from distro_swarm.node.worker.model_worker import ModelWorker
+from distro_swarm.node.worker.undo import Undo
 from distro_swarm.optim import Contribution, backend
 from distro_swarm.train.compute.memory_modes import COMPACT, NARROW, OFFLOADED, ROOMY, SPLIT, modes_on
 from distro_swarm.train.tasks import token_loss
-from distro_swarm.train.undo import Undo
 from tests.devices import CUDA, NO_GPU, pretend_gpu
 from tests.train.runs import MINI_LLAMA, build, compute, opened, train
 
@@ -123,7 +123,7 @@ def test_undoing_rounds_brings_back_their_bits_from_few_copies(tmp_path, depth, 
         undo, states, copies, snapshot = Undo(learner), [learner.checksum()], [], learner.snapshot
         monkeypatch.setattr(learner, "snapshot", lambda spare: copies.append(spare) or snapshot(spare))
         for step in range(1, 19):
-            undo.apply(len(states), [Contribution(payloads[step % 3], 1, 0)], 20 + step, depth)
+            undo.apply(jobs.Apply(len(states), [Contribution(payloads[step % 3], 1, 0)], depth, 20 + step))
             states.append(learner.checksum())
             if step % 6 == 0:
                 undo.rewind(depth)

@@ -12,23 +12,20 @@ import torch
 
 from ...audit.auditor import Auditor
 from ...core import jobs
-from ...optim import Contribution, NonFiniteGradient
 from ...optim.backend import kernels_for
 from ...optim.transfers import unless_out_of_memory
-from ...protocol.errors import FormatError
 from ...protocol.manifest import Manifest
 from ...protocol.reports import Notice
-from ...store.blobs import BlobMissing, BlobStore
+from ...store.blobs import BlobMissing
 from ...store.home import Home
 from ...train.compute.device import release_memory
 from ...train.compute.memory import DeviceMemory
 from ...train.compute.memory_modes import MemoryMode
 from ...train.compute.ranks import Ranks
 from ...train.learner import Learner, TooLittleMemory
-from ...train.replica import Replica
 from ...train.requirements import check_can_train
 from ...train.spec import TaskSpec
-from ...train.undo import Undo
+from .executor import Executor
 from .interface import Deliver, SwarmBlobs
 from .memory_manager import MemoryManager
 from .pacing import paced
@@ -46,39 +43,6 @@ def fit_threads(manifest: Manifest, threads: int | None = None) -> None:
         manifest.parameters < SMALL_MODEL_PARAMETERS and not TaskSpec.of(manifest).assets.get("frozen")
     ):
         torch.set_num_threads(threads or 1)
-
-
-class WeightJobs:
-    """The jobs that move or store a replica's weights."""
-
-    def __init__(self, replica: Replica, store: BlobStore) -> None:
-        self._replica, self._store = replica, store
-        self._undo = Undo(replica)
-
-    def perform(self, job: jobs.Load | jobs.Apply | jobs.Rewind | jobs.Save) -> jobs.Outcome:
-        with self._replica.lock:
-            return self._perform(job)
-
-    def _perform(self, job: jobs.Load | jobs.Apply | jobs.Rewind | jobs.Save) -> jobs.Outcome:
-        replica = self._replica
-        match job:
-            case jobs.Save():
-                return jobs.Saved(replica.save_weights(self._store))
-            case jobs.Load(weights):
-                self._undo.clear()
-                try:
-                    replica.load_weights(weights)
-                except BlobMissing:
-                    return jobs.Unreadable(weights)
-                except FormatError:
-                    if weights == replica.manifest.weights:
-                        raise
-                    return jobs.Unreadable(weights, is_invalid=True)
-            case jobs.Apply(round_, shares, depth, rounds):
-                self._undo.apply(round_, [Contribution(*share) for share in shares], rounds, depth)
-            case jobs.Rewind(rounds):
-                self._undo.rewind(rounds)
-        return jobs.Moved(replica.checksum())
 
 
 class ModelWorker:
@@ -99,7 +63,7 @@ class ModelWorker:
         self._beside = ThreadPoolExecutor(1, "applying")
         self._wrap_up = threading.Event()
         self._thread: threading.Thread | None = None
-        self._model: tuple[Learner, WeightJobs] | None = None
+        self._model: tuple[Learner, Executor] | None = None
         self._auditor: Auditor | None = None
         self._has_new_momentum = False
         self._momentum_due = 0.0
@@ -155,21 +119,22 @@ class ModelWorker:
         try:
             if not (model := self._model or self._open()):
                 return None
-            learner, weight_jobs = self._model = model
-            if isinstance(job, jobs.Measure):
-                return jobs.Measured(learner.held_out_loss())
         except BlobMissing as error:
             return jobs.Unreadable(error.blob)
-        return self._train(*model, job) if isinstance(job, jobs.Train) else weight_jobs.perform(job)
+        learner, executor = self._model = model
+        if not isinstance(job, jobs.Train):
+            return executor.perform(job)
+        executor.begin(job)
+        return executor.finish(lambda: self._train(learner, executor, job))
 
-    def _open(self) -> tuple[Learner, WeightJobs] | None:
+    def _open(self) -> tuple[Learner, Executor] | None:
         if not (learner := self._manager.open(self._build)):
             self._deliver(Notice("no_memory", NO_MEMORY))
         while not learner:
             if self._blobs.closed.wait(MEMORY_WAIT_SECONDS):
                 return None
             learner = self._manager.open(self._build)
-        return learner, WeightJobs(learner, self._blobs.store)
+        return learner, Executor(learner, self._blobs.store)
 
     def _build(self, mode: MemoryMode) -> Learner:
         learner = Learner(
@@ -189,30 +154,18 @@ class ModelWorker:
             return learner
         raise TooLittleMemory(self._device)
 
-    def _train(self, learner: Learner, weight_jobs: WeightJobs, job: jobs.Train) -> jobs.Outcome:
+    def _train(self, learner: Learner, executor: Executor, job: jobs.Train) -> jobs.Outcome:
         started = time.monotonic()
         deadline = started + self._manifest.rules.round_seconds
-        for payload in job.put_back:
-            learner.put_back(payload)
 
         def should_stop() -> bool:
-            self._apply_beside(learner, weight_jobs)
+            self._apply_beside(learner, executor)
             return self._wrap_up.is_set() or time.monotonic() >= deadline
 
-        try:
-            update = self._manager.train(
-                learner,
-                lambda: learner.compute(job.sample_seed, job.slot, look_ahead=True, should_stop=should_stop),
-            )
-        except NonFiniteGradient as error:
-            return jobs.Skipped(
-                "non_finite",
-                f"Skipped a batch: {error}. If this goes on, the lr is too high or this device is faulty.",
-            )
-        except BlobMissing:
-            return jobs.Skipped(
-                "no_data", "Some training data is missing or damaged here. Waiting for a node to send it."
-            )
+        update = self._manager.train(
+            learner,
+            lambda: learner.compute(job.sample_seed, job.slot, look_ahead=True, should_stop=should_stop),
+        )
         if update is None:
             return jobs.Skipped("no_memory", NO_MEMORY)
         self._has_new_momentum = True
@@ -223,13 +176,13 @@ class ModelWorker:
             *update, tuple(self._auditor.review(job.landed, job.barred, time.monotonic() - started))
         )
 
-    def _apply_beside(self, learner: Learner, weight_jobs: WeightJobs) -> None:
+    def _apply_beside(self, learner: Learner, executor: Executor) -> None:
         """If the weights are on the host and the GPU has its copy, a waiting round is applied at once."""
         job = self._jobs[0] if self._jobs else None
         is_apart = learner.weights_device.type != self._device.type
         if is_apart and isinstance(job, jobs.Apply) and self._has_jobs.acquire(blocking=False):
             self._jobs.popleft()
-            applying = self._beside.submit(weight_jobs.perform, job)
+            applying = self._beside.submit(executor.perform, job)
             applying.add_done_callback(lambda done: self._deliver(done.exception() or done.result()))
 
     def _save_momentum(self) -> None:
