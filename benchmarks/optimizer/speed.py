@@ -92,9 +92,8 @@ def adamw_step(grads: Tensors) -> Callable[[], object]:
 def compare_steps(shape: LlamaShape, device: torch.device) -> None:
     def report(label: str, grads: Tensors, work: Callable[[], object]) -> float:
         taken = seconds(work, device)
-        print(
-            f"{label:44} {1e3 * taken:8.1f} ms {1e9 * taken / len(grads) / shape.width**2:6.2f} ns per parameter"
-        )
+        each = 1e9 * taken / len(grads) / shape.width**2
+        print(f"{label:44} {1e3 * taken:8.1f} ms {each:6.2f} ns per parameter")
         return taken
 
     grads = squares(8, shape.width, device)

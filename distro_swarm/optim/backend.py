@@ -82,7 +82,8 @@ def _first_that_passes(device: torch.device, first: str) -> Kernels:
     for name in dict.fromkeys([first, "plain", "plain" if device.type == "cpu" else "cpu"]):
         try:
             backend = _load(name, device)
-            fault = fault_of(backend, device, applies_only=name == "cpu")
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                fault = fault_of(backend, device, applies_only=name == "cpu")
         except Exception as error:  # a compiler or a driver can fail in any way
             if is_out_of_memory(error):
                 raise

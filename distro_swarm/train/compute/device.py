@@ -25,7 +25,7 @@ def pick_device(name: str = "auto") -> torch.device:
     if name == "mps":
         if not torch.backends.mps.is_available():
             raise UserError("This machine has no Apple GPU (mps) that PyTorch can use.", "Use --device cpu.")
-        return torch.device("mps")
+        return torch.device("mps", 0)
     match = re.fullmatch(r"cuda(?::(\d{1,4}))?", name)
     if not match:
         raise UserError(f"{name!r} is not a device.", "Use auto, cpu, cuda, cuda:N or mps.")
