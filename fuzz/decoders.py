@@ -28,7 +28,7 @@ with atheris.instrument_imports(include=["distro_swarm"]):
 
 from distro_swarm.optim import Compressor
 
-SAMPLES = Path(__file__).parents[1] / "tests" / "formats" / "v1" / "samples.json"
+SAMPLES = sorted(Path(__file__).parents[1].glob("tests/formats/v*/samples.json"))
 LAYOUT = Layout({"weight": (64, 40)}, Recipe.pretraining(compression=40))
 WEIGHTS = {"weight": torch.zeros(64, 40)}
 
@@ -69,10 +69,13 @@ def try_one(data):
 def seeds():
     import msgspec
 
-    samples = {name: bytes.fromhex(text) for name, text in json.loads(SAMPLES.read_text()).items()}
+    stored = [
+        (name, bytes.fromhex(text)) for path in SAMPLES for name, text in json.loads(path.read_text()).items()
+    ]
+    samples = dict(stored)
     task, recipe = TaskSpec(LoopSpec()).to_wire(), LAYOUT.recipe.to_wire()
     return [
-        *samples.values(),
+        *(data for _, data in stored),
         msgspec.structs.replace(Manifest.decode(samples["Manifest"]), task=task, optimizer=recipe).encode(),
         Compressor(LAYOUT, "cpu").compress({"weight": torch.randn(64, 40)}),
         encode_shard(torch.arange(9, dtype=torch.uint8).numpy()),
