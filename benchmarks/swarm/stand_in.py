@@ -76,9 +76,9 @@ def delay_writes(seconds):
         waiting.append((writer, data))
         asyncio.get_running_loop().call_later(seconds, deliver)
 
-    def init(self, stream, meter, plain=link.Link.__init__):
+    def init(self, stream, scheduler, plain=link.Link.__init__):
         stream.writer.write = partial(write_later, stream.writer)
-        plain(self, stream, meter)
+        plain(self, stream, scheduler)
 
     link.Link.__init__ = init
 
@@ -124,7 +124,8 @@ def main(arguments):
             found(home, msgspec.convert(msgspec.structs.astuple(Rules(**args.rules)), Rules), args.payload)
         worker = StandInWorker(args.compute) if args.compute else None
         config = Config(worker is not None, seeds=network.seeds)
-        serve(
-            lambda report: build_node(home, network, config, worker, report),
-            lambda report: say(**msgspec.to_builtins(report), distinct=sum(distinct.values())),
-        )
+
+        def report(one):
+            say(**msgspec.to_builtins(one), distinct=sum(distinct.values()))
+
+        serve(lambda _: build_node(home, network, config, worker, report), report)
