@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from ..protocol.address import Address
 from ..protocol.admission import Pass
-from ..protocol.messages import Head, Message, Want
+from ..protocol.messages import Features, Head, Message, Missing, Want, fit
+from ..protocol.release import FIRST_RELEASE, Release
 
 
 @dataclass(frozen=True)
@@ -13,13 +14,18 @@ class Answer:
     """Replies to a `Want`, each read from disk only when the link has room for it."""
 
     want: Want
-    read: Callable[[bytes], Message] | None = None
+    read: Callable[[bytes], Message] = Missing
+
+
+@dataclass(frozen=True)
+class Pace:
+    bytes_per_second: float | None  # from now on; None is as fast as the link takes them
 
 
 @dataclass(frozen=True)
 class Send:
     peer: bytes
-    item: Message | Answer
+    item: Message | Answer | Pace
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,7 @@ class Decline:
     messages: tuple[Message, ...] = ()
 
 
-@dataclass(frozen=True)
-class Pace:
-    peer: bytes
-    bytes_per_second: float | None  # None is as fast as the link takes them
-
-
-LinkAction = Send | Dial | Drop | Admit | Decline | Pace
+LinkAction = Send | Dial | Drop | Admit | Decline
 
 
 @dataclass
@@ -67,19 +67,25 @@ class Neighbour:
     heard_at: float
     admission: Pass | None = None
     head: Head | None = None
+    features: Features | None = None  # until it answers; the first release never does
 
 
 @dataclass
 class Neighbours:
     act: Callable[[LinkAction], None]
+    release: Release = FIRST_RELEASE  # the run's, which every neighbour can read
     by_key: dict[bytes, Neighbour] = field(default_factory=dict)
 
-    def send(self, peer: bytes, item: Message | Answer) -> None:
-        self.act(Send(peer, item))
+    def send(self, peer: bytes, item: Message | Answer | Pace) -> None:
+        """A neighbour is sent only what its release knows."""
+        link = self.by_key.get(peer)
+        reader = link.features.release if link and link.features else self.release
+        if fitted := item if isinstance(item, Answer | Pace) else fit(item, reader):
+            self.act(Send(peer, fitted))
 
     def broadcast(self, message: Message) -> None:
         for peer in self.by_key:
-            self.act(Send(peer, message))
+            self.send(peer, message)
 
     def heads(self) -> list[tuple[bytes, Head]]:
         return [(peer, neighbour.head) for peer, neighbour in self.by_key.items() if neighbour.head]

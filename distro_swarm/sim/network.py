@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from random import Random
 
 from ..core import events
-from ..net.neighbours import Dial, Drop, LinkAction, Send
-from ..net.outbox import Outbox
+from ..net.link_scheduler import OVERFLOW, LinkSchedule, LinkScheduler
+from ..net.neighbours import Admit, Decline, Dial, Drop, LinkAction, Send
 from ..protocol import messages
 from .clock import Clock
 from .machine import Machine
@@ -23,14 +24,14 @@ def size_of(message: messages.Message) -> int:
     """An estimate: encoding every message would double the cost of a run."""
     match message:
         case messages.Data(body, payload):
-            return len(body) + len(payload)
+            return OVERHEAD_BYTES + len(body) + len(payload)
         case messages.Have(ids) | messages.Want(ids) | messages.GetSeals(ids):
-            return 34 * len(ids)
+            return OVERHEAD_BYTES + 34 * len(ids)
         case messages.Seals(seals):
-            return sum(150 + 34 * len(seal.updates) for seal in seals)
+            return OVERHEAD_BYTES + sum(150 + 34 * len(seal.updates) for seal in seals)
         case messages.Contacts(contacts):
-            return 250 * len(contacts)
-    return 50
+            return OVERHEAD_BYTES + 250 * len(contacts)
+    return OVERHEAD_BYTES + 50
 
 
 @dataclass(eq=False)
@@ -38,19 +39,24 @@ class End:
     """One side of a link."""
 
     machine: Machine
-    outbox: Outbox
+    schedule: LinkSchedule
     other: End = field(init=False)
     inbox: deque[messages.Message | None] = field(default_factory=deque)  # None: the other side closed
     arrival: float = 0.0  # of the last message sent to this end
+    read_at: float = 0.0  # it reads nothing before this
+    write_at: float = 0.0
+    writing: messages.Message | None = None
+    unwritten: int = 0  # bytes of that
 
 
 @dataclass
 class Port:
+    scheduler: LinkScheduler = field(default_factory=LinkScheduler)
     ends: dict[bytes, End] = field(default_factory=dict)
-    with_mail: dict[End, None] = field(default_factory=dict)
+    with_mail: dict[End, float] = field(default_factory=dict)  # and from when each may write
     upload_free_at: float = 0.0
     download_free_at: float = 0.0
-    is_pump_due: bool = False
+    pump_at: float = 0.0
     sent: int = 0
     received: int = 0
 
@@ -77,42 +83,42 @@ class Network:
 
     def perform(self, machine: Machine, action: LinkAction) -> None:
         port = self.ports[machine]
-        if isinstance(action, Dial):
-            target = self._machines[action.peer]
-            machine.later(
-                4 * (machine.hardware.delay + target.hardware.delay), self._connect, machine, target
-            )
-        elif end := port.ends.get(action.peer):
-            if isinstance(action, Drop):
-                machine.world.trace(machine, f"drops {end.other.machine.name}: {action.reason}")
+        end = port.ends.get(action.peer)
+        match action:
+            case Send(_, item) if end:
+                end.schedule.push(item)
+                port.with_mail[end] = min(
+                    port.with_mail.get(end, math.inf), max(self._clock.now, end.write_at)
+                )
+            case Drop(_, reason) if end:
+                machine.world.trace(machine, f"drops {end.other.machine.name}: {reason}")
                 self._close(end)
-            elif isinstance(action, Send):
-                end.outbox.push(action.item)
-                port.with_mail[end] = None
+            case Dial(peer):
+                target = self._machines[peer]
+                machine.later(
+                    4 * (machine.hardware.delay + target.hardware.delay), self._connect, machine, target
+                )
+            case Admit(peer):
+                if end:
+                    self._close(end)
+                port.ends[peer] = self._greeted
+            case Decline(_, replies):
+                for reply in (*replies, None):
+                    self._carry(self._greeted, reply, self._clock.now)
 
     def _connect(self, machine: Machine, target: Machine) -> None:
-        key, target_key = machine.identity.key, target.identity.key
-        ended = events.DialEnded(target_key)
+        ended = events.DialEnded(target.identity.key)
         if not self._reaches(machine, target) or target.paused is not None or target.hardware.is_behind_nat:
             machine.later(DIAL_TIMEOUT_SECONDS, machine.handle, ended)
-        elif not (machine.core and target.core) or target_key in self.ports[machine].ends:
-            machine.handle(ended)
-        elif reason := target.core.gate.refusal(key, machine.config.admission):
-            machine.handle(events.LinkUp(target_key, True, target.config.admission))
-            machine.handle(events.Received(target_key, messages.Refused(reason)))
-        elif machine.core.gate.refusal(target_key, target.config.admission):
-            machine.handle(ended)
-        elif not target.core.overlay.admits(key, target.now):
-            machine.handle(events.Discovered(target.core.overlay.referrals().contacts))
+        elif not target.core:
             machine.handle(ended)
         else:
-            if replaced := self.ports[target].ends.get(key):
-                self._close(replaced)
-            near, far = End(machine, Outbox(machine.core.answer)), End(target, Outbox(target.core.answer))
+            near, far = (End(one, LinkSchedule(self.ports[one].scheduler)) for one in (machine, target))
             near.other, far.other = far, near
-            self.ports[machine].ends[target_key], self.ports[target].ends[key] = near, far
-            machine.handle(events.LinkUp(target_key, True, target.config.admission))
-            target.handle(events.LinkUp(key, False, machine.config.admission))
+            for self._greeted in (near, far):
+                other = self._greeted.other.machine
+                hello = messages.Hello.of(other.world.manifest, other.config.admission)
+                self._greeted.machine.handle(events.Greeted(other.identity.key, other is target, hello))
 
     def _close(self, end: End, *, silently: bool = False) -> None:
         del self.ports[end.machine].ends[end.other.machine.identity.key]
@@ -124,30 +130,38 @@ class Network:
             self._close(end, silently=silently)
 
     def pump(self, machine: Machine) -> None:
-        """Shares the machine's uplink among its links, a message at a time."""
+        """Shares the machine's uplink among its links, a write at a time."""
         port, now = self.ports[machine], self._clock.now
         while port.with_mail and machine.paused is None:
-            if port.upload_free_at > now + BUFFERED_SECONDS:
-                if not port.is_pump_due:
-                    port.is_pump_due = True
-                    self._clock.at(port.upload_free_at, self._pump_again, machine)
+            end = min(port.with_mail, key=port.with_mail.__getitem__)
+            if (due := max(port.with_mail[end], port.upload_free_at - BUFFERED_SECONDS)) > now:
+                if not now < port.pump_at <= (due := max(due, port.upload_free_at)):
+                    port.pump_at = due
+                    self._clock.at(port.pump_at, self.pump, machine)
                 return
-            del port.with_mail[end := next(iter(port.with_mail))]
-            if self._is_open(end) and (message := end.outbox.pop()):
-                port.with_mail[end] = None
-                size = size_of(message) + OVERHEAD_BYTES
-                started = max(now, port.upload_free_at)
-                port.upload_free_at = started + size / machine.hardware.upload
-                far = self.ports[end.other.machine]
-                far.download_free_at = (
-                    max(started, far.download_free_at) + size / end.other.machine.hardware.download
-                )
-                port.sent, far.received = port.sent + size, far.received + size
-                self._carry(end, message, max(port.upload_free_at, far.download_free_at))
+            del port.with_mail[end]
+            if self._is_open(end):
+                self._write(port, end, now)
 
-    def _pump_again(self, machine: Machine) -> None:
-        self.ports[machine].is_pump_due = False
-        self.pump(machine)
+    def _write(self, port: Port, end: End, now: float) -> None:
+        if end.schedule.has_overflowed:
+            self._close(end)
+            end.machine.handle(events.LinkDown(end.other.machine.identity.key, True, OVERFLOW))
+        elif message := end.writing or end.schedule.pop(now):
+            unwritten, far = end.unwritten or size_of(message), self.ports[end.other.machine]
+            size, wait = end.schedule.book_write(unwritten, now)
+            started = max(now, port.upload_free_at)
+            port.upload_free_at = started + size / end.machine.hardware.upload
+            far.download_free_at = (
+                max(started, far.download_free_at) + size / end.other.machine.hardware.download
+            )
+            port.sent, far.received = port.sent + size, far.received + size
+            port.with_mail[end] = end.write_at = now + wait
+            end.writing, end.unwritten = message if size < unwritten else None, unwritten - size
+            if not end.unwritten:
+                self._carry(end, message, max(end.write_at, port.upload_free_at, far.download_free_at))
+        elif retry_seconds := end.schedule.retry_seconds:
+            port.with_mail[end] = now + retry_seconds
 
     def _carry(self, end: End, message: messages.Message | None, leaves_at: float) -> None:
         near, far = end.machine.hardware, end.other.machine.hardware
@@ -159,7 +173,9 @@ class Network:
         self._clock.at(end.other.arrival, self._deliver, end.other)
 
     def _deliver(self, end: End) -> None:
-        if end.inbox and self._reaches(end.machine, end.other.machine):
+        if end.read_at > self._clock.now:
+            self._clock.at(end.read_at, self._deliver, end)
+        elif end.inbox and self._reaches(end.machine, end.other.machine):
             end.machine.when_running(end.machine.core, self._receive, end, end.inbox.popleft())
 
     def _receive(self, end: End, message: messages.Message | None) -> None:
@@ -170,4 +186,8 @@ class Network:
             self._close(end, silently=True)
             end.machine.handle(events.LinkDown(peer))
         else:
+            now, size = self._clock.now, size_of(message)
+            end.read_at = now + max(
+                end.schedule.book_read(size, now), end.schedule.book_message(message, now)
+            )
             end.machine.handle(events.Received(peer, message))

@@ -3,6 +3,10 @@
 import asyncio
 import time
 
+from ..net.link_scheduler import LinkScheduler
+
+Meter = LinkScheduler
+
 SLICE_BYTES = 16_384
 # What TCP, IP, TLS and stream framing add on the wire: for each write, and for each byte.
 OVERHEAD_BYTES = 100
@@ -24,9 +28,3 @@ class Cap:
             self._free_at = max(self._free_at, now - BURST_SECONDS) + cost
             if self._free_at > now:
                 await asyncio.sleep(self._free_at - now)
-
-
-class Meter:
-    def __init__(self, max_upload: float | None = None, max_download: float | None = None) -> None:
-        self.sent = self.received = 0
-        self.upload, self.download = Cap(max_upload), Cap(max_download)

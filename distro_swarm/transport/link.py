@@ -5,17 +5,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..net.link_scheduler import SLICE_BYTES, LinkSchedule, LinkScheduler
 from ..protocol.admission import Pass
 from ..protocol.codec import pack
 from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, WIRE_VERSION
 from ..protocol.messages import Hello, Message, decode_hello, decode_message
-from .bandwidth import SLICE_BYTES, Meter
 from .interface import Stream
 
 GREETING_SECONDS = 10.0
-PACED_BYTES = 8_192
-LULL_SECONDS = 0.3
 CLOSED = (OSError, EOFError, RuntimeError)  # uvloop raises RuntimeError on writing to a closed stream
 
 
@@ -25,46 +23,28 @@ def frame(message: Message | Hello) -> bytes:
 
 
 class Link:
-    def __init__(self, stream: Stream, meter: Meter) -> None:
-        self.peer = stream.peer
-        self._reader, self._writer, self._meter = stream.reader, stream.writer, meter
-        self._bulk_read_at = -float("inf")
-
-    @property
-    def is_downloading(self) -> bool:
-        return time.monotonic() - self._bulk_read_at < LULL_SECONDS
+    def __init__(self, stream: Stream, scheduler: LinkScheduler) -> None:
+        self.peer, self.schedule = stream.peer, LinkSchedule(scheduler)
+        self._reader, self._writer = stream.reader, stream.writer
 
     async def write(self, frames: bytes) -> None:
-        step = SLICE_BYTES if self._meter.upload.rate else max(len(frames), 1)
-        for start in range(0, len(frames), step):
-            part = frames[start : start + step]
-            await self._meter.upload.spend(len(part))
-            self._meter.sent += len(part)
-            self._writer.write(part)
+        while frames:
+            size, wait = self.schedule.book_write(len(frames), time.monotonic())
+            if wait:
+                await asyncio.sleep(wait)
+            self._writer.write(frames[:size])
+            frames = frames[size:]
             await self._writer.drain()
-
-    async def write_paced(self, frames: bytes, pace: Callable[[], float | None]) -> None:
-        """`pace` gives bytes a second, or None for as fast as the link takes them."""
-        sent, due = 0, time.monotonic()
-        while sent < len(frames) and (rate := pace()):
-            part = frames[sent : sent + PACED_BYTES]
-            await self.write(part)
-            sent, due = sent + len(part), due + len(part) / rate
-            await asyncio.sleep(due - time.monotonic())
-        await self.write(frames[sent:])
 
     async def _read(self, limit: Callable[[], int], on_progress: Callable[[], None] | None = None) -> bytes:
         size = int.from_bytes(await self._reader.readexactly(4))
         if size > MAX_HELLO_BYTES and size > limit():
             raise FormatError(f"a message of {size:,} bytes is over the limit of {limit():,}")
-        self._meter.received += 4
         parts, told_at = [], time.monotonic()
         for start in range(0, size, SLICE_BYTES):
             parts.append(await self._reader.readexactly(min(SLICE_BYTES, size - start)))
-            self._meter.received += len(parts[-1])
-            if len(parts[-1]) == SLICE_BYTES:
-                self._bulk_read_at = time.monotonic()
-            await self._meter.download.spend(len(parts[-1]))
+            if wait := self.schedule.book_read(len(parts[-1]) + (0 if start else 4), time.monotonic()):
+                await asyncio.sleep(wait)
             if on_progress and time.monotonic() - told_at > 1:
                 told_at = time.monotonic()
                 on_progress()

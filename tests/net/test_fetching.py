@@ -2,12 +2,11 @@ import pytest
 
 from distro_swarm.net.fetch.blobs import Downloads
 from distro_swarm.net.fetch.requests import Fetcher
-from distro_swarm.net.neighbours import Answer, Neighbours
-from distro_swarm.net.outbox import Outbox
+from distro_swarm.net.neighbours import Neighbours
 from distro_swarm.protocol.codec import digest
 from distro_swarm.protocol.errors import FormatError
-from distro_swarm.protocol.limits import CHUNK_BYTES, MAX_QUEUED_ITEMS, PIECE_BYTES
-from distro_swarm.protocol.messages import Data, Have, Missing, Want
+from distro_swarm.protocol.limits import CHUNK_BYTES, PIECE_BYTES
+from distro_swarm.protocol.messages import Data
 from distro_swarm.sim.model import MemoryBlobs, put_weights
 
 THING = Data(b"thing")
@@ -80,16 +79,6 @@ def test_a_blob_comes_once_from_all_who_have_it():
     assert len(done) == 1 and target.read(blob) == source.read(blob)
     assert len(served) == 20, "the index, and all but the chunk already held"
     assert min(served.count(b"a"), served.count(b"b")) >= 8
-
-
-def test_a_link_sends_gossip_then_payloads_then_blobs():
-    outbox = Outbox(Missing)
-    for item in (Answer(Want((b"chunk",), b"blob")), Answer(Want((b"piece",))), Have(())):
-        outbox.push(item)
-
-    assert [outbox.pop() for _ in range(4)] == [Have(()), Missing(b"piece"), Missing(b"chunk"), None]
-    outbox.push(Answer(Want((ID,) * (MAX_QUEUED_ITEMS + 1))))
-    assert outbox.is_overflowing
 
 
 def test_a_source_that_trickles_is_waited_for_but_not_for_ever():

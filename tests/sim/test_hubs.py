@@ -2,11 +2,11 @@
 
 import pytest
 
-from distro_swarm.net.neighbours import Answer, Send
-from distro_swarm.net.outbox import Outbox, Uplink
-from distro_swarm.protocol.limits import CHUNK_BYTES, PIECE_BYTES
+from distro_swarm.net.link_scheduler import LinkScheduler
+from distro_swarm.net.neighbours import Pace, Send
+from distro_swarm.protocol.limits import PIECE_BYTES
 from distro_swarm.protocol.manifest import Rules
-from distro_swarm.protocol.messages import Data, Fresh, Want
+from distro_swarm.protocol.messages import Fresh
 from distro_swarm.sim.machine import Hardware, Machine
 from distro_swarm.sim.world import World, share_landed
 
@@ -58,7 +58,7 @@ def test_a_mute_or_slow_hub_is_soon_not_waited_for(kind, hardware):
     world, _, peers = home_swarm(kind=kind, hardware=hardware)
 
     assert share_landed(peers, world.finish()) > 0.9
-    assert world.clock.now < 2 * 4 * ROUNDS + 40  # through the slow hub alone, a round would take 49 s
+    assert world.clock.now < 49 * ROUNDS / 3  # through the slow hub alone, a round would take 49 s
 
 
 @pytest.mark.parametrize(("upload", "is_limited"), [(1e7, False), (1.5e5, True)])
@@ -91,15 +91,36 @@ def test_nobody_leaves_the_others_behind_when_the_grace_time_is_too_short(hubs, 
     assert share_landed(peers, world.finish()) > 0.85
 
 
-def test_a_joiner_gets_a_fifth_of_a_busy_uplink_and_all_of_an_idle_one():
-    now = 0.0
-    uplink = Uplink(lambda: now)
-    member, joiner = (
-        Outbox(lambda _, size=size: Data(bytes(size)), uplink) for size in (PIECE_BYTES, CHUNK_BYTES)
-    )
-    member.push(Answer(Want((bytes(32),) * 160)))
-    joiner.push(Answer(Want((bytes(32),) * 100, blob=bytes(32))))
+class Observed(Machine):
+    def perform(self, action):
+        if isinstance(action, Send) and isinstance(action.item, Pace):
+            self.paces.append((action.peer, action.item.bytes_per_second))
+        super().perform(action)
 
-    assert sum(bool(joiner.pop()) for _ in iter(member.pop, None)) == 1 + 10
-    now += 1
-    assert len(list(iter(joiner.pop, None))) == 89
+
+def test_only_an_upload_to_a_hub_is_paced_and_it_stays_ahead_of_the_download():
+    peers, download = 16, 5e6
+    world = World(1, Rules(4, 4.0, 800, 8.0, 40.0, min_peers=peers), payload_bytes=8 * PIECE_BYTES)
+    hub = world.add(Hardware(upload=1e9, download=1e9), trains=False)
+    me = world.add(Hardware(4, upload=1e6, download=download), kind=Observed)
+    me.paces = []
+    for _ in range(peers - 1):
+        world.add(Hardware(4, upload=1e6, download=download))
+    world.run(lambda: world.round >= 2)
+    me.paces.clear()
+    world.run(lambda: world.round >= 4)
+
+    paced, paces = zip(*me.paces, strict=True)
+    assert set(paced) == {hub.identity.key} and paces[-1] is None
+    assert min(filter(None, paces)) == pytest.approx(1.6 * download / (peers - 1), rel=0.5)
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_a_simulated_node_keeps_to_its_users_cap(direction):
+    world = World(1, Rules(3, 1.0, 800, 1.0, 60.0), weight_bytes=2_000_000)
+    host, peer = world.add(trains=False), world.add()
+    capped = host if direction == "upload" else peer
+    world.network.ports[capped].scheduler = LinkScheduler(**{f"max_{direction}": 100_000})
+    world.run(lambda: bool(peer.published))
+
+    assert 18 < world.clock.now < 26

@@ -5,25 +5,25 @@ from dataclasses import dataclass
 
 from ...protocol.codec import digest
 
-MOST_GOODWILL = 16  # updates delivered; a miss costs two
-FIRST_GOODWILL = 3
+MOST_SCORE = 16  # updates delivered; a miss costs two
+FIRST_SCORE = 3
 NEARLY_AS_FAST = 0.5
-MOST_RESTS = 6
+MOST_BACK_OFFS = 6
 REMEMBERED = 256
 
 
 @dataclass
 class _Record:
-    goodwill: int = FIRST_GOODWILL
-    rests: int = 0
-    rests_until: float = -float("inf")
+    score: int = FIRST_SCORE
+    back_offs: int = 0
+    ignored_until: float = -float("inf")
 
 
 class Hubs:
-    """A resting hub is an ordinary neighbour: nobody waits for it. Each rest is twice as long as the last."""
+    """A hub that misses too many updates is an ordinary neighbour for a while, twice as long each time."""
 
-    def __init__(self, me: bytes, speed_of: Callable[[bytes], float | None], rest_seconds: float) -> None:
-        self._me, self._speed_of, self._rest_seconds = me, speed_of, rest_seconds
+    def __init__(self, me: bytes, speed_of: Callable[[bytes], float | None], back_off: float) -> None:
+        self._me, self._speed_of, self._back_off = me, speed_of, back_off
         self.linked: dict[bytes, _Record] = {}
         self._gone: dict[bytes, _Record] = {}  # so that linking again wipes no record
 
@@ -37,7 +37,7 @@ class Hubs:
                 del self._gone[next(iter(self._gone))]
 
     def working(self, now: float) -> list[bytes]:
-        return [peer for peer, record in self.linked.items() if record.rests_until <= now]
+        return [peer for peer, record in self.linked.items() if record.ignored_until <= now]
 
     def for_upload(self, now: float) -> bytes | None:
         """Among the fastest, each node draws its own, which spreads a swarm over them."""
@@ -48,13 +48,13 @@ class Hubs:
 
     def delivered(self, peers: Iterable[bytes]) -> None:
         for record in filter(None, map(self.linked.get, peers)):
-            record.goodwill = min(record.goodwill + 1, MOST_GOODWILL)
-            if record.goodwill == MOST_GOODWILL:
-                record.rests = 0
+            record.score = min(record.score + 1, MOST_SCORE)
+            if record.score == MOST_SCORE:
+                record.back_offs = 0
 
     def missed(self, now: float) -> None:
         for record in map(self.linked.__getitem__, self.working(now)):
-            record.goodwill -= 2
-            if record.goodwill < 0:
-                record.rests_until = now + self._rest_seconds * 2**record.rests
-                record.goodwill, record.rests = FIRST_GOODWILL, min(record.rests + 1, MOST_RESTS)
+            record.score -= 2
+            if record.score < 0:
+                record.ignored_until = now + self._back_off * 2**record.back_offs
+                record.score, record.back_offs = FIRST_SCORE, min(record.back_offs + 1, MOST_BACK_OFFS)

@@ -11,8 +11,8 @@ class Incoming:
     since: float
     progress_at: float
     sources: dict[bytes, int] = field(default_factory=dict)  # how many pieces each can be asked for
-    reserves: dict[bytes, None] = field(default_factory=dict)  # they hold it, but a hub may spare them
-    is_overdue: bool = False  # so no hub is waited for
+    reserves: dict[bytes, None] = field(default_factory=dict)  # they hold it, but are not asked yet
+    is_overdue: bool = False  # so whoever holds it is asked
     awaited: bool = False  # a seal names it, so it is wanted whatever its slot
     update: Update | None = None
     pieces: dict[bytes, bytes] = field(default_factory=dict)
@@ -30,6 +30,7 @@ class Incoming:
             self.leading += 1
 
     @property
-    def holders(self) -> list[bytes]:
+    def is_waiting(self) -> bool:
+        """Its reserves are left alone, or no source has all of it yet, and that is not overdue."""
         count = len(self.update.pieces) if self.update else 1
-        return [*self.reserves, *(peer for peer, pieces in self.sources.items() if pieces >= count)]
+        return not self.is_overdue and (bool(self.reserves) or max(self.sources.values(), default=0) < count)

@@ -1,0 +1,174 @@
+"""Whom a node tells of an update, uploads its own to, and fetches from.
+
+Without hubs, it tells every neighbour and fetches from any. With them, it uploads to one hub, which announces
+each piece as it comes; the other neighbours are told later, and are asked only if the hubs fail to deliver.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ...ledger.ledger import Ledger
+from ...protocol.limits import MAX_IDS_PER_MESSAGE, MAX_PIECES, PIECE_BYTES
+from ...protocol.manifest import Manifest
+from ...protocol.messages import Fresh, Have, Hub
+from ...protocol.records import Update
+from ..fetch.requests import Fetcher
+from ..neighbours import Neighbours, Pace
+from .hubs import Hubs
+from .incoming import Incoming
+
+UPLOAD_LEAD = 1.6
+CROWD = 64  # updates that wait for a seal; with more, announcing each one alone would outweigh them
+BATCHES_PER_GRACE = 16
+HUB_BATCHES_PER_GRACE = 6  # most neighbours have heard from a hub already
+
+
+class Routing:
+    def __init__(
+        self,
+        manifest: Manifest,
+        me: bytes,
+        ledger: Ledger,
+        neighbours: Neighbours,
+        fetcher: Fetcher,
+        hub: bool,
+    ) -> None:
+        self._rules, self._payload_bytes = manifest.rules, manifest.payload_bytes
+        self._me, self._ledger, self._neighbours, self._fetcher = me, ledger, neighbours, fetcher
+        self.uses_hubs = manifest.payload_bytes > PIECE_BYTES  # a smaller one costs an uplink next to nothing
+        self._is_hub = hub and self.uses_hubs
+        self._hubs = Hubs(me, fetcher.speed_of, manifest.rules.patience_seconds)
+        self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
+        self._tell_at = self._hubs_busy_at = -math.inf
+        self._uploads: dict[bytes, tuple[bytes, float]] = {}  # own updates: to which hub, and since when
+        self._paces: dict[bytes, float | None] = {}
+
+    def link_up(self, peer: bytes) -> None:
+        if self._is_hub:
+            self._neighbours.send(peer, Hub())
+        self.announce(self._ledger.pool.pending, [peer])
+
+    def link_down(self, peer: bytes) -> None:
+        self._hubs.link_down(peer)
+        self._paces.pop(peer, None)
+
+    def on_hub(self, peer: bytes) -> None:
+        if self.uses_hubs:
+            self._hubs.offer(peer)
+            self._fetcher.widen(peer)
+
+    def announce(self, ids: Iterable[bytes], peers: Iterable[bytes]) -> None:
+        listed = tuple(ids)
+        for peer in peers:
+            for start in range(0, len(listed), MAX_IDS_PER_MESSAGE):
+                self._neighbours.send(peer, Have(listed[start : start + MAX_IDS_PER_MESSAGE]))
+
+    def announce_part(self, id_: bytes, incoming: Incoming) -> None:
+        for peer in self._neighbours.by_key if self._is_hub else ():
+            if peer not in incoming.sources:
+                self._neighbours.send(peer, Fresh(id_, incoming.leading))
+
+    def announce_whole(self, update: Update, incoming: Incoming | None, now: float) -> None:
+        skipped: set[bytes] = set()
+        if incoming:  # those who hold it, and, while this node catches up, those who are long past it
+            too_late = update.slot + self._rules.staleness
+            skipped = {peer for peer, head in self._neighbours.heads() if head.round >= too_late}
+            skipped.update(incoming.sources, () if self._is_hub else incoming.reserves)
+        is_own, is_from_hub = update.author == self._me, not skipped.isdisjoint(self._hubs.linked)
+        hub = None if is_from_hub else self._hubs.for_upload(now)
+        if hub and is_own:  # the others hear of it once this uplink is free again
+            self._uploads[update.id] = hub, now
+            self._neighbours.send(hub, Fresh(update.id, len(update.pieces)))
+            return
+        is_urgent = self._is_hub or (self.uses_hubs and is_own)
+        can_wait = is_from_hub or (not is_own and len(self._ledger.pool.pending) > CROWD)
+        for peer in self._neighbours.by_key:
+            if peer not in skipped and (is_urgent or peer == hub):
+                self._neighbours.send(peer, Fresh(update.id, len(update.pieces)))
+            elif peer not in skipped and can_wait:
+                self._untold[peer].append(update.id)
+            elif peer not in skipped or peer == update.author:  # who learns that its update has spread
+                self._neighbours.send(peer, Have((update.id,)))
+
+    def note_spread(self, id_: bytes) -> None:
+        if self._uploads.pop(id_, None):
+            self.announce([id_], self._neighbours.by_key)
+
+    def flush(self, arriving: int, now: float) -> float:
+        """Sets the uploads' pace and sends the announcements that waited. Returns when to be called again."""
+        if self._uploads or self._paces:
+            self._pace_uploads(arriving)
+        if self._untold and now >= self._tell_at:
+            grace, has_hubs = self._rules.grace_seconds, bool(self._hubs.working(now))
+            self._tell_at = now + (
+                grace / HUB_BATCHES_PER_GRACE if has_hubs else min(grace / BATCHES_PER_GRACE, 1)
+            )
+            for peer, ids in self._untold.items():
+                self.announce(ids, self._neighbours.by_key.keys() & {peer})
+            self._untold.clear()
+        return self._tell_at if self._untold else math.inf
+
+    def _pace_uploads(self, arriving: int) -> None:
+        """An own update goes out somewhat faster than each of the others is coming in.
+
+        A full uplink would hold up the acknowledgements and requests that keep those coming.
+        """
+        speed = sum(filter(None, map(self._fetcher.speed_of, self._hubs.linked)))
+        least = 2 * max(
+            self._payload_bytes / self._rules.grace_seconds, PIECE_BYTES / self._fetcher.stall_seconds
+        )
+        pace = max(UPLOAD_LEAD * speed / arriving, least) if speed and arriving else None
+        paces = {hub: pace for hub, _ in self._uploads.values() if hub in self._hubs.linked}
+        for hub in self._paces | paces:
+            if paces.get(hub) != self._paces.get(hub):
+                self._neighbours.send(hub, Pace(paces.get(hub)))
+        self._paces = paces
+
+    def most_openings(self, peer: bytes, most_pending: int, arriving: int) -> int:
+        """How many unfinished fetches a neighbour's announcements may start. A hub's start them all."""
+        return (
+            most_pending if peer in self._hubs.linked and arriving < 4 * most_pending else most_pending // 8
+        )
+
+    def keeps_in_reserve(self, peer: bytes, incoming: Incoming, now: float) -> bool:
+        """Whether to leave alone, for now, a neighbour that holds all of an update."""
+        hubs = self._hubs.working(now)
+        return bool(hubs) and peer not in hubs and not incoming.is_overdue
+
+    def may_be_unchecked(self, incoming: Incoming) -> bool:
+        """A hub passes pieces on before it can see whether they add up to the payload."""
+        return not self._hubs.linked.keys().isdisjoint(incoming.sources)
+
+    def note_arrival(self, incoming: Incoming, now: float) -> None:
+        if incoming.is_overdue:  # counted only now, or made-up ids could discredit a hub
+            self._hubs.missed(now)
+        else:
+            self._hubs.delivered(incoming.sources)
+
+    def tick(self, arriving: dict[bytes, Incoming], now: float) -> list[bytes]:
+        """Gives up on uploads that a hub has not taken. Returns the updates to stop waiting for."""
+        if not self.uses_hubs:
+            return []
+        if any(
+            map(self._fetcher.is_delivering, self._hubs.linked)
+        ):  # its announcements queue behind its data
+            self._hubs_busy_at = now
+        has_hubs = bool(self._hubs.working(now))
+        for id_, (hub, since) in list(self._uploads.items()):
+            # The wait is long, because offering it to everyone only loads a slow uplink further.
+            if hub not in self._hubs.working(now) or now - since > self._rules.patience_seconds / 2:
+                del self._uploads[id_]
+                if hub in self._hubs.linked:
+                    self._hubs.missed(now)
+                self._neighbours.broadcast(Fresh(id_, MAX_PIECES))
+        return [
+            id_ for id_, one in arriving.items() if one.is_waiting and self._is_overdue(one, has_hubs, now)
+        ]
+
+    def _is_overdue(self, incoming: Incoming, has_hubs: bool, now: float) -> bool:
+        rules, waited = self._rules, now - incoming.since
+        if not incoming.reserves:  # with nobody else to ask, the slow part may well be its author's uplink
+            return waited > rules.patience_seconds
+        is_quiet = now - max(incoming.progress_at, self._hubs_busy_at) > self._fetcher.stall_seconds
+        return is_quiet or not has_hubs or waited > max(rules.round_seconds, rules.grace_seconds)
