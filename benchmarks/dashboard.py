@@ -3,6 +3,7 @@
 The swarm is made up; the observer, the history file and the encoders are the real ones.
 """
 
+import argparse
 import gzip
 import tempfile
 import time
@@ -15,9 +16,6 @@ import msgspec
 from distro_swarm.dashboard.metrics import render_metrics
 from distro_swarm.dashboard.observer.history import History
 from tests.dashboard.scene import Scene, keys
-
-SIZES = [(10, 1_000), (1_000, 1_000), (1_000, 100_000)]  # peers, rounds
-REPEATS = 15
 
 Work = Callable[[], object]
 
@@ -49,15 +47,15 @@ def measure(scene: Scene, peers: int) -> dict[str, float]:
     }
 
 
-def columns_in(folder: Path) -> list[dict[str, float]]:
+def columns_in(folder: Path, sizes: list[tuple[int, int]], repeats: int) -> list[dict[str, float]]:
     """The sizes take turns, so that other work on the machine weighs on all alike."""
     scenes = []
-    for peers, rounds in SIZES:
+    for peers, rounds in sizes:
         (home := folder / f"{peers}-{rounds}").mkdir()
         scene = Scene(home, rounds=2 * rounds, staleness=16, checkpoint_every=100)
         scene.crowd(peers, rounds)
         scenes.append((scene, peers))
-    turns = [[measure(*one) for one in scenes] for _ in range(REPEATS)]
+    turns = [[measure(*one) for one in scenes] for _ in range(repeats)]
     columns = []
     for (scene, _), samples in zip(scenes, zip(*turns, strict=True), strict=True):
         scene.stop()
@@ -67,10 +65,20 @@ def columns_in(folder: Path) -> list[dict[str, float]]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=int, default=10, help="of the smallest swarm")
+    parser.add_argument("--rounds", type=int, default=1_000, help="of the shortest run")
+    parser.add_argument("--repeats", type=int, default=15)
+    args = parser.parse_args()
+    sizes = [
+        (args.peers, args.rounds),
+        (100 * args.peers, args.rounds),
+        (100 * args.peers, 100 * args.rounds),
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        columns = columns_in(Path(folder))
-    sizes = " | ".join(f"{peers:,} peers, {rounds:,} rounds" for peers, rounds in SIZES)
-    print(f"| | {sizes} | 100× the peers | 100× the rounds |\n|---{'|--:' * 5}|")
+        columns = columns_in(Path(folder), sizes, args.repeats)
+    heads = " | ".join(f"{peers:,} peers, {rounds:,} rounds" for peers, rounds in sizes)
+    print(f"| | {heads} | 100× the peers | 100× the rounds |\n|---{'|--:' * 5}|")
     for name in columns[0]:
         few, many, long = (column[name] for column in columns)
         print(f"| {name} | {few:,.1f} | {many:,.1f} | {long:,.1f} | {many / few:.1f}× | {long / many:.1f}× |")

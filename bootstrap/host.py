@@ -2,11 +2,11 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from distro_swarm.console.flags import add_home, add_json, add_limits, add_network
-from distro_swarm.console.watching import add_watching, watchers_from
+from distro_swarm.console.flags import add_home, add_json, add_limits, add_log_level, add_network
+from distro_swarm.console.watching import add_watching, watch_from
 from distro_swarm.protocol.errors import UserError
 
 
@@ -16,7 +16,13 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="serve a run",
         description="Builds the run on first use, prints the join line, and serves until stopped.",
     )
-    parser.add_argument("run_file", type=Path, nargs="?", metavar="RUN.toml")
+    parser.add_argument(
+        "run_file",
+        type=Path,
+        nargs="?",
+        metavar="RUN.toml",
+        help="leave it out to serve this home's run again",
+    )
     parser.add_argument(
         "--join", nargs="+", default=[], metavar="ADDR", help="serve a run that exists already"
     )
@@ -24,19 +30,19 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add_network(parser, "0.0.0.0:31337")
     add_watching(parser, "bootstrap")
     add_limits(parser)
+    add_log_level(parser)
     add_json(parser)
     parser.set_defaults(run=run, interrupted_status=0)
 
 
 def run(args: argparse.Namespace) -> None:
+    from distro_swarm.console.diagnostics import diagnostic_log
     from distro_swarm.console.output import output_for
     from distro_swarm.console.serving import network_from, serve
     from distro_swarm.core.config import Config
     from distro_swarm.node.create_run import check_hosted, found_run
     from distro_swarm.node.launch import build_node, place
-    from distro_swarm.node.node import Node
     from distro_swarm.node.resources.budget import Room, disk_room
-    from distro_swarm.protocol.reports import Report
     from distro_swarm.store.home import open_home
     from distro_swarm.train.runfile import load_run_file
 
@@ -44,23 +50,26 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("A run file starts a new run, and --join serves one that exists.", "Give only one.")
     network = network_from(args, args.join)
     run_file = load_run_file(args.run_file) if args.run_file else None
-    with open_home(args.home) as home, output_for(as_json=args.json, trains=False) as output:
+    with (
+        open_home(args.home) as home,
+        diagnostic_log(home.folder, args.log_level),
+        output_for(as_json=args.json, trains=False) as output,
+    ):
         for notice in home.take_notices():
             output.report(notice)
         if not (run_file or network.seeds or home.manifest):
             raise home.lost_manifest() or UserError(
                 "There is no run to serve.", "Give a run file (see `init`), or --join ADDR."
             )
-        place(home, network, is_bootstrap=True)  # a busy port should not wait for the run to be built
-        watchers = watchers_from(args)
+        placement, watch = place(home, network, is_bootstrap=True), watch_from(args)  # before the slow part
         if run_file:
             found_run(home, run_file, output.report)
         check_hosted(home, run_file, output.report)
-
-        def build(report: Callable[[Report], None]) -> Node:
-            node = build_node(home, network, Config(False, args.name, network.seeds), None, report)
-            node.watchers = watchers
-            node.find_room = lambda: Room(sys.maxsize, "", *disk_room(home.folder, args.max_disk))
-            return node
-
-        serve(build, output.report)
+        build = partial(
+            build_node,
+            placement=placement,
+            find_room=lambda: Room(sys.maxsize, "", *disk_room(home.folder, args.max_disk)),
+            watch=watch,
+        )
+        config = Config(False, args.name, network.seeds)
+        serve(lambda _: build(home, network, config, None, output.report), output.report)

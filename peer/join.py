@@ -2,13 +2,20 @@
 
 import argparse
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distro_swarm.console.flags import add_device, add_home, add_json, add_limits, add_network, one_of
+from distro_swarm.console.flags import (
+    add_device,
+    add_home,
+    add_json,
+    add_limits,
+    add_log_level,
+    add_network,
+    one_of,
+)
 from distro_swarm.console.units import parse_hours, parse_size
-from distro_swarm.console.watching import add_watching, watchers_from
+from distro_swarm.console.watching import add_watching, watch_from
 from distro_swarm.protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -57,13 +64,14 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--pause-file", type=Path, metavar="PATH", help="pause while it exists (default: HOME/pause)"
     )
     limits.add_argument("--train-if", metavar="COMMAND", help="pause while this shell command fails")
+    add_log_level(parser)
     add_json(parser)
     parser.set_defaults(run=run, interrupted_status=0)
 
 
 def run(args: argparse.Namespace) -> None:
+    from distro_swarm.console.diagnostics import diagnostic_log
     from distro_swarm.console.serving import network_from
-    from distro_swarm.node.launch import place
     from distro_swarm.store.home import open_home
 
     network = network_from(args, args.addresses)
@@ -72,11 +80,9 @@ def run(args: argparse.Namespace) -> None:
         return
     if args.data and not args.data.exists():
         raise UserError(f"There is no file or folder {args.data}.", "Check the path given to --data.")
-    with open_home(args.home) as home:
+    with open_home(args.home) as home, diagnostic_log(home.folder, args.log_level):
         if not (network.seeds or home.manifest):
             raise UserError("No address was given.", "Ask the run's host for its `distro-peer join` line.")
-        place(home, network, is_bootstrap=False)  # a busy port should not wait for torch to load
-        watchers_from(args)
         _train(args, home, network)
 
 
@@ -94,33 +100,39 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
     from distro_swarm.console.serving import serve
     from distro_swarm.console.shifts import Shifts
     from distro_swarm.core.config import Config
-    from distro_swarm.node.launch import build_node
+    from distro_swarm.node.launch import build_node, place
     from distro_swarm.node.node import Node
     from distro_swarm.node.resources.budget import disk_room
+    from distro_swarm.protocol.reports import Notice
+
+    placement, watch = place(home, network, is_bootstrap=False), watch_from(args)  # before torch is loaded
+
     from distro_swarm.node.resources.hardware import describe_hardware, room_for
     from distro_swarm.node.worker.model_worker import ModelWorker
     from distro_swarm.optim.backend import use_kernels
-    from distro_swarm.protocol.reports import Notice, Report
     from distro_swarm.train.compute.ranks import devices_of_a_peer
 
     with devices_of_a_peer(args.device, args.threads) as (device, ranks):
         kernels = use_kernels(device, args.kernels)
         hardware, count = describe_hardware(device), ranks.count if ranks else 1
 
-        def build(report: Callable[[Report], None]) -> Node:
-            worker = ModelWorker(device, home, args.threads, args.data, args.max_memory, ranks)
-            node = build_node(home, network, Config(True, args.name, network.seeds), worker, report)
-            node.hardware, node.watchers = hardware, watchers_from(args)
-            node.find_room = lambda: room_for(
-                device, args.max_memory, disk_room(home.folder, args.max_disk), count
+        def build(was_paused: bool) -> Node:
+            return build_node(
+                home,
+                network,
+                Config(True, args.name, network.seeds),
+                ModelWorker(device, home, args.threads, args.data, args.max_memory, ranks),
+                output.report,
+                placement=None if was_paused else placement,  # another program may have taken the port
+                hardware=hardware,
+                find_room=lambda: room_for(
+                    device, args.max_memory, disk_room(home.folder, args.max_disk), count
+                ),
+                watch=watch,
             )
-            return node
 
         with output_for(as_json=args.json, trains=True) as output:
             if kernels.fallback:
                 output.report(Notice("kernels", kernels.fallback))
-            serve(
-                build,
-                output.report,
-                Shifts(args.hours, args.pause_file or home.folder / "pause", args.train_if),
-            )
+            shifts = Shifts(args.hours, args.pause_file or home.folder / "pause", args.train_if)
+            serve(build, output.report, shifts)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from distro_swarm.core.core import Core
+from distro_swarm.core import core
 from distro_swarm.net.overlay import Overlay
 from distro_swarm.optim import Compressor
 from distro_swarm.protocol import messages
@@ -89,14 +89,14 @@ def slow_upload(bytes_per_second, record):
 
 
 def corrupt_chunks():
-    original = Core.answer
+    original = core.answer
 
-    def answer(core, id_):
-        reply = original(core, id_)
-        is_chunk = isinstance(reply, messages.Data) and core._blobs.has_chunk(id_)
+    def answer(id_, log, blobs):
+        reply = original(id_, log, blobs)
+        is_chunk = isinstance(reply, messages.Data) and blobs.has_chunk(id_)
         return messages.Data(reply.body[::-1]) if is_chunk else reply
 
-    Core.answer = answer
+    core.answer = answer
     paced()
 
 

@@ -73,7 +73,7 @@ def command(*words):
 def _serve(words, home, until):
     run = node.Node.run
 
-    async def run_until(self):
+    async def run_until(self, *arguments):
         async def watch():
             while not (self._connections and until(self)):
                 await asyncio.sleep(0.002)
@@ -81,7 +81,7 @@ def _serve(words, home, until):
 
         watching = asyncio.create_task(watch())
         try:
-            await asyncio.wait_for(run(self), TIMEOUT)
+            return await asyncio.wait_for(run(self, *arguments), TIMEOUT)
         finally:
             watching.cancel()
 
@@ -103,7 +103,7 @@ def join(home, *words, rounds=None):
     """Trains alone until its weights are at that round, or else to the end."""
 
     def until(running):
-        at = running.core.scheduler.at
+        at = running.view().position
         return rounds is not None and at and at.checkpoint and at.block.round >= rounds
 
     return _serve(["join", "--device", "cpu", "--threads", 1, *words], home, until)

@@ -18,6 +18,7 @@ from distro_swarm.core import jobs
 from distro_swarm.node.resources.budget import choose_mode
 from distro_swarm.node.worker.executor import Executor
 from distro_swarm.optim import backend
+from distro_swarm.optim.contribution import Contribution
 from distro_swarm.protocol.limits import GIB
 from distro_swarm.train.llama import PRESETS
 from tests.pretend_gpu import CUDA, PretendGPU
@@ -62,7 +63,7 @@ def count(run, gigabytes, peers, rounds):
         learner = open_learner(run, CUDA, mode=mode)
         learner.objective.is_worth_compiling = False
         gpu.spacing = learner.layout.positions * 2 // learner.layout.code.count
-        shares = [jobs.Share(payload, 1, 0) for payload in payloads(learner.layout, peers)]
+        shares = [Contribution(payload, 1, 0) for payload in payloads(learner.layout, peers)]
         executor, readings = Executor(learner, run[1]), []
 
         def only_gradients(batches, factor):

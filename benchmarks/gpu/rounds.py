@@ -52,13 +52,13 @@ def whole_rounds(device, preset, round_seconds, limit, compiles):
         learner = manager.open(lambda one: open_learner(run, device, mode=one, memory=memory))
         learner.objective.is_worth_compiling &= compiles
         executor = Executor(learner, run[1])
-        others = [jobs.Share(payload, 1, 0) for payload in payloads(learner.layout, PEERS - 1)]
+        others = [Contribution(payload, 1, 0) for payload in payloads(learner.layout, PEERS - 1)]
 
         def one_round(number, should_stop):
             update = manager.train(
                 learner, lambda: learner.compute(b"", number, look_ahead=True, should_stop=should_stop)
             )
-            executor.perform(jobs.Apply(number, [*others, jobs.Share(update.payload, 1, 0)], 1, 1000))
+            executor.perform(jobs.Apply(number, [*others, Contribution(update.payload, 1, 0)], 1, 1000))
             return update
 
         batches = iter(range(10**6))

@@ -59,6 +59,16 @@ def add_transport(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_log_level(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--log-level",
+        type=one_of("debug", "info", "warning"),
+        default="info",
+        metavar="LEVEL",
+        help="debug, info or warning: how much goes into diagnostic.log in the home (default: %(default)s)",
+    )
+
+
 def add_network(parser: argparse.ArgumentParser, listen_help: str) -> None:
     add_invite(parser)
     add_transport(parser)
@@ -92,6 +102,6 @@ def add_limits(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     parser.add_argument("--config", metavar="FILE", help=f"settings, as TOML (default: {default_config()})")
     group = parser.add_argument_group("limits")
     group.add_argument("--max-upload", type=parse_rate, metavar="RATE", help="such as 5Mbit or 1MB/s")
-    group.add_argument("--max-download", type=parse_rate, metavar="RATE")
+    group.add_argument("--max-download", type=parse_rate, metavar="RATE", help="likewise")
     group.add_argument("--max-disk", type=parse_size, metavar="SIZE", help="such as 20GB")
     return group

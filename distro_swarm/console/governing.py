@@ -12,45 +12,45 @@ from ..protocol.identity import key_of
 from ..protocol.limits import MAX_ROUNDS
 from ..protocol.standing import Order, OrderKind
 from ..store.home import open_home
-from ..store.issuer import Office, issued_orders, not_applied, verdicts
+from ..store.issuer import Issuer, issued_orders, not_applied, verdicts
 
 POLL_SECONDS = 0.1
 WAITED_ROUNDS = 3  # the batch in progress, the one that carries the order, and its seal
 
 
 @contextmanager
-def _office(folder: Path) -> Iterator[Office]:
+def _issuer(folder: Path) -> Iterator[Issuer]:
     with open_home(folder, writing=False) as home:
-        office = Office(home)
-        with office.locked():
-            yield office
+        issuer = Issuer(home)
+        with issuer.locked():
+            yield issuer
 
 
-def _live(office: Office, name: str) -> list[Invitation]:
-    revoked = {order.target for order in office.waiting_orders()} | office.head().standing.bar_on.keys()
-    same_name = (one for one in office.invitations() if one.name.casefold() == name.strip().casefold())
+def _live(issuer: Issuer, name: str) -> list[Invitation]:
+    revoked = {order.target for order in issuer.waiting_orders()} | issuer.head().standing.bar_on.keys()
+    same_name = (one for one in issuer.invitations() if one.name.casefold() == name.strip().casefold())
     return [invitation for invitation in same_name if invitation.key not in revoked]
 
 
 def invite(folder: Path, name: str) -> Token:
-    with _office(folder) as office:
-        if not office.manifest.rules.invite_only:
+    with _issuer(folder) as issuer:
+        if not issuer.manifest.rules.invite_only:
             raise UserError(
                 "This run is open: its address is all that anyone needs.",
                 "For invitations, start a run from `distro-bootstrap init --invite-only`.",
             )
         if not name.strip():
             raise UserError("An invitation needs a name.", "Give one that you can revoke it by.")
-        if _live(office, name):
+        if _live(issuer, name):
             raise UserError(
                 f"{name!r} has an invitation already.", "Use another name, or revoke that one first."
             )
-        return office.invite(name.strip())
+        return issuer.invite(name.strip())
 
 
 def revoke(folder: Path, name: str) -> Order:
-    with _office(folder) as office:
-        targets = [invitation.key for invitation in _live(office, name)]
+    with _issuer(folder) as issuer:
+        targets = [invitation.key for invitation in _live(issuer, name)]
         with suppress(FormatError):
             targets.append(key_of(name.strip()))
         if not targets:
@@ -58,19 +58,19 @@ def revoke(folder: Path, name: str) -> Order:
                 f"{name!r} has no invitation that is still valid, and is not a peer id.",
                 "Give the name that you invited, or a peer id from the dashboard.",
             )
-        return office.order("revoke", target=targets[0])
+        return issuer.order("revoke", target=targets[0])
 
 
 def steer(folder: Path, kind: OrderKind, more_rounds: int = 0) -> Order:
     """Judged as if the orders that are still on their way had landed."""
-    with _office(folder) as office:
-        head, rules = office.head(), office.manifest.rules
-        standing = after_orders(head.standing, office.waiting_orders(), head.round, rules)
+    with _issuer(folder) as issuer:
+        head, rules = issuer.head(), issuer.manifest.rules
+        standing = after_orders(head.standing, issuer.waiting_orders(), head.round, rules)
         last = last_round(standing, rules)
         if kind == "extend":
             if last + more_rounds > MAX_ROUNDS:
                 raise UserError(f"A run has at most {MAX_ROUNDS:,} rounds.", "Add fewer.")
-            return office.order(kind, rounds=last + more_rounds)
+            return issuer.order(kind, rounds=last + more_rounds)
         if head.round >= last:
             raise UserError(
                 "The run is over, or has been told to end.", "`distro-bootstrap extend N` reopens it."
@@ -80,20 +80,20 @@ def steer(folder: Path, kind: OrderKind, more_rounds: int = 0) -> Order:
                 f"The run is {'already' if standing.paused else 'not'} paused, as of round {head.round:,}.",
                 "Nothing was changed. If the run is further on, let `distro-bootstrap host` catch up first.",
             )
-        return office.order(kind)
+        return issuer.order(kind)
 
 
 def await_order(folder: Path, order: Order, seconds: float | None) -> str | None:
     """Returns why the order has not taken effect yet, if it has not. Raises `UserError` if it never will."""
     with open_home(folder, writing=False) as home:
-        office = Office(home)
-        rules = office.manifest.rules
+        issuer = Issuer(home)
+        rules = issuer.manifest.rules
         if seconds is None:
             seconds = WAITED_ROUNDS * (rules.round_seconds + rules.grace_seconds)
         deadline = time.monotonic() + seconds
         while True:
             orders = issued_orders(home, after=order.sequence - 1)
-            if (verdict := verdicts(orders, office.head(), rules).get(order)) is not None:
+            if (verdict := verdicts(orders, issuer.head(), rules).get(order)) is not None:
                 if verdict:
                     return None
                 raise not_applied(order)

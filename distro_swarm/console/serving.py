@@ -10,14 +10,14 @@ from ..node.launch import Network
 from ..node.node import Node
 from ..protocol.address import parse_addresses, parse_endpoint
 from ..protocol.admission import Token
-from ..protocol.reports import Notice, Reorg, Report, RoundDone
+from ..protocol.reports import Notice, Report
 from ..transport import loop as event_loop
 from ..transport.choice import chosen_transport
 from .shifts import Shifts
 
 SHIFT_CHECK_SECONDS = 0.5
 
-Builder = Callable[[Callable[[Report], None]], Node]
+Builder = Callable[[bool], Node]  # told whether a pause came first
 
 
 def network_from(args: argparse.Namespace, addresses: list[str]) -> Network:
@@ -35,49 +35,38 @@ def network_from(args: argparse.Namespace, addresses: list[str]) -> Network:
     )
 
 
-class _InOrder:
-    """A node that is back from a pause replays rounds, and must say so like any other undoing."""
-
-    def __init__(self, report: Callable[[Report], None]) -> None:
-        self._report = report
-        self._round = -1
-
-    def __call__(self, report: Report) -> None:
-        if isinstance(report, RoundDone) and report.round <= self._round:
-            self._report(Reorg(report.round - 1))
-        if isinstance(report, RoundDone | Reorg):
-            self._round = report.round
-        self._report(report)
-
-
 async def _until(shifts: Shifts, *, pausing: bool) -> str | None:
     while bool(reason := await shifts.reason_to_pause()) != pausing:
         await asyncio.sleep(SHIFT_CHECK_SECONDS)
     return reason
 
 
-async def _run_until_paused(node: Node, shifts: Shifts | None) -> bool:
-    running = asyncio.create_task(node.run())
+async def _run_until_paused(node: Node, reported_round: int, shifts: Shifts | None) -> int | None:
+    """Returns the last round that was reported, or None if the node is done."""
+    running = asyncio.create_task(node.run(reported_round))
     pausing = asyncio.ensure_future(_until(shifts, pausing=True) if shifts else asyncio.Future())
     try:
         await asyncio.wait([running, pausing], return_when=asyncio.FIRST_COMPLETED)
-        return not running.done()
+        is_done = running.done()
     finally:
         node.stop("paused" if pausing.done() else "left")
         pausing.cancel()
         await asyncio.wait([running])  # also when cancelled, so that the momentum is saved
-        running.result()
+        reported_round = running.result()
+    return None if is_done else reported_round
 
 
 async def _work(build: Builder, report: Callable[[Report], None], shifts: Shifts | None) -> None:
     """A pause is leaving the swarm, which frees the GPU and the link, and resuming is joining it again."""
-    while True:
+    reported_round: int | None = -1
+    was_paused = False
+    while reported_round is not None:
         if shifts and (reason := await shifts.reason_to_pause()):
             report(Notice("paused", f"Paused: {reason}."))
             await _until(shifts, pausing=False)
             report(Notice("resumed", "Resuming."))
-        if not await _run_until_paused(build(report), shifts):
-            return
+            was_paused = True
+        reported_round = await _run_until_paused(build(was_paused), reported_round, shifts)
 
 
 def serve(build: Builder, report: Callable[[Report], None], shifts: Shifts | None = None) -> None:
@@ -85,7 +74,7 @@ def serve(build: Builder, report: Callable[[Report], None], shifts: Shifts | Non
 
     async def main() -> None:
         loop, stops = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
-        working = asyncio.create_task(_work(build, _InOrder(report), shifts))
+        working = asyncio.create_task(_work(build, report, shifts))
 
         def on_signal(*_: object) -> None:
             for number in stops:

@@ -1,11 +1,13 @@
 """The flags that turn a node's dashboard and TensorBoard logs on."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..node.node import Watcher
+    from ..node.node import Node, Watcher
     from ..protocol.address import Endpoint
 
 LOOPBACK = "127.0.0.1"
@@ -57,14 +59,14 @@ def _endpoints(text: str) -> "list[Endpoint]":
     return [endpoint]
 
 
-def watchers_from(args: argparse.Namespace) -> "list[Watcher]":
+def watch_from(args: argparse.Namespace) -> "Callable[[Node], Watcher] | None":
     """Checks the flags, and starts nothing."""
     endpoints, folder = _endpoints(args.dashboard), args.tensorboard and args.tensorboard.expanduser()
     if not (endpoints or folder):
-        return []
+        return None
     from ..dashboard.tensorboard import check_tensorboard
     from ..node.watcher import ObservingWatcher
 
     if folder:
         check_tensorboard(folder)
-    return [ObservingWatcher(endpoints, folder, args.install_from)]
+    return partial(ObservingWatcher, endpoints, folder, args.install_from)

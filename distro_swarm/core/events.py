@@ -6,12 +6,13 @@ from ..protocol.address import Address
 from ..protocol.admission import Pass
 from ..protocol.messages import Contact, Hello, Message
 from ..protocol.standing import Order
+from ..protocol.status import Status
 from .jobs import Outcome
 
 
 @dataclass(frozen=True)
 class Tick:
-    pass
+    """The time of the last `WakeAt` has come."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,14 @@ class ShardsNeeded:
     blobs: tuple[bytes, ...]
 
 
+@dataclass(frozen=True)
+class OwnStatus:
+    """For the neighbours. A node that shows a dashboard also asks some of them for theirs."""
+
+    status: Status
+    asks_others: bool
+
+
 Event = (
     Tick
     | Greeted
@@ -87,5 +96,6 @@ Event = (
     | Ordered
     | Discovered
     | ShardsNeeded
+    | OwnStatus
     | Outcome
 )

@@ -1,17 +1,18 @@
 """The slow work that the core hands to a model, one job at a time, and what comes back."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from ..ledger.chain import Block, counted_tokens
+from ..ledger.chain import Block, counted_tokens, extend
 from ..ledger.credit import Credits
+from ..ledger.standing import last_round
+from ..optim.contribution import Contribution
 from ..protocol.manifest import Rules
 from ..protocol.records import Update
 from ..protocol.standing import Evidence, Finding
 from ..store.log import Log
 
 
-@dataclass
+@dataclass(frozen=True)
 class Position:
     """Where the weights are. The block is the replica's own: the ledger may have let go of that round."""
 
@@ -21,22 +22,15 @@ class Position:
     credits: Credits
 
 
-class Share(NamedTuple):
-    """One update's part in a round."""
-
-    payload: bytes
-    tokens: int
-    staleness: int
-
-
 def _staleness(block: Block, update: Update) -> int:
     base = block.base_round(update)
     return block.round - 1 - (max(0, update.slot - 2) if base is None else base)
 
 
-def shares(block: Block, log: Log, rules: Rules) -> list[Share]:
+def shares(block: Block, log: Log, rules: Rules) -> list[Contribution]:
     return [
-        Share(log.payload(one), counted_tokens(one, rules), _staleness(block, one)) for one in block.updates
+        Contribution(log.payload(one), counted_tokens(one, rules), _staleness(block, one))
+        for one in block.updates
     ]
 
 
@@ -48,9 +42,18 @@ class Load:
 @dataclass(frozen=True)
 class Apply:
     round: int
-    shares: list[Share]
+    shares: list[Contribution]
     undo_depth: int  # how many earlier weights to keep, counting those that this replaces
     rounds: int  # the length of the run, which sets the step size
+
+
+def next_round(before: Block, log: Log, rules: Rules, undo_depth: int) -> tuple[Block, Apply]:
+    """The log's round after `before`, and the job that applies it. Raises `FormatError` if it is invalid."""
+    block = extend(before, *log.read(before.round + 1), rules)
+    block.forget_beyond(rules.staleness + 1 + undo_depth)
+    return block, Apply(
+        block.round, shares(block, log, rules), undo_depth, last_round(before.standing, rules)
+    )
 
 
 @dataclass(frozen=True)

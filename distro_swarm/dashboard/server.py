@@ -45,7 +45,6 @@ _HEADERS = {
 
 _log = logging.getLogger(__name__)
 _log.addHandler(logging.NullHandler())  # a stranger's malformed request must not reach the terminal
-_log.propagate = False
 
 
 class Source(Protocol):

@@ -164,10 +164,17 @@ def counted_tokens(update: Update, rules: Rules) -> int:
     return min(update.tokens, rules.token_cap)
 
 
+def mean_loss(block: Block, rules: Rules) -> float:
+    tokens = [counted_tokens(update, rules) for update in block.updates]
+    total = sum(tokens)
+    return sum(update.loss * (count / total) for update, count in zip(block.updates, tokens, strict=True))
+
+
 def check_update(update: Update, manifest: Manifest) -> None:
     """The checks that need no chain."""
     if update.run != manifest.id:
         raise FormatError("the update belongs to another run")
+    manifest.check_release(update)
     if update.size > manifest.payload_bytes:
         raise FormatError("the update's payload is larger than the run allows")
     if not update.is_authentic:
@@ -183,12 +190,14 @@ def check_update(update: Update, manifest: Manifest) -> None:
 def check_order(order: Order, manifest: Manifest) -> None:
     if (order.run, order.author) != (manifest.id, manifest.author) or not order.is_authentic:
         raise FormatError("the order is not from this run's host")
+    manifest.check_release(order)
 
 
 def check_checkpoint(checkpoint: Checkpoint, manifest: Manifest) -> None:
     rules = manifest.rules
     if checkpoint.run != manifest.id:
         raise FormatError("the checkpoint belongs to another run")
+    manifest.check_release(checkpoint)
     if checkpoint.round > last_round(checkpoint.standing, rules) or len(checkpoint.recent) != min(
         checkpoint.round + 1, rules.staleness
     ):

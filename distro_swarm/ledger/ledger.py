@@ -19,7 +19,7 @@ from .tree import Switch, Tree
 
 @dataclass(frozen=True)
 class Refusal:
-    """A better chain that this node will not take, because it leaves out these updates."""
+    """A better chain that this node will not take: it leaves out these updates, or else is not full."""
 
     tip: Block
     omitted: list[Update]
@@ -101,9 +101,11 @@ class Ledger:
         for tip in sorted(self._contenders, key=lambda block: block.rank, reverse=True):
             if self.is_stranded(now):
                 return [*decisions, self._switch(tip, "stranded", now)]
-            if tip in self._refused or not tip.is_full(self.rules):
+            if tip in self._refused:
                 continue
-            if not (omitted := self._omitted_by(tip)):
+            is_full = tip.is_full(self.rules)
+            omitted = self._omitted_by(tip) if is_full else []
+            if is_full and not omitted:
                 return [*decisions, self._switch(tip, "better chain", now)]
             self._refused.add(tip)
             decisions.append(Refusal(tip, omitted))

@@ -1,5 +1,6 @@
 """Pulls a better chain from a neighbour: seal by seal, or from a checkpoint when that is too far."""
 
+import logging
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -9,18 +10,23 @@ from ..ledger.ledger import Ledger
 from ..ledger.tree import window
 from ..ledger.trust import is_witnessed
 from ..protocol.errors import FormatError
+from ..protocol.identity import peer_id
 from ..protocol.limits import MAX_ROUNDS
 from ..protocol.manifest import Manifest
 from ..protocol.messages import GetCheckpoint, GetSeals, Head, Offer
 from ..protocol.records import Checkpoint, Seal
+from .catch_up import JUMPED, CatchUp, Links, Trigger
 from .gossip.gossip import Gossip
 from .neighbours import Misbehaviour, Neighbours
 
 MAX_DISTRUST_SECONDS = 60.0
+CLOSE_ROUNDS = 2
+
+_log = logging.getLogger(__name__)
 
 
 class Jumper(Protocol):
-    """Downloads a checkpoint's weights, then calls `Sync.anchor_at`."""
+    """Downloads a checkpoint's weights, then calls `ChainSync.jumped_to`."""
 
     def jump_to(self, checkpoint: Checkpoint, now: float) -> None: ...
 
@@ -46,23 +52,28 @@ class ChainSync:
         neighbours: Neighbours,
         gossip: Gossip,
         jumper: Jumper,
+        catch_up: CatchUp,
         *,
         trusted: frozenset[bytes],
         wants_history: bool,
     ) -> None:
         self._manifest, self._ledger, self._rules = manifest, ledger, manifest.rules
         self._neighbours, self._gossip, self._jumper = neighbours, gossip, jumper
-        self._trusted = trusted
-        self._wants_history = wants_history
+        self._catch_up, self._trusted, self._wants_history = catch_up, trusted, wants_history
         self._stall_seconds = 2 * self._rules.grace_seconds
         self._pulls: dict[bytes, _Pull] = {}
         self._distrust: dict[bytes, tuple[float, float]] = {}  # until when, and for how long it was
         self._offers_due: set[bytes] = set()
-        self._anchor: Block | None = None  # the checkpoint that this node is catching up from
+        self._last_jump: Block | None = None
+
+    @property
+    def _jump(self) -> Block | None:
+        """The checkpoint that this node is catching up from."""
+        return self._last_jump if self._catch_up.state.chain in JUMPED else None
 
     @property
     def cursors(self) -> list[Block]:
-        return [block for block in (self._anchor, *(pull.cursor for pull in self._pulls.values())) if block]
+        return [block for block in (self._jump, *(pull.cursor for pull in self._pulls.values())) if block]
 
     @property
     def awaited(self) -> list[bytes]:
@@ -72,14 +83,19 @@ class ChainSync:
         """How long the better chain is that is on its way, if one is."""
         if self._jumper.is_jumping(now):
             return MAX_ROUNDS
+        if not self._pulls:
+            return None
         heads = (self._head(peer) for peer, pull in self._pulls.items() if not self._is_stalled(pull, now))
         return max((head.round for head in heads), default=None)
+
+    def is_close(self, expected_round: int | None) -> bool:
+        return (expected_round or 0) <= self._ledger.head.round + CLOSE_ROUNDS
 
     def has_asked_for_offer(self, peer: bytes) -> bool:
         return peer in self._offers_due
 
-    def anchor_at(self, checkpoint: Checkpoint, now: float) -> None:
-        self._anchor = self._ledger.add_checkpoint(checkpoint, now)
+    def jumped_to(self, checkpoint: Checkpoint, now: float) -> None:
+        self._last_jump = self._ledger.add_checkpoint(checkpoint, now)
         self._pulls.clear()
         self._distrust.clear()
 
@@ -107,19 +123,26 @@ class ChainSync:
     def _is_stalled(self, pull: _Pull, now: float) -> bool:
         return self._idle_seconds(pull, now) > self._stall_seconds
 
-    def advance(self, now: float) -> None:
+    def advance(self, now: float) -> int | None:
+        """Returns `expected_round`."""
         for peer, pull in list(self._pulls.items()):
             self._continue(peer, pull, now)
-        if self.expected_round(now) is not None:
-            return
-        news = [(head.rank, peer) for peer, head in self._neighbours.heads() if self._is_news(head)]
-        if (
-            not news
-            and self._anchor
-            and self._anchor.rank <= self._ledger.head.rank
-            and self._neighbours.heads()
-        ):
-            self._anchor = None
+        if (expected := self.expected_round(now)) is None and self._start_pull(now):
+            expected = self.expected_round(now)
+        if self._catch_up.state.links is Links.ALONE and self.is_close(expected):
+            if self._neighbours.heads():
+                self._catch_up.fire(Trigger.HEARD, now)
+            elif self._catch_up.seconds_in(Links.ALONE, now) >= self._rules.patience_seconds:
+                self._catch_up.fire(Trigger.WAITED, now)
+        return expected
+
+    def _start_pull(self, now: float) -> bool:
+        heads = self._neighbours.heads()
+        news = [(head.rank, peer) for peer, head in heads if self._is_news(head)]
+        if not news:
+            if heads and (jump := self._jump) and jump.rank <= self._ledger.head.rank:
+                self._catch_up.fire(Trigger.LEVEL, now)
+            return False
         usable = [
             (rank, peer)
             for rank, peer in news
@@ -129,17 +152,17 @@ class ChainSync:
             _, peer = max(usable)
             self._pulls[peer] = pull = _Pull(now)
             self._ask(peer, pull, now, for_checkpoint=self._is_too_far(self._head(peer)))
+        return bool(usable)
 
     def _is_too_far(self, head: Head) -> bool:
-        """After one jump it is never too far: a slow download would otherwise start again for ever."""
         gap = head.round - self._ledger.head.round
-        return not (self._wants_history or self._anchor) and (
+        return not (self._wants_history or self._jump) and (
             gap > self._rules.checkpoint_every + self._rules.staleness
         )
 
     def _ask(self, peer: bytes, pull: _Pull, now: float, *, for_checkpoint: bool = False) -> None:
         if for_checkpoint and pull.asked_for_checkpoint:
-            self._fail(peer, now)
+            self._fail(peer, "its checkpoint is untrusted or leads nowhere", now)
             return
         request = GetCheckpoint() if for_checkpoint else GetSeals(self._locator(pull))
         pull.asked, pull.progress_at = type(request), now
@@ -152,7 +175,7 @@ class ChainSync:
         """Seals that the neighbour may share: all the latest, then ever fewer."""
         chain = self._ledger.tree.chain
         depths = [depth for power in range(len(chain).bit_length()) if (depth := 2**power) <= len(chain)]
-        known = [*(chain[-depth] for depth in depths), chain[0], *filter(None, [self._anchor])]
+        known = [*(chain[-depth] for depth in depths), chain[0], *filter(None, [self._jump])]
         known.sort(key=lambda block: -block.round)
         return tuple(dict.fromkeys(block.id for block in (pull.cursor, *known) if block))
 
@@ -162,7 +185,7 @@ class ChainSync:
             seal = pull.seals[0]
             if seal.id not in blocks:
                 if seal.parent not in blocks:  # pruned meanwhile, or never asked for
-                    self._fail(peer, now)
+                    self._fail(peer, "its seals follow none that this node holds", now)
                     return
                 if not all(id_ in ledger.pool.updates for id_ in seal.updates):
                     break
@@ -187,12 +210,13 @@ class ChainSync:
                 if pull.seals
                 else ()
             )
-            if self._idle_seconds(pull, now) > 4 * self._rules.patience_seconds or not all(
-                map(self._gossip.is_coming, lacking)
-            ):
-                self._fail(peer, now)
+            if self._idle_seconds(pull, now) > 4 * self._rules.patience_seconds:
+                self._fail(peer, "it has stalled", now)
+            elif not all(map(self._gossip.is_coming, lacking)):
+                self._fail(peer, "no neighbour has one of its updates", now)
 
-    def _fail(self, peer: bytes, now: float) -> None:
+    def _fail(self, peer: bytes, reason: str, now: float) -> None:
+        _log.info("Stopped pulling seals from %s: %s", peer_id(peer), reason)
         del self._pulls[peer]
         _, before = self._distrust.get(peer, (now, self._rules.grace_seconds / 2))
         seconds = min(2 * before, max(MAX_DISTRUST_SECONDS, self._rules.patience_seconds))
@@ -212,7 +236,7 @@ class ChainSync:
         if not seals:
             self._ask(peer, pull, now, for_checkpoint=True)
         elif (last := blocks.get(seals[-1].id)) and pull.cursor and last.round <= pull.cursor.round:
-            self._fail(peer, now)
+            self._fail(peer, "it sent no new seal", now)
         else:
             pull.seals.extend(seals)
             pull.seen_at = pull.progress_at = now
@@ -236,5 +260,10 @@ class ChainSync:
             or is_witnessed(checkpoint, offer.witnesses, self._rules, self._ledger.head.standing)
             or self._ledger.is_stranded(now)  # a lone survivor's chain has only one witness
         ):
-            self._fail(peer, now)  # so that an offer that leads nowhere is not asked for again at once
+            # So that an offer that leads nowhere is not asked for again at once.
+            self._fail(peer, "its checkpoint comes first", now)
             self._jumper.jump_to(checkpoint, now)
+        else:
+            _log.info(
+                "Refused %s's checkpoint of round %d: too few witnesses", peer_id(peer), checkpoint.round
+            )

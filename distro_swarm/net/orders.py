@@ -20,8 +20,8 @@ class OrderBook:
         self._known = {order.sequence: order for order in heard_orders(log)}
 
     @property
-    def message(self) -> Orders:
-        return Orders(tuple(self._known.values()))
+    def recent(self) -> tuple[Order, ...]:
+        return tuple(self._known.values())
 
     def learn(self, orders: Iterable[Order], standing: Standing) -> None:
         """Keeps those around the chain's own count: a reorganisation may need the last few again."""
@@ -34,7 +34,7 @@ class OrderBook:
             check_order(order, self._manifest)
         if new:
             self._known = {at: order for at, order in sorted((self._known | new).items()) if at in wanted}
-            self._log.set_fact("orders", pack(self.message))
+            self._log.set_fact("orders", pack(Orders(self.recent)))
             self._neighbours.broadcast(Orders(tuple(new.values())))
 
     def unapplied(self, standing: Standing) -> tuple[Order, ...]:

@@ -11,6 +11,7 @@ from ..protocol.codec import decode_strictly, pack
 from ..protocol.errors import FormatError
 from ..protocol.identity import Identity
 from ..protocol.limits import MAX_ADDRESSES, MAX_CONTACTS, MAX_CONTACTS_PER_MESSAGE
+from ..protocol.manifest import Manifest
 from ..protocol.messages import Contact, Contacts
 from ..store.log import Log
 from .neighbours import Dial, Neighbours
@@ -50,7 +51,7 @@ class _Known:
 class Overlay:
     def __init__(
         self,
-        run: bytes,
+        manifest: Manifest,
         identity: Identity,
         log: Log,
         neighbours: Neighbours,
@@ -63,7 +64,7 @@ class Overlay:
         now: float,
     ) -> None:
         self._seeks_hubs = seeks_hubs
-        self._run, self._identity, self._log = run, identity, log
+        self._manifest, self._identity, self._log = manifest, identity, log
         self._neighbours, self._random = neighbours, random
         self._name, self._role = name, role
         self._known: dict[bytes, _Known] = {}
@@ -85,7 +86,7 @@ class Overlay:
         sequence = int.from_bytes(self._log.fact("sequence") or b"") + 1
         self._log.set_fact("sequence", sequence.to_bytes(8))
         texts = tuple(map(str, addresses[:MAX_ADDRESSES]))
-        return self._identity.sign(Contact(self._run, sequence, self._name, self._role, texts))
+        return self._identity.sign(Contact(self._manifest.id, sequence, self._name, self._role, texts))
 
     def set_addresses(self, addresses: Sequence[Address]) -> None:
         if tuple(map(str, addresses[:MAX_ADDRESSES])) != self.contact.addresses:
@@ -115,8 +116,9 @@ class Overlay:
             )
             if contact.author == self._identity.key or not is_newer:
                 continue
-            if contact.run != self._run or not contact.is_authentic:
+            if contact.run != self._manifest.id or not contact.is_authentic:
                 raise FormatError("it sent a contact that is forged, or from another run")
+            self._manifest.check_release(contact)
             known = known or self._remember(contact.author, now)
             known.contact, known.seen_at, known.failures = contact, now, 0
             known.dial_at = max(now, known.banned_until)

@@ -7,12 +7,13 @@ from random import Random
 
 from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_CONTACTS, MAX_STATUSES_PER_MESSAGE
-from ..protocol.manifest import Rules
-from ..protocol.messages import Statuses
+from ..protocol.manifest import Manifest, Rules
+from ..protocol.messages import GetStatuses, Statuses
 from ..protocol.status import Status
 from .neighbours import Neighbours
 
 LEAST_STATUS_SECONDS = 3.0
+ASKED_AT_ONCE = 4
 
 
 def status_seconds(rules: Rules) -> float:
@@ -26,8 +27,8 @@ class Sighting:
 
 
 class StatusBook:
-    def __init__(self, run: bytes, me: bytes, neighbours: Neighbours, random: Random) -> None:
-        self._run, self._me, self._neighbours, self._random = run, me, neighbours, random
+    def __init__(self, manifest: Manifest, me: bytes, neighbours: Neighbours, random: Random) -> None:
+        self._manifest, self._me, self._neighbours, self._random = manifest, me, neighbours, random
         self.latest: dict[bytes, Sighting] = {}  # this node's too; the longest silent first
 
     def note(self, status: Status, now: float) -> None:
@@ -36,17 +37,27 @@ class StatusBook:
         if len(self.latest) > MAX_CONTACTS:
             del self.latest[next(iter(self.latest))]
 
+    def share(self, own: Status, now: float, *, asks_others: bool) -> None:
+        self.note(own, now)
+        self._neighbours.broadcast(Statuses((own,)))
+        for peer in self._some_neighbours(ASKED_AT_ONCE if asks_others else 0):
+            self._neighbours.send(peer, GetStatuses())
+
+    def _some_neighbours(self, count: int) -> list[bytes]:
+        peers = list(self._neighbours.by_key)
+        return self._random.sample(peers, min(len(peers), count))
+
     def learn(self, statuses: Iterable[Status], sender: bytes, now: float) -> None:
         for status in statuses:
             held = self.latest.get(status.author)
             is_newer = held is None or held.status.sequence < status.sequence or status.author == sender
             if is_newer and status.author != self._me:
-                if status.run != self._run or not status.is_authentic:
+                if status.run != self._manifest.id or not status.is_authentic:
                     raise FormatError("it sent a status that is forged, or from another run")
+                self._manifest.check_release(status)
                 self.note(status, now)
 
     def nearby(self) -> Statuses:
         """This node's first."""
-        peers = list(self._neighbours.by_key)
-        keys = [self._me, *self._random.sample(peers, min(len(peers), MAX_STATUSES_PER_MESSAGE - 1))]
+        keys = [self._me, *self._some_neighbours(MAX_STATUSES_PER_MESSAGE - 1)]
         return Statuses(tuple(self.latest[key].status for key in keys if key in self.latest))

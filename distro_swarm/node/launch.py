@@ -15,10 +15,13 @@ from ..store.home import Home
 from ..transport.bandwidth import Meter
 from ..transport.choice import open_transport
 from ..transport.listen import Placement, claim_port, default_listen
-from .node import DEFAULT_WAIT_SECONDS, Node
+from .node import Node, Watcher
+from .resources.budget import Room
+from .status import Hardware
 from .worker.interface import Worker
 
 BOOTSTRAP_PORT = 31337
+DEFAULT_WAIT_SECONDS = 90
 
 
 @dataclass(frozen=True)
@@ -85,11 +88,27 @@ def build_node(
     config: Config,
     worker: Worker | None,
     report: Callable[[Report], None],
+    *,
+    placement: Placement | None = None,
+    hardware: Hardware | None = None,
+    find_room: Callable[[], Room] | None = None,
+    watch: Callable[[Node], Watcher] | None = None,
 ) -> Node:
-    placement = place(home, network, is_bootstrap=worker is None)
+    """A command calls `place` itself, so that a busy port does not wait for torch or for the run's data."""
+    placement = placement or place(home, network, is_bootstrap=worker is None)
     hub = worker is None and not network.max_upload if network.hub is None else network.hub
     config = replace(config, admission=_admission(home, network.token), hub=hub)
     transport = open_transport(network.transport, home.identity(), home.identity_path, placement)
-    node = Node(home, config, placement, transport, worker, report, network.wait_seconds)
-    node.meter = Meter(network.max_upload, network.max_download)
-    return node
+    return Node(
+        home,
+        config,
+        placement,
+        transport,
+        worker,
+        report,
+        wait_seconds=network.wait_seconds,
+        meter=Meter(network.max_upload, network.max_download),
+        hardware=hardware or Hardware(),
+        find_room=find_room,
+        watch=watch,
+    )

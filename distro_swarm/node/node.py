@@ -3,17 +3,18 @@
 import asyncio
 import dataclasses
 import logging
-import random
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Protocol
+from random import Random
+from typing import Any, Protocol
 
 import msgspec
 
 from ..core import events, jobs
 from ..core.config import Config
-from ..core.core import Core, Leave
+from ..core.core import Core, Leave, WakeAt
+from ..core.view import View
 from ..ledger.standing import last_round
 from ..ledger.tree import Switch
 from ..net.neighbours import LinkAction
@@ -22,7 +23,6 @@ from ..protocol import reports
 from ..protocol.address import Address
 from ..protocol.errors import FormatError, UserError, VersionError
 from ..protocol.manifest import Manifest
-from ..protocol.messages import GetStatuses, Statuses
 from ..protocol.status import Activity
 from ..store.home import Home
 from ..store.issuer import issued_orders, not_applied, verdicts
@@ -36,31 +36,37 @@ from .resources.budget import Room, fit
 from .status import Hardware, SelfReport
 from .worker.interface import SwarmBlobs, Worker
 
-DEFAULT_WAIT_SECONDS = 90
 FAREWELL_SECONDS = 0.1
 ORDER_SECONDS = 0.5
-ASKED_FOR_STATUSES = 4
 
 _log = logging.getLogger(__name__)
+_log.addHandler(logging.NullHandler())  # or a script that configures no logging would print them
+
+
+def _log_exception(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """hivemind leaves tasks behind when its daemon dies. One of this node's own ends it, through `_spawn`."""
+    _log.error("In the event loop: %s", context["message"], exc_info=context.get("exception"))
 
 
 class Watcher(Protocol):
     """Follows a node on its loop, so it must be quick."""
 
-    async def start(self, node: "Node") -> str | None:
-        """Called once the node has its core. Returns the URL of its dashboard, if it serves one."""
+    async def serve(self) -> str | None:
+        """Returns the URL of its dashboard, if it has one."""
 
     def on_switch(self, switch: Switch) -> None:
         """The head has changed, and the log holds the change."""
 
     def on_report(self, report: reports.Report) -> None: ...
 
-    async def close(self) -> None:
-        """Called even if `start` was not."""
+    async def close(self) -> None: ...
 
 
 class Node:
-    """`run` returns when a trainer has finished, or after `stop`. A node with no worker is a bootstrap."""
+    """`run` returns when a trainer has finished, or after `stop`. A node with no worker is a bootstrap.
+
+    Without `find_room`, the config is taken as it is. `watch` is called once the node has a view.
+    """
 
     def __init__(
         self,
@@ -70,22 +76,27 @@ class Node:
         transport: Transport,
         worker: Worker | None,
         report: Callable[[reports.Report], None],
-        wait_seconds: float = DEFAULT_WAIT_SECONDS,
+        *,
+        wait_seconds: float,
+        meter: Meter,
+        hardware: Hardware,
+        find_room: Callable[[], Room] | None,
+        watch: Callable[["Node"], Watcher] | None,
     ) -> None:
-        self.hardware = Hardware()
-        self.watchers: list[Watcher] = []
-        self.find_room: Callable[[], Room] | None = None  # without it, the config is taken as it is
-        self.home, self._config, self._placement = home, config, placement
-        self._transport, self._worker, self._report = transport, worker, report
-        self._introduction = FirstContact(config.seeds, wait_seconds, report, config.admission)
+        self.home, self.meter, self._config, self._placement = home, meter, config, placement
+        self._transport, self._worker, self._output = transport, worker, report
+        self._hardware, self._find_room, self._watch = hardware, find_room, watch
+        self._first_contact = FirstContact(config.seeds, wait_seconds, self._report, config.admission)
         self._identity = home.identity()
-        self.meter = Meter()
-        self._reach = Discovery(self._identity.key, placement, transport, self.dispatch, report)
+        self._discovery = Discovery(self.view, placement, transport, self._dispatch, self._report)
+        # These four need the run's manifest, which a joiner gets only once it runs.
+        self._core: Core | None = None
+        self._watcher: Watcher | None = None
         self._connections: Connections | None = None
         self._blobs: SwarmBlobs | None = None
+        self._stalled: frozenset[bytes] = frozenset()  # read by the worker's thread
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = 0.0
         self._ended = asyncio.Event()
         self._has_said_farewell = False
         self._error: BaseException | None = None
@@ -93,7 +104,11 @@ class Node:
     @property
     def addresses(self) -> list[Address]:
         """The one that most others can reach comes first."""
-        return self._reach.addresses
+        return self._discovery.addresses
+
+    def view(self) -> View:
+        assert self._core is not None
+        return self._core.view()
 
     def stop(self, farewell: Activity = "left") -> None:
         """Call it on the node's loop."""
@@ -104,11 +119,11 @@ class Node:
         elif not self._has_said_farewell:
             self._ended.set()
 
-    async def run(self) -> None:
+    async def run(self, reported_round: int = -1) -> int:
+        """Takes the last round that was reported before a pause, and returns the last one since."""
         self._loop = asyncio.get_running_loop()
-        # hivemind leaves tasks behind when its daemon dies; this node's own report through `_spawn`.
-        self._loop.set_exception_handler(lambda _, context: _log.debug("%s", context))
-        self._spawn(self._start())
+        self._loop.set_exception_handler(_log_exception)
+        self._spawn(self._start(reported_round))
         try:
             await self._ended.wait()
         finally:
@@ -119,6 +134,7 @@ class Node:
             raise UserError(f"This node cannot take part in the run: {self._error}.", remedy) from None
         if self._error:
             raise self._error
+        return self.view().reported_round if self._core else reported_round
 
     async def _shut_down(self) -> None:
         self._ended.set()
@@ -128,14 +144,16 @@ class Node:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._transport.close()
-        for watcher in self.watchers:
-            await watcher.close()
+        if self._watcher:
+            await self._watcher.close()
         if self._worker and self._blobs:
             self._blobs.closed.set()
             await asyncio.to_thread(self._worker.close)
 
     def _fail(self, error: BaseException) -> None:
-        if not self._ended.is_set():
+        if self._ended.is_set():
+            _log.error("An error while stopping", exc_info=error)
+        else:
             self._error = error
             self._ended.set()
 
@@ -155,20 +173,20 @@ class Node:
             await self._connections.accept(stream)
 
     async def _find_run(self) -> Manifest:
-        home, introduction = self.home, self._introduction
+        home, first_contact = self.home, self._first_contact
         if home.manifest is None:
-            await introduction.wait_for_a_listener()
+            await first_contact.wait_for_a_listener()
         await self._transport.start(self._accept)
         if home.manifest is None:
-            home.adopt((await introduction.about(self._transport, self.meter)).manifest)
+            home.adopt((await first_contact.about(self._transport, self.meter)).manifest)
         elif self._config.seeds and (
-            found := await introduction.about_if_reachable(self._transport, self.meter)
+            found := await first_contact.about_if_reachable(self._transport, self.meter)
         ):
             home.adopt(found.manifest)  # refuses another run
         assert home.manifest is not None
         return home.manifest
 
-    async def _start(self) -> None:
+    async def _start(self, reported_round: int) -> None:
         manifest, home = await self._find_run(), self.home
         for notice in home.take_notices():
             self._report(notice)
@@ -177,28 +195,22 @@ class Node:
             config = dataclasses.replace(config, admission=None)
         elif config.admission:
             home.log.set_fact("pass", config.admission.encode())
-        if self.find_room:
-            needs, config = fit(manifest, config, self.find_room())
-        self.core = core = Core(
-            manifest,
-            self._identity,
-            home.log,
-            home.blobs,
-            config,
-            random.Random(),
-            time.monotonic(),
+        if self._find_room:
+            needs, config = fit(manifest, config, self._find_room())
+        self._core = core = Core(
+            manifest, self._identity, home.log, home.blobs, config, Random(), time.monotonic(), reported_round
         )
-        self._self_report = SelfReport(core, self._identity, self.meter, self.hardware)
-        core.statuses.note(self._self_report.status(), time.monotonic())
-        self._reach.addresses = await self._reach.find_addresses()
-        dashboard = next(filter(None, [await watcher.start(self) for watcher in self.watchers]), None)
+        self._self_report = SelfReport(manifest.rules, self._identity, self.meter, self._hardware)
+        await self._discovery.refresh()
+        self._watcher = self._watch(self) if self._watch else None
+        dashboard = await self._watcher.serve() if self._watcher else None
         self._connections = Connections(
             core,
             self._identity.key,
             self._transport,
             self._placement,
             self.meter,
-            self.dispatch,
+            self._dispatch,
             self._spawn,
             self._report,
         )
@@ -207,103 +219,104 @@ class Node:
                 manifest,
                 home.blobs,
                 lambda shards: self.post(events.ShardsNeeded(shards)),
-                lambda blob: core.downloads.is_stalled(blob, time.monotonic()),
+                lambda blob: blob in self._stalled,
             )
             self._worker.start(manifest, self._blobs, self.post)
         texts = list(map(str, self.addresses))
         self._report(reports.Listening(texts[0], self._identity.peer_id, dashboard, texts))
-        rounds = last_round(core.ledger.head.standing, manifest.rules)
-        sizes, kernels = (manifest.parameters, manifest.payload_bytes), self.hardware.kernels
+        standing = self.view().head.standing
+        rounds = last_round(standing, manifest.rules)
+        sizes, kernels = (manifest.parameters, manifest.payload_bytes), self._hardware.kernels
         self._report(reports.Joined(manifest.id.hex(), manifest.name, rounds, *sizes, kernels(sizes[0])))
         if needs:
             self._report(needs)
-        self.dispatch(events.Reachable(tuple(self.addresses)))
-        self._spawn(self._reach.follow_addresses())
-        self._spawn(self._reach.discover(core))
-        self._spawn(self._reach.revive_transport(self._accept))
+        self._dispatch(events.Reachable(tuple(self.addresses)))
+        self._spawn(self._discovery.follow_addresses())
+        self._spawn(self._discovery.discover())
+        self._spawn(self._discovery.revive_transport(self._accept))
         self._spawn(self._share_status())
-        self._spawn(self._pass_on_orders(core.ledger.head.standing.orders))
+        self._spawn(self._pass_on_orders(standing.orders))
 
     def post(self, event: events.Event | reports.Report | BaseException) -> None:
-        """`dispatch`, from any thread."""
+        """For use from any thread."""
         with suppress(RuntimeError):  # the loop has closed
             if isinstance(event, BaseException):
                 self._loop.call_soon_threadsafe(self._fail, event)
             elif isinstance(event, reports.Report):
                 self._loop.call_soon_threadsafe(self._report, event)
             else:
-                self._loop.call_soon_threadsafe(self.dispatch, event)
+                self._loop.call_soon_threadsafe(self._dispatch, event)
 
-    def dispatch(self, event: events.Event) -> None:
+    def _dispatch(self, event: events.Event) -> None:
         if self._ended.is_set():
             return
-        assert self._connections is not None
+        assert self._core is not None and self._connections is not None
         try:
-            for action in self.core.handle(event, time.monotonic()):
+            for action in self._core.handle(event, time.monotonic()):
                 if isinstance(action, LinkAction):
                     self._connections.perform(action)
+                elif isinstance(action, WakeAt):
+                    if self._timer:
+                        self._timer.cancel()
+                    self._timer = self._loop.call_later(max(0.001, action.at - time.monotonic()), self._wake)
                 elif isinstance(action, reports.Report):
                     self._pass_on(action)
                 elif isinstance(action, Leave):
                     self._fail(turned_away(action.reason))
                 elif isinstance(action, Switch):
-                    for watcher in self.watchers:
-                        watcher.on_switch(action)
+                    if self._watcher:
+                        self._watcher.on_switch(action)
                 elif self._worker and isinstance(action, jobs.WrapUp):
                     self._worker.wrap_up()
                 elif self._worker and not isinstance(action, jobs.WrapUp):
                     self._worker.submit(action)
         except Exception as error:
             self._fail(error)
-        if self._timer is None or self.core.wake_at < self._timer_at:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = self.core.wake_at
-            self._timer = self._loop.call_later(max(0.001, self._timer_at - time.monotonic()), self._wake)
 
     def _wake(self) -> None:
-        self._timer = None
-        self.dispatch(events.Tick())
+        self._dispatch(events.Tick())
+        if self._worker:
+            self._stalled = self.view().stalled
+
+    def _report(self, report: reports.Report) -> None:
+        if isinstance(report, reports.Notice):
+            _log.info("Notice %s: %s", report.kind, report.message)
+        elif isinstance(report, reports.Published | reports.Landed | reports.Lost):
+            _log.debug("%s", report)
+        self._output(report)
 
     def _pass_on(self, report: reports.Report) -> None:
         if isinstance(report, reports.RoundDone):
             report = msgspec.structs.replace(report, sent=self.meter.sent, received=self.meter.received)
         self._self_report.note(report)
-        for watcher in self.watchers:
-            watcher.on_report(report)
+        if self._watcher:
+            self._watcher.on_report(report)
         self._report(report)
         if isinstance(report, reports.Finished) and self._worker:
             self._loop.call_soon(self.stop, "finished")
 
     def _tell_status(self, activity: Activity | None = None) -> None:
-        status = self._self_report.status(activity)
-        self.core.statuses.note(status, time.monotonic())
-        self.core.neighbours.broadcast(Statuses((status,)))
-        if self.watchers:
-            peers = list(self.core.neighbours.by_key)
-            for peer in random.sample(peers, min(len(peers), ASKED_FOR_STATUSES)):
-                self.core.neighbours.send(peer, GetStatuses())
+        status = self._self_report.status(self.view(), activity)
+        self._dispatch(events.OwnStatus(status, asks_others=self._watcher is not None))
         if status.joules is not None:
             self._report(reports.Energy(status.joules))
-        self.dispatch(events.Tick())
 
     async def _pass_on_orders(self, settled: int) -> None:
         """The host's commands leave them in the home folder."""
         while True:
             if orders := issued_orders(self.home, after=settled):
-                self.dispatch(events.Ordered(tuple(orders)))
-            for order, has_effect in verdicts(
-                orders, self.core.ledger.head, self.core.manifest.rules
-            ).items():
-                settled = order.sequence
-                if has_effect:
-                    message = f"Order {order.sequence} ({order.kind}) has taken effect."
-                    self._report(reports.Notice("order_applied", message))
-                else:
-                    self._report(reports.Notice("order_not_applied", str(not_applied(order))))
+                self._dispatch(events.Ordered(tuple(orders)))
+                view = self.view()
+                for order, has_effect in verdicts(orders, view.head, view.manifest.rules).items():
+                    settled = order.sequence
+                    if has_effect:
+                        message = f"Order {order.sequence} ({order.kind}) has taken effect."
+                        self._report(reports.Notice("order_applied", message))
+                    else:
+                        self._report(reports.Notice("order_not_applied", str(not_applied(order))))
             await asyncio.sleep(ORDER_SECONDS)
 
     async def _share_status(self) -> None:
         while not self._has_said_farewell:
             self._tell_status()
-            await asyncio.sleep(status_seconds(self.core.manifest.rules))
+            await asyncio.sleep(status_seconds(self.view().manifest.rules))

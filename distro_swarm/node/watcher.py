@@ -57,30 +57,27 @@ class ObservingWatcher:
     """Serves on the first of `endpoints` that is free. Port 0 means the port of last time, or else any."""
 
     def __init__(
-        self, endpoints: Sequence[Endpoint], tensorboard: Path | None, source: str | None = None
+        self, endpoints: Sequence[Endpoint], tensorboard: Path | None, source: str | None, node: Node
     ) -> None:
-        self._endpoints, self._tensorboard, self._source = endpoints, tensorboard, source
+        self._node, self._endpoints = node, endpoints
+        self._source = source or (source_to_show(endpoints) if endpoints else None)
+        self._sink = TensorBoardLog(tensorboard) if tensorboard else None
+        history, problem = open_history(node.home.folder / HISTORY_FILE)
+        if problem:
+            node.post(reports.Notice("history", problem))
+        self._status_seconds = status_seconds(node.view().manifest.rules)
+        self._awake_at = time.monotonic(), time.time()
+        self._observer = Observer(node.view(), node.home.log, history, time.monotonic(), self._sink)
         self._server = Server(self)
-        self._sink: TensorBoardLog | None = None
-        self._polling: asyncio.Task[None] | None = None
+        self._polling = asyncio.create_task(self._keep_polling())
         self._snapshot: Snapshot | None = None
         self._fresh_until = -math.inf
         self._has_complained = False
 
-    async def start(self, node: Node) -> str | None:
-        self._node = node
-        history, problem = open_history(node.home.folder / HISTORY_FILE)
-        if problem:
-            node.post(reports.Notice("history", problem))
-        if self._tensorboard:
-            self._sink = await asyncio.to_thread(TensorBoardLog, self._tensorboard)
-        if self._endpoints and not self._source:
-            self._source = await asyncio.to_thread(source_to_show, self._endpoints)
-        self._awake_at = time.monotonic(), time.time()
-        self._observer = Observer(node.core, history, time.monotonic(), self._sink)
-        self._polling = asyncio.create_task(self._keep_polling())
+    async def serve(self) -> str | None:
         if not self._endpoints:
             return None
+        history = self._observer.history
         bound = await self._server.start(self._endpoints, int(history.fact("port") or 0))
         with suppress(sqlite3.Error):
             history.set_fact("port", bound.port)
@@ -91,19 +88,19 @@ class ObservingWatcher:
         """Notices a freeze. The monotonic clock may stop while the machine sleeps, and the wall clock not."""
         (then, wall_then), (now, wall) = self._awake_at, (time.monotonic(), time.time())
         self._awake_at = now, wall
-        if max(now - then, wall - wall_then) > status_seconds(self._node.core.manifest.rules):
+        if max(now - then, wall - wall_then) > self._status_seconds:
             self._observer.was_frozen(now)
         return now
 
     def _poll(self, *, is_last: bool = False) -> bool:
         """Returns whether the history has caught up."""
-        now = self._now()
+        view, now = self._node.view(), self._now()
         try:
-            is_current = self._observer.follow_chain()
+            is_current = self._observer.follow_chain(view)
             if is_current or is_last:
-                self._observer.follow_swarm(now, is_last=is_last)
+                self._observer.follow_swarm(view, now, is_last=is_last)
         except Exception as error:  # such as a full disk; the node's own writes decide whether it can go on
-            _log.debug("the observer failed", exc_info=True)
+            _log.log(logging.DEBUG if self._has_complained else logging.ERROR, "Cannot record", exc_info=True)
             if not self._has_complained:
                 self._has_complained = True
                 self._node.post(reports.Notice("history", f"Cannot record the run's history: {error!r}."))
@@ -120,18 +117,20 @@ class ObservingWatcher:
             )
 
     def on_switch(self, switch: Switch) -> None:
-        self._observer.on_switch(switch, self._now())
+        self._observer.on_switch(self._node.view(), switch, self._now())
 
     def on_report(self, report: reports.Report) -> None:
         if isinstance(report, reports.HeldOut):  # statuses come too seldom to carry every one of a fast run
-            self._observer.held_out.note(self._node.core.overlay.contact.author, report.round, report.loss)
+            view = self._node.view()
+            self._observer.held_out.note(view, view.contact.author, report.round, report.loss)
 
     def _fresh_snapshot(self) -> Snapshot:
         if self._snapshot is None or time.monotonic() > self._fresh_until:
             began = time.thread_time()
             self._poll()
+            node, now = self._node, time.monotonic()
             self._snapshot = Snapshot(
-                self._observer, self._node.meter, self._node.addresses, time.monotonic(), self._source
+                node.view(), self._observer, node.meter, node.addresses, now, self._source
             )
             rest = REST_PER_WORK * (time.thread_time() - began)
             self._fresh_until = time.monotonic() + max(POLL_SECONDS, rest)
@@ -145,9 +144,8 @@ class ObservingWatcher:
 
     async def close(self) -> None:
         await self._server.close()
-        if self._polling:
-            self._polling.cancel()
-            any(self._poll(is_last=True) for _ in range(FINAL_SLICES))
-            self._observer.history.close()
+        self._polling.cancel()
+        any(self._poll(is_last=True) for _ in range(FINAL_SLICES))
+        self._observer.history.close()
         if self._sink:
             await asyncio.to_thread(self._sink.close)

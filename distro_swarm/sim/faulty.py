@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from ..core import events, jobs
 from ..core.core import Action, Core
 from ..ledger.chain import Block
+from ..ledger.ledger import Ledger
 from ..net.neighbours import Answer, Send
 from ..protocol.limits import MAX_FINDINGS_PER_UPDATE
 from ..protocol.messages import Have, Head, Want
@@ -16,9 +16,6 @@ from ..protocol.records import Seal, Update, piece_hashes
 from ..protocol.reports import Published
 from ..protocol.standing import Finding
 from .machine import Machine
-
-if TYPE_CHECKING:
-    from ..ledger.ledger import Ledger
 
 
 class Faulty(Machine):
@@ -30,8 +27,8 @@ class Faulty(Machine):
         return self.core
 
     @property
-    def _ledger(self) -> "Ledger":
-        return self._core.ledger
+    def _ledger(self) -> Ledger:
+        return self._core._ledger
 
     def _invent(self, base: Block, slot: int) -> Update:
         payload = self.random.randbytes(self.world.manifest.payload_bytes)
@@ -51,7 +48,7 @@ class Faulty(Machine):
     def _advertise(self, tip: Block) -> None:
         if tip in self._ledger.tree.branches:
             self._core._follow(self._ledger._switch(tip, "forged", self.now))
-            self._core.neighbours.broadcast(self._core.head_message())
+            self._core._neighbours.broadcast(self._core._head_message())
 
 
 class Withholder(Faulty):
@@ -67,7 +64,7 @@ class Withholder(Faulty):
                 for id_ in want.ids
                 if want.blob or (id_ in held and held[id_].author != self.identity.key)
             ]
-            action = Send(action.peer, Answer(Want(tuple(ids), want.blob)))
+            action = Send(action.peer, replace(action.item, want=Want(tuple(ids), want.blob)))
         super().perform(action)
 
 

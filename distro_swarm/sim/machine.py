@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ..core import events, jobs
 from ..core.config import Config
-from ..core.core import Action, Core, Leave
+from ..core.core import Action, Core, Leave, WakeAt
 from ..ledger.chain import genesis
 from ..ledger.tree import Switch
 from ..net.neighbours import LinkAction
@@ -133,17 +133,13 @@ class Machine:
         self.world.clock.after(seconds, self.when_running, self.core, action, *arguments)
 
     def handle(self, event: events.Event) -> None:
-        core = self.core
-        assert core is not None
-        for action in core.handle(event, self.now):
+        assert self.core is not None
+        for action in self.core.handle(event, self.now):
             self.perform(action)
         if self.has_finished or self.left_because:
             self.crash()
-            return
-        self.world.network.pump(self)
-        if core.wake_at < self._wake_at:
-            self._wake_at = core.wake_at
-            self.later(core.wake_at - self.now + 1e-6, self._wake, core.wake_at)
+        else:
+            self.world.network.pump(self)
 
     def _wake(self, planned: float) -> None:
         if planned == self._wake_at:
@@ -153,6 +149,9 @@ class Machine:
     def perform(self, action: Action) -> None:
         if isinstance(action, LinkAction):
             self.world.network.perform(self, action)
+        elif isinstance(action, WakeAt):
+            self._wake_at = action.at
+            self.later(action.at - self.now + 1e-6, self._wake, action.at)
         elif isinstance(action, reports.Report):
             self.reports.append((self.world.clock.now, action))
             self.world.trace(self, action)
@@ -174,7 +173,7 @@ class Machine:
         if shards := self.world.manifest.shards:
             wanted = shards[(self.identity.key[0] + job.slot // SLOTS_ON_A_SHARD) % len(shards)]
             self.later(0, self.handle, events.ShardsNeeded((wanted,)))
-            if not (self.blobs.has(wanted) or self.core.downloads.is_stalled(wanted, self.now)):
+            if not (self.blobs.has(wanted) or wanted in self.core.view().stalled):
                 self.later(DATA_POLL_SECONDS, self._find_data, job, deadline)
                 return
             if not (shard := next(filter(self.blobs.has, (wanted, *shards)), None)):

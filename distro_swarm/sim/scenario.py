@@ -1,7 +1,7 @@
 """From a seed to a run with random machines and faults, played to its end and checked."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
 
 from ..core.config import Config
@@ -71,8 +71,13 @@ class Scenario:
     def _join(self, *, trains: bool) -> None:
         public = [one for one in self.world.running if not one.hardware.is_behind_nat]
         via = [self._random.choice(public or [self._host]), *([self._host] if self._host_returns else [])]
-        config = Config(trains, hub=not trains, log_bytes=self._random.choice([None, None, 1]))
-        config = replace(config, shard_bytes=self._random.choice([2, 100]) * SHARD_BYTES)
+        config = Config(
+            trains,
+            hub=not trains,
+            log_bytes=self._random.choice([None, None, 1]),
+            shard_bytes=self._random.choice([2, 100]) * SHARD_BYTES,
+            applies_while_training=self._random.random() < 0.5,
+        )
         hardware = self._hardware() if trains else Hardware()
         self._members.append(self.world.add(hardware, trains=trains, via=via, config=config))
         self.world.trace(self._members[-1], f"joins with {hardware}")
@@ -108,13 +113,8 @@ class Scenario:
 
     def _corrupt(self, victim: Machine) -> None:
         """Only where witnesses enough are working beside it: a lone replica has nothing to compare with."""
-        core, rules = victim.core, self.world.manifest.rules
-        if (
-            core
-            and core.scheduler
-            and core.scheduler.at
-            and len({key for key, _ in core.ledger.head.claims}) > 2 + rules.faults
-        ):
+        view, rules = victim.core and victim.core.view(), self.world.manifest.rules
+        if view and view.position and len({key for key, _ in view.head.claims}) > 2 + rules.faults:
             victim.model.state = digest(b"a flipped bit" + victim.model.state)
             self.world.run_for(
                 10 * rules.round_seconds if self.world.round < rules.rounds - CALM_ROUNDS - 10 else 0
@@ -133,18 +133,15 @@ class Scenario:
             machine.resume()
             self._restart(machine)
         if not self._host_returns:
-            world.run(
-                lambda: all(one.core and one.core.scheduler and one.core.scheduler.at for one in trainers)
-            )
-            links = [one.core.neighbours.by_key for one in self._members if one.core]
-            world.run(
-                lambda: (
-                    all(one.identity.key in links[0] for one in self._members[1:])
-                    and min(map(len, links)) >= len(links) - 1
-                )
-            )
+            world.run(lambda: all(one.core and one.core.view().position for one in trainers))
+            world.run(self._are_all_linked)
             self._gone.append(self._host)
             self._host.crash()
+
+    def _are_all_linked(self) -> bool:
+        links = [one.core.view().neighbours for one in self._members if one.core]
+        reach_host = all(one.identity.key in links[0] for one in self._members[1:])
+        return reach_host and min(map(len, links)) >= len(links) - 1
 
     def _disturb_the_last_round(self) -> None:
         world, random = self.world, self._random

@@ -97,7 +97,7 @@ class World:
 
     @property
     def round(self) -> int:
-        return max((machine.core.ledger.head.round for machine in self.running if machine.core), default=0)
+        return max((machine.core.view().head.round for machine in self.running if machine.core), default=0)
 
     def run(self, until: Callable[[], bool], limit_seconds: float = 3_600) -> None:
         deadline = self.clock.now + limit_seconds
@@ -117,14 +117,13 @@ class World:
         """A running trainer that holds weights sees its head move, unless it is downloading a better one."""
         rules, now = self.manifest.rules, self.clock.now
         for machine in self.machines.values():
-            core = machine.core
-            if (
-                not (core and core.scheduler and core.scheduler.at and machine.is_honest)
-                or machine.paused is not None
-            ):
+            view = (
+                machine.core.view() if machine.core and machine.is_honest and machine.paused is None else None
+            )
+            if not (view and view.position):
                 self._moved.pop(machine, None)
                 continue
-            head = core.ledger.head
+            head = view.head
             is_excused = (
                 head.is_last(rules) or head.standing.paused or (head.round == 0 and rules.min_peers > 1)
             )
@@ -133,7 +132,7 @@ class World:
             if (shards - 2) * SHARD_BYTES > machine.config.shard_bytes:  # it may keep those in use
                 raise BrokenPromise(f"{machine.name} holds {shards} shards, more than its cache allows")
             tip, since = self._moved.get(machine, (b"", now))
-            if tip != head.id or is_excused or core.keeper.is_jumping(machine.now):
+            if tip != head.id or is_excused or view.is_jumping:
                 self._moved[machine] = head.id, now
             elif now - since > 4 * rules.patience_seconds + 2 * machine.hardware.batch_seconds:
                 raise BrokenPromise(

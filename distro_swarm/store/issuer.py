@@ -71,7 +71,7 @@ def not_applied(order: Order) -> UserError:
     )
 
 
-class Office:
+class Issuer:
     def __init__(self, home: Home) -> None:
         if problem := home.run_key_problem():
             raise problem

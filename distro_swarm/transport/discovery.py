@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..core import events
-from ..core.core import Core
+from ..core.view import View
 from ..net.overlay import DEGREE
 from ..protocol.address import Address
 from ..protocol.limits import MAX_CONTACTS_PER_MESSAGE
@@ -23,46 +23,47 @@ RELIST_SECONDS = 300.0  # for a well-linked node; a listing lasts three times as
 class Discovery:
     def __init__(
         self,
-        me: bytes,
+        view: Callable[[], View],
         placement: Placement,
         transport: Transport,
         dispatch: Callable[[events.Event], None],
         report: Callable[[Report], None],
     ) -> None:
-        self._me, self._placement, self._transport = me, placement, transport
+        self._view, self._placement, self._transport = view, placement, transport
         self._dispatch, self._report = dispatch, report
         self.addresses: list[Address] = []
-        self._core: Core | None = None  # once it runs
 
-    def _linked_bootstraps(self) -> list[bytes]:
-        if self._core is None:
-            return []
-        contacts = map(self._core.overlay.contact_of, self._core.neighbours.by_key)
-        return [contact.author for contact in contacts if contact and contact.role == "bootstrap"]
-
-    async def find_addresses(self) -> list[Address]:
-        own = [Address(endpoint, self._me) for endpoint in self._placement.endpoints()]
-        return self._placement.ranked([*own, *await self._transport.addresses(self._linked_bootstraps())])
+    async def refresh(self) -> bool:
+        """Returns whether `addresses` has changed."""
+        view = self._view()
+        bootstraps = [
+            key for key, one in view.neighbours.items() if one.contact and one.contact.role == "bootstrap"
+        ]
+        own = [Address(endpoint, view.contact.author) for endpoint in self._placement.endpoints()]
+        found = self._placement.ranked([*own, *await self._transport.addresses(bootstraps)])
+        if is_new := bool(found) and set(found) != set(self.addresses):
+            self.addresses = found
+        return is_new
 
     async def follow_addresses(self) -> None:
         """A relay or a mapped port comes soon after the start; a laptop changes networks at any time."""
         seconds = 1.0
         while True:
             await asyncio.sleep(seconds := min(seconds * 1.3, ADDRESS_SECONDS))
-            if (addresses := await self.find_addresses()) and set(addresses) != set(self.addresses):
-                if addresses[0] != self.addresses[0]:
-                    self._report(Notice("address", f"Others can now join through {addresses[0]}"))
-                self.addresses = addresses
-                self._dispatch(events.Reachable(tuple(addresses)))
+            best = self.addresses[0]
+            if await self.refresh():
+                if self.addresses[0] != best:
+                    self._report(Notice("address", f"Others can now join through {self.addresses[0]}"))
+                self._dispatch(events.Reachable(tuple(self.addresses)))
 
-    async def discover(self, core: Core) -> None:
-        self._core = core
+    async def discover(self) -> None:
         seconds, listed, listed_at = 0.0, None, 0.0
         while True:
             await asyncio.sleep(seconds)
             seconds = min(3 * seconds + 5, DISCOVERY_SECONDS)
-            peers = list(core.neighbours.by_key)
-            contact, lacks_links = core.overlay.contact, len(peers) < DEGREE
+            view = self._view()
+            peers = list(view.neighbours)
+            contact, lacks_links = view.contact, len(peers) < DEGREE
             if contact == listed and not lacks_links and time.monotonic() - listed_at < RELIST_SECONDS:
                 continue
             random.shuffle(peers)

@@ -49,15 +49,17 @@ class Scene:
         blobs = BlobStore(self.folder / "blobs")
         self.core = Core(self.manifest, A, self.log, blobs, self.config, Random(0), self.now)
         self.history = History(self.folder / "history.db")
-        self.observer = Observer(self.core, self.history, self.now, self.sink, lambda: EPOCH + self.now)
+        self.observer = Observer(
+            self.core.view(), self.log, self.history, self.now, self.sink, lambda: EPOCH + self.now
+        )
 
     def stop(self):
-        self.observer.follow_swarm(self.now, is_last=True)
+        self.observer.follow_swarm(self.core.view(), self.now, is_last=True)
         self.history.close()
 
     @property
     def head(self):
-        return self.core.ledger.head
+        return self.core._ledger.head
 
     def block(self, parent, authors, *, loss=2.0, tokens=10, states=None, orders=()):
         pieces = piece_hashes(b"payload")
@@ -73,14 +75,14 @@ class Scene:
         for update in updates:
             self.log.put_update(update, b"payload")
         block = extend(parent, Seal(parent.id, tuple(update.id for update in updates)), updates, self.rules)
-        return self.core.ledger.tree.add(block, self.now)
+        return self.core._ledger.tree.add(block, self.now)
 
     def switch(self, tip, *, watched=True):
-        tree = self.core.ledger.tree
+        tree = self.core._ledger.tree
         switch = tree.switch(tree.add(tip, self.now), "test", self.now)
         self.log.follow(switch, ())
         if watched:
-            self.observer.on_switch(switch, self.now)
+            self.observer.on_switch(self.core.view(), switch, self.now)
 
     def grow(self, count, authors, *, seconds=2.0, watched=True, **fields):
         for _ in range(count):
@@ -89,8 +91,8 @@ class Scene:
 
     def order(self, kind, **fields):
         """The node hears of it, and no update carries it yet."""
-        order = A.sign(Order(self.manifest.id, len(self.core.orders.message.orders) + 1, kind, **fields))
-        self.core.orders.learn([order], self.head.standing)
+        order = A.sign(Order(self.manifest.id, len(self.core.view().orders) + 1, kind, **fields))
+        self.core._orders.learn([order], self.head.standing)
         return order
 
     def obey(self, authors, kind, **fields):
@@ -111,23 +113,23 @@ class Scene:
         usual |= {"tokens_per_second": 5.0, "sent": 0, "received": 0, "held_out": None}
         prefixes = b"".join(key[:LINK_PREFIX_BYTES] for key in links)
         status = Status(name=name, activity=activity, links=prefixes, author=author, **usual | fields)
-        self.core.statuses.note(status, self.now)
+        self.core._statuses.note(status, self.now)
 
     def link(self, key):
-        self.core.neighbours.by_key[key] = Neighbour(True, self.now, self.now)
+        self.core._neighbours.by_key[key] = Neighbour(True, self.now, self.now)
 
     def unlink(self, key):
-        del self.core.neighbours.by_key[key]
+        del self.core._neighbours.by_key[key]
 
     def poll(self):
-        while not self.observer.follow_chain():
+        while not self.observer.follow_chain(self.core.view()):
             pass
-        self.observer.follow_swarm(self.now)
+        self.observer.follow_swarm(self.core.view(), self.now)
 
     def snapshot(self, *source):
         self.poll()
         addresses = [Address(Endpoint(OWN_HOST, 31337), A.key)]
-        return Snapshot(self.observer, Meter(), addresses, self.now, *source)
+        return Snapshot(self.core.view(), self.observer, Meter(), addresses, self.now, *source)
 
     def stats(self, after=0.0):
         self.now += after

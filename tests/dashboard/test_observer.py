@@ -62,7 +62,7 @@ def test_an_absence_leaves_the_pace_true(tmp_path, absence, seconds_to_fetch, mi
         scene.observer.was_frozen(scene.now)
     else:
         scene.link(ANN)
-    scene.core.neighbours.by_key[ANN].head = Head(bytes(32), 5 + missed, 500, 500)
+    scene.core._neighbours.by_key[ANN].head = Head(bytes(32), 5 + missed, 500, 500)
     scene.grow(missed, [ANN], seconds=seconds_to_fetch, tokens=60)
     scene.grow(1, [ANN], seconds=10, tokens=60)
     scene.grow(2, [ANN], seconds=60, tokens=60)
@@ -113,7 +113,7 @@ def test_a_run_that_tolerates_a_fault_stalls_with_one_trainer(tmp_path):
 def test_the_host_s_orders_are_told_once_each(scene):
     scene.grow(3, [ANN])
     scene.obey([ANN], "pause")
-    scene.switch(scene.block(scene.head.parent, [ANN, BOB], orders=scene.core.orders.message.orders))
+    scene.switch(scene.block(scene.head.parent, [ANN, BOB], orders=scene.core.view().orders))
     scene.obey([ANN], "resume")
     scene.obey([ANN], "extend", rounds=2000)
     scene.obey([ANN], "end")
@@ -168,7 +168,7 @@ def test_a_revoked_peer_does_not_also_drop_out(scene):
 
 def test_catching_up_is_not_timed_and_brings_nobody_online(scene):
     scene.link(CAT)
-    scene.core.neighbours.by_key[CAT].head = Head(bytes(32), 500, 500, 500)
+    scene.core._neighbours.by_key[CAT].head = Head(bytes(32), 500, 500, 500)
     scene.grow(20, [ANN], seconds=0.01)
     stats = scene.stats()
     assert stats.progress.phase == "syncing" and not any(stats.history.round_seconds)
@@ -289,7 +289,7 @@ def test_the_roster_is_bounded_and_forgets_the_longest_unseen(scene, monkeypatch
         scene.poll()
     assert {record.key for record in scene.history.peers()} == {
         *keys(20)[-4:],
-        scene.core.overlay.contact.author,
+        scene.core.view().contact.author,
     }
     assert len(credit(scene.stats())) == 20
 
@@ -340,7 +340,7 @@ def test_a_trainer_offers_only_a_bootstrap_s_direct_address(tmp_path):
 
     def meet(identity, role, *addresses):
         contact = Contact(scene.manifest.id, 1, "", role, tuple(map(str, addresses)))
-        scene.core.overlay.learn([identity.sign(contact)], scene.now)
+        scene.core._overlay.learn([identity.sign(contact)], scene.now)
         scene.link(identity.key)
         return scene.stats()
 

@@ -16,15 +16,15 @@ from tests.ledger.builders import A
 def trainer(tmp_path, monkeypatch):
     scene = Scene(tmp_path, trains=True)
     monkeypatch.setattr(selfreport, "time", SimpleNamespace(monotonic=lambda: scene.now))
-    scene.core.scheduler.at = SimpleNamespace(block=scene.head, state=None)
-    return scene, selfreport.SelfReport(scene.core, A, Meter(), selfreport.Hardware())
+    scene.core._scheduler.at = SimpleNamespace(block=scene.head, state=None)
+    return scene, selfreport.SelfReport(scene.rules, A, Meter(), selfreport.Hardware())
 
 
 def test_it_is_training_during_its_first_batch(trainer):
     scene, report = trainer
-    assert report.status().activity == "waiting"
-    scene.core.scheduler.job = object.__new__(jobs.Train)
-    assert report.status().activity == "training"
+    assert report.status(scene.core.view()).activity == "waiting"
+    scene.core._scheduler.job = object.__new__(jobs.Train)
+    assert report.status(scene.core.view()).activity == "training"
 
 
 def test_a_pause_stops_its_speed_and_does_not_lower_it_afterwards(trainer):
@@ -34,11 +34,14 @@ def test_a_pause_stops_its_speed_and_does_not_lower_it_afterwards(trainer):
         for _ in range(3):
             scene.now += 2
             report.note(Published("", 1, 10, 1))
-        return report.status().tokens_per_second
+        return report.status(scene.core.view()).tokens_per_second
 
     assert speed_after_three_updates() == 5
     scene.obey(keys(1), "pause")
-    assert (report.status().activity, report.status().tokens_per_second) == ("waiting", 0)
+    assert (
+        report.status(scene.core.view()).activity,
+        report.status(scene.core.view()).tokens_per_second,
+    ) == ("waiting", 0)
     scene.obey(keys(1), "resume")
     scene.now += 3600
     assert speed_after_three_updates() == 5

@@ -102,11 +102,9 @@ def parsed(role, *flags):
 
 
 def test_a_bootstrap_serves_by_default_and_a_peer_when_asked():
-    assert watching.watchers_from(parsed("bootstrap")) and watching.watchers_from(
-        parsed("peer", "--dashboard")
-    )
-    assert not watching.watchers_from(parsed("peer"))
-    assert not watching.watchers_from(parsed("bootstrap", "--dashboard", "OFF"))
+    assert watching.watch_from(parsed("bootstrap")) and watching.watch_from(parsed("peer", "--dashboard"))
+    assert not watching.watch_from(parsed("peer"))
+    assert not watching.watch_from(parsed("bootstrap", "--dashboard", "OFF"))
 
 
 @pytest.mark.parametrize("text", ["on", "0", ":0", "http://127.0.0.1:0/"])
@@ -127,7 +125,7 @@ def test_a_busy_default_port_gives_way_to_a_free_one(monkeypatch):
 )
 def test_a_bad_value_names_its_flag(flag, value):
     with pytest.raises(UserError, match=flag):
-        watching.watchers_from(parsed("peer", flag, value))
+        watching.watch_from(parsed("peer", flag, value))
 
 
 def test_the_install_source_is_a_url_that_a_stranger_can_fetch(capsys):

@@ -104,7 +104,9 @@ def test_a_solo_chain_is_taken_only_when_stranded():
     ledger = ledger_of(run)
     show(ledger, run.grow(run.genesis, 3, A), 1.0)
 
-    assert ledger.decide(19.0, may_seal=True) == []
+    refusals = ledger.decide(19.0, may_seal=True)
+    assert [(one.tip.round, one.omitted) for one in refusals] == [(3, []), (2, []), (1, [])]
+    assert ledger.decide(19.5, may_seal=True) == []
     assert ledger.decide(20.0, may_seal=False)[0].reason == "stranded"
     assert ledger.head.round == 3
 

@@ -77,16 +77,16 @@ def test_six_torn_chunks_heal_with_one_reload(tmp_path):
     peer.tear(world.manifest.weights, 6)
     peer.loads = 0
     peer.start()
-    world.run(lambda: peer.core.scheduler.at)
+    world.run(lambda: peer.core.view().position)
     assert peer.loads == 2
 
 
 def test_a_bootstrap_fetches_again_what_it_finds_torn_while_serving(tmp_path):
     world, _ = world_of(1, sizes={"weight_bytes": 2 * MIB}, checkpoint_every=100)
     (archive := world.add(trains=False, kind=OnDisk)).use_folder(tmp_path)
-    world.run(archive.core.keeper.usable)
+    world.run(lambda: archive.core.view().checkpoints)
     archive.tear(world.manifest.weights, 1)
-    archive.core.answer(archive.blobs.index(world.manifest.weights).chunks[0])
+    archive.blobs.chunk(archive.blobs.index(world.manifest.weights).chunks[0])  # as when a neighbour asks
     assert not archive.blobs.has(world.manifest.weights)
 
     world.run(lambda: archive.blobs.has(world.manifest.weights), 30)
@@ -145,7 +145,7 @@ def test_links_that_keep_breaking_are_named_as_the_cause():
         world.network.cut_all(peer, silently=False)
         world.run_for(8)
         world.network.split({})
-        world.run(lambda: peer.core.neighbours.by_key)
+        world.run(lambda: peer.core.view().neighbours)
         world.run_for(1)
     assert "keeps losing all its links" in notices(peer)["too_slow"]
 

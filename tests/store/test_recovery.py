@@ -68,7 +68,7 @@ def test_a_lost_log_and_a_torn_checkpoint_fall_back_on_the_one_before(home, run_
 
 def test_a_log_from_a_backup_does_not_undo_newer_weights(home, new_home, newest, tmp_path):
     shutil.copy(new_home / "log.db", home)
-    host(home, until=lambda node: node.core.log.last_round == 10).succeeded()
+    host(home, until=lambda node: node.view().head.round == 10).succeeded()
     assert exported(home, tmp_path / "out") == newest
 
 

@@ -152,7 +152,7 @@ def test_a_peer_changes_its_mode_and_keeps_its_weights_and_momentum(tmp_path):
 def test_weights_on_the_host_are_stepped_while_the_gpu_trains(tmp_path):
     manifest, blobs = build(tmp_path, swarm="token_cap = 1_000_000")
     on_cpu, outcomes = opened(manifest, blobs), queue.SimpleQueue()
-    share = jobs.Share(on_cpu.compute(b"", 1, look_ahead=False, should_stop=lambda: True).payload, 1, 0)
+    share = Contribution(on_cpu.compute(b"", 1, look_ahead=False, should_stop=lambda: True).payload, 1, 0)
     on_cpu.apply(1, [Contribution(*share)])
     home = SimpleNamespace(momentum_path=tmp_path / "momentum", private_path=None)
     with pretend_gpu():

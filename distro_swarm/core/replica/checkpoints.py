@@ -1,12 +1,15 @@
 """Which checkpoints a node holds, fetches, offers and lets go."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...ledger.chain import check_checkpoint
 from ...ledger.ledger import Ledger
+from ...ledger.tree import window
 from ...ledger.trust import Named, trusted_checkpoints
+from ...net.catch_up import BEHIND, JUMPING, CatchUp, Links, Trigger, Weights
 from ...net.fetch.blobs import Downloads
 from ...net.fetch.requests import Fetcher
 from ...protocol.errors import FormatError
@@ -22,13 +25,14 @@ MAX_PARTIAL = 3
 LEASE_SECONDS = 60.0
 HEADER_BYTES = 16 * MIB
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass
 class _Goal:
     id: bytes
     since: float
     checkpoint: Checkpoint | None = None  # None until its record has come
-    is_jump: bool = False  # it is off this node's chain
 
 
 class Checkpoints:
@@ -41,18 +45,19 @@ class Checkpoints:
         blobs: BlobStore,
         fetcher: Fetcher,
         downloads: Downloads,
+        catch_up: CatchUp,
         on_jump: Callable[[Checkpoint, float], None],
         now: float,
         *,
         max_leases: int,
     ) -> None:
         self._manifest, self._me, self._ledger = manifest, me, ledger
-        self._log, self._blobs = log, blobs
+        self._log, self._blobs, self._catch_up = log, blobs, catch_up
         self._fetcher, self._downloads, self._on_jump = fetcher, downloads, on_jump
         self._kept = {kept.checkpoint.id: kept for kept in log.checkpoints()}
         self._max_leases = max_leases
         self._goal: _Goal | None = None
-        self._jumped: bytes | None = None
+        self._last_jump: bytes | None = None  # kept until the head is on its chain
         self._tried_at: dict[bytes, float] = {}  # goals that stalled; infinity for those that are invalid
         self._leases: dict[bytes, float] = {}  # by weights: until when a neighbour's download protects them
         if blobs.has(log.root.weights):
@@ -70,13 +75,16 @@ class Checkpoints:
     def blobs_in_use(self) -> set[bytes]:
         return {kept.checkpoint.weights for kept in self._kept.values()}
 
+    @property
+    def whole(self) -> tuple[Checkpoint, ...]:
+        return tuple(kept.checkpoint for kept in self._kept.values() if kept.whole)
+
     def _is_on_chain(self, checkpoint: Checkpoint) -> bool:
         return self._log.round_of(checkpoint.seal) == checkpoint.round
 
     def usable(self) -> list[Checkpoint]:
         """Those that a replica can start from, oldest first."""
-        whole = (kept.checkpoint for kept in self._kept.values() if kept.whole)
-        return sorted(filter(self._is_on_chain, whole), key=lambda checkpoint: checkpoint.round)
+        return sorted(filter(self._is_on_chain, self.whole), key=lambda checkpoint: checkpoint.round)
 
     def add(self, checkpoint: Checkpoint, *, whole: bool = True) -> None:
         kept = Kept(checkpoint, whole)
@@ -85,15 +93,16 @@ class Checkpoints:
         self._kept[checkpoint.id] = kept
 
     def mark_broken(self, checkpoint: Checkpoint, *, for_good: bool) -> None:
+        _log.info("Gave up the checkpoint of round %d%s", checkpoint.round, " for good" * for_good)
         self.add(checkpoint, whole=False)
         if for_good:
             self._tried_at[checkpoint.id] = math.inf
 
     def check_disk(self) -> None:
         """A checkpoint that has lost a chunk must not be offered, or counted as held."""
-        for kept in list(self._kept.values()):
-            if kept.whole and not self._blobs.has(kept.checkpoint.weights):
-                self.add(kept.checkpoint, whole=False)
+        for checkpoint in self.whole:
+            if not self._blobs.has(checkpoint.weights):
+                self.mark_broken(checkpoint, for_good=False)
 
     def is_fetching(self, now: float) -> bool:
         """Whether a download is making progress."""
@@ -104,13 +113,32 @@ class Checkpoints:
         return not self._downloads.is_stalled(self._goal.checkpoint.weights, now)
 
     def is_jumping(self, now: float) -> bool:
-        return self._goal is not None and self._goal.is_jump and self.is_fetching(now)
+        return self._catch_up.state.chain in JUMPING and self.is_fetching(now)
 
     def jump_to(self, checkpoint: Checkpoint, now: float) -> None:
         if self._tried_at.get(checkpoint.id) != math.inf:
-            self._pursue(_Goal(checkpoint.id, now, checkpoint, is_jump=True), now)
+            self._pursue(_Goal(checkpoint.id, now, checkpoint), now)
+            self._catch_up.fire(Trigger.TRUSTED, now)
 
-    def seek(self, after_round: int, now: float) -> None:
+    def tick(self, position: int | None, now: float, *, has_links: bool) -> None:
+        """An archive fetches each checkpoint. A replica replays, unless it has no weights or stays behind."""
+        head, rules, catch_up = self._ledger.head.round, self._ledger.rules, self._catch_up
+        if position is not None:
+            catch_up.fire(Trigger.FAR if head - position > window(rules) else Trigger.NEAR, now)
+        links, _, weights = catch_up.state
+        if links is Links.ALONE or not has_links or self.is_jumping(now):
+            return
+        if position is not None:
+            if weights in BEHIND and catch_up.seconds_in(weights, now) > rules.patience_seconds:
+                self._seek(position, now)
+            elif head - position <= rules.checkpoint_every:
+                self._give_up(now)
+        elif not self.is_fetching(now):
+            held = max((checkpoint.round for checkpoint in self.usable()), default=-1)
+            if held < 0 or (weights is Weights.ARCHIVING and head - held > rules.checkpoint_every):
+                self._seek(held, now)
+
+    def _seek(self, after_round: int, now: float) -> None:
         """Fetches a checkpoint of this chain that is past that round, trying another if one stalls."""
         if self.is_fetching(now):
             return
@@ -145,24 +173,22 @@ class Checkpoints:
 
     def _pursue(self, goal: _Goal, now: float) -> None:
         if self._goal and self._goal.id == goal.id:
-            self._goal.is_jump |= goal.is_jump
             return
-        self.abandon()
+        self._give_up(now)
         self._goal = goal
-        known = {self._log.root.id: self._log.root} | {
-            id_: kept.checkpoint for id_, kept in self._kept.items()
-        }
+        known = {one.id: one for one in (self._log.root, *(kept.checkpoint for kept in self._kept.values()))}
         if checkpoint := goal.checkpoint or known.get(goal.id):
             self._download(goal, checkpoint, now)
         else:
             self._fetcher.fetch_bulk(goal.id, goal.id, self, self._on_record)
 
-    def abandon(self) -> None:
+    def _give_up(self, now: float) -> None:
         if self._goal:
             self._fetcher.cancel(self._goal.id, self)
             if self._goal.checkpoint:
                 self._downloads.cancel(self._goal.checkpoint.weights)
-        self._goal = None
+            self._goal = None
+            self._catch_up.fire(Trigger.GAVE_UP, now)
 
     def _on_record(self, data: Data, now: float) -> None:
         goal = self._goal
@@ -171,21 +197,25 @@ class Checkpoints:
             checkpoint = Checkpoint.decode(data.body)
             check_checkpoint(checkpoint, self._manifest)
         except FormatError:
-            self._tried_at[goal.id], self._goal = math.inf, None
+            self._tried_at[goal.id] = math.inf
+            self._give_up(now)
             raise
         if self._is_on_chain(checkpoint):
             self._download(goal, checkpoint, now)
         else:
-            self._tried_at[goal.id], self._goal = now, None
+            self._tried_at[goal.id] = now
+            self._give_up(now)
 
     def _download(self, goal: _Goal, checkpoint: Checkpoint, now: float) -> None:
         def on_whole(now: float) -> None:
             self._goal = None
             self.add(checkpoint)
-            if goal.is_jump:
-                self._jumped = checkpoint.id
+            if self._catch_up.state.chain in JUMPING:
+                self._catch_up.fire(Trigger.DOWNLOADED, now)
+                self._last_jump = checkpoint.id
                 self._on_jump(checkpoint, now)
 
+        _log.info("Fetching the checkpoint of round %d", checkpoint.round)
         goal.checkpoint = checkpoint
         if checkpoint.id not in self._kept:
             self.add(checkpoint, whole=False)
@@ -216,14 +246,12 @@ class Checkpoints:
             self._log.trim(recent[0], self._ledger.pool.updates)
             usable = recent
         wanted = {one.id for one in (*usable[:1], *recent)} | {self._goal and self._goal.id}
-        if self._jumped not in {one.id for one in usable}:
-            wanted.add(self._jumped)
+        if self._last_jump not in {one.id for one in usable}:
+            wanted.add(self._last_jump)
         else:
-            self._jumped = None
+            self._last_jump = None
         if len(usable) < NEWEST_KEPT:  # until this chain has a spare, these may be the last good weights
-            others = [
-                one.checkpoint for one in self._kept.values() if one.whole and one.checkpoint not in usable
-            ]
+            others = [one for one in self.whole if one not in usable]
             wanted.update(one.id for one in sorted(others, key=lambda one: one.round)[-NEWEST_KEPT:])
         if not usable:
             wanted.update([id_ for id_, kept in self._kept.items() if not kept.whole][-MAX_PARTIAL:])

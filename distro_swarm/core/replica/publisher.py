@@ -10,6 +10,7 @@ from ...ledger.standing import FINDING_ROUNDS
 from ...net.gossip.gossip import Gossip
 from ...net.neighbours import Neighbours
 from ...net.orders import OrderBook
+from ...optim.contribution import Contribution
 from ...protocol.admission import Pass
 from ...protocol.codec import digest
 from ...protocol.identity import Identity
@@ -37,12 +38,8 @@ class Publisher:
         orders: OrderBook,
         report: Callable[[Report], None],
     ) -> None:
-        self._run, self._rules, self._identity, self._admission = (
-            manifest.id,
-            manifest.rules,
-            identity,
-            admission,
-        )
+        self._run, self._rules = manifest.id, manifest.rules
+        self._identity, self._admission = identity, admission
         self._ledger, self._gossip, self._orders, self._report = ledger, gossip, orders, report
         self.own = OwnUpdates(identity.key, ledger, neighbours, report)
         room = max(8, min(MOST_EVIDENCE, EVIDENCE_BYTES // manifest.payload_bytes))
@@ -50,7 +47,7 @@ class Publisher:
         self._skips, self._rest_until = 0, -math.inf
         self._named = b""  # the checkpoint in its last update
 
-    def witness(self, block: Block, shares: Sequence[jobs.Share]) -> None:
+    def witness(self, block: Block, shares: Sequence[Contribution]) -> None:
         """Keeps an applied round for the auditor."""
         for update, share in zip(block.updates, shares, strict=True):
             if (arrived := self._ledger.pool.since.get(update.id)) is not None:

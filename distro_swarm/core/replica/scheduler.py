@@ -1,14 +1,16 @@
 """Keeps a replica on the ledger's head, and trains whenever it is there."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
-from ...ledger.chain import Block, block_at, extend
+from ...ledger.chain import Block, block_at
 from ...ledger.credit import credited, credits_at
 from ...ledger.ledger import Ledger
-from ...ledger.standing import last_round
 from ...ledger.trust import Comparison
+from ...net.catch_up import REBUILDING, CatchUp, Trigger, Weights
 from ...protocol.errors import FormatError
 from ...protocol.manifest import Manifest
 from ...protocol.records import Checkpoint
@@ -17,13 +19,15 @@ from ...store.log import Log
 from .. import jobs
 from ..config import Config
 from ..jobs import Position
-from ..journal import Journal
+from ..reporting import Reporter
 from .checkpoints import Checkpoints
 from .publisher import Publisher
 from .shard_cache import ShardCache
 
 MAX_UNDO = 4
 MAX_DEAF_ROUNDS = 4_096
+
+_log = logging.getLogger(__name__)
 
 
 class Scheduler:
@@ -33,16 +37,17 @@ class Scheduler:
         me: bytes,
         ledger: Ledger,
         log: Log,
-        keeper: Checkpoints,
+        checkpoints: Checkpoints,
         shard_cache: ShardCache,
-        author: Publisher,
+        publisher: Publisher,
+        catch_up: CatchUp,
+        reporter: Reporter,
         act: Callable[[jobs.Job | jobs.WrapUp | Report], None],
         config: Config,
     ) -> None:
         self._manifest, self._rules, self._act = manifest, manifest.rules, act
-        self._ledger, self._log, self._keeper, self._shard_cache = ledger, log, keeper, shard_cache
-        self.author = author
-        self._journal = Journal(manifest.rules, act)
+        self._ledger, self._log, self._catch_up, self._reporter = ledger, log, catch_up, reporter
+        self._checkpoints, self._shard_cache, self.publisher = checkpoints, shard_cache, publisher
         self._comparison = Comparison(manifest.rules, me)
         self.at: Position | None = None
         self.job: jobs.Job | None = None
@@ -54,7 +59,7 @@ class Scheduler:
         self._undo: deque[Position] = deque(maxlen=undo_depth)
         self._wants_measuring = False
         self._is_wrapping_up = False
-        self._doubted: Position | None = None
+        self._outvoted: Position | None = None  # what the last repair compares its result with
         self._deaf_rounds = manifest.rules.staleness
 
     @property
@@ -62,6 +67,7 @@ class Scheduler:
         return self.job is None and self.at is not None and self.at.block.id == self._ledger.head.id
 
     def _start(self, job: jobs.Job, then: Callable[[jobs.Outcome, float], None]) -> None:
+        _log.debug("Job: %s", type(job).__name__)
         if self.job:
             self._beside = job, then
         else:
@@ -83,25 +89,26 @@ class Scheduler:
             at, head = self.at, self._ledger.head
             is_next_sealed = at is self._base and at and at.block.round < head.round and self._is_on_chain(at)
             if at and is_next_sealed and self._applies_while_training and not self._beside:
-                self._apply(at)
+                self._apply(at, now)
             return self._watch_training(self.job.slot, now)
         if self.job:
             return math.inf
         at, head = self.at, self._ledger.head
         if at is None:
-            if not (self._shard_cache.lacking_assets or (self._doubted and self._keeper.is_fetching(now))):
-                self._load_newest(after_round=-1)
+            is_doubted = self._catch_up.state.weights is Weights.DOUBTED
+            if not (self._shard_cache.lacking_assets or (is_doubted and self._checkpoints.is_fetching(now))):
+                self._load_newest(-1, now)
         elif at.block.id != head.id and not self._is_on_chain(at):
-            self._go_back()
+            self._go_back(now)
         elif at.checkpoint is None:
             self._save(at)
         elif at.block.round < head.round:
             is_far = head.round - at.block.round > self._rules.checkpoint_every
-            if not (is_far and self._load_newest(at.block.round + self._rules.checkpoint_every)):
-                self._apply(at)
+            if not (is_far and self._load_newest(at.block.round + self._rules.checkpoint_every, now)):
+                self._apply(at, now)
         elif self._wants_measuring:
             self._measure(at)
-        elif may_train and (job := self.author.next_job(now)):
+        elif may_train and (job := self.publisher.next_job(now)):
             self._train(at, job)
             return self._watch_training(job.slot, now)
         return math.inf
@@ -111,15 +118,19 @@ class Scheduler:
 
     def _arrive(self, position: Position) -> None:
         self.at = position
-        self._journal.went_to(position.block.round)
+        self._reporter.went_to(position.block.round)
         self._comparison.record(position.block, position.state)
 
-    def _load_newest(self, after_round: int) -> bool:
-        usable = self._keeper.usable()
+    def _unload(self, now: float, why: Trigger = Trigger.UNLOADED) -> None:
+        self.at = None
+        self._catch_up.fire(why, now)
+
+    def _load_newest(self, after_round: int, now: float) -> bool:
+        usable = self._checkpoints.usable()
         if not usable or usable[-1].round <= after_round:
             return False
         checkpoint = usable[-1]
-        self.at = None
+        self._unload(now)
         self._undo.clear()
         self._start(
             jobs.Load(checkpoint.weights), lambda outcome, now: self._on_loaded(checkpoint, outcome, now)
@@ -129,39 +140,36 @@ class Scheduler:
     def _on_loaded(self, checkpoint: Checkpoint, outcome: jobs.Outcome, now: float) -> None:
         if isinstance(outcome, jobs.Moved):
             self._arrive(Position(block_at(checkpoint), outcome.state, checkpoint.id, credits_at(checkpoint)))
+            self._catch_up.fire(Trigger.LOADED, now)
             self._wants_measuring = True
         elif isinstance(outcome, jobs.Unreadable):
             if outcome.blob in self._manifest.assets:
                 self._shard_cache.fetch_asset(outcome.blob, now)
             else:
-                self._keeper.mark_broken(checkpoint, for_good=outcome.is_invalid)
+                self._checkpoints.mark_broken(checkpoint, for_good=outcome.is_invalid)
 
-    def _go_back(self) -> None:
+    def _go_back(self, now: float) -> None:
         for rounds, position in enumerate(reversed(self._undo), 1):
             if self._is_on_chain(position):
                 for _ in range(rounds):
                     self._undo.pop()
                 self._start(jobs.Rewind(rounds), lambda *_, to=position: self._arrive(to))
                 return
-        self.at = None
+        self._unload(now)
         if not self._shard_cache.lacking_assets:
-            self._load_newest(after_round=-1)
+            self._load_newest(-1, now)
 
-    def _apply(self, at: Position) -> None:
-        try:
-            block = extend(at.block, *self._log.read(at.block.round + 1), self._rules)
-        except FormatError:  # the ledger took this seal, so the checkpoint must have lied about the past
-            self._keeper.mark_broken(self._keeper.usable()[-1], for_good=True)
-            self.at = None
-            return
-        depth = self._undo.maxlen or 0
-        block.forget_beyond(self._rules.staleness + 1 + depth)
+    def _apply(self, at: Position, now: float) -> None:
         self._undo.append(at)
-        if self._ledger.head.round - block.round >= depth:
+        if self._ledger.head.round - at.block.round > (self._undo.maxlen or 0):
             self._undo.clear()
-        shares = jobs.shares(block, self._log, self._rules)
-        self.author.witness(block, shares)
-        job = jobs.Apply(block.round, shares, len(self._undo), last_round(at.block.standing, self._rules))
+        try:
+            block, job = jobs.next_round(at.block, self._log, self._rules, len(self._undo))
+        except FormatError:  # the ledger took this seal, so the checkpoint must have lied about the past
+            self._checkpoints.mark_broken(self._checkpoints.usable()[-1], for_good=True)
+            self._unload(now)
+            return
+        self.publisher.witness(block, job.shares)
         self._start(job, lambda outcome, now: self._on_applied(at, block, outcome, now))
 
     def _on_applied(self, before: Position, block: Block, outcome: jobs.Outcome, now: float) -> None:
@@ -169,29 +177,25 @@ class Scheduler:
         is_due = block.round % self._rules.checkpoint_every == 0 or block.is_last(self._rules)
         credits = credited(before.credits, [block], self._rules)
         self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint, credits))
-        self._journal.applied(block, outcome.state)
-        if self._doubted and block.round >= self._doubted.block.round:
-            self._end_repair(self._doubted, block, outcome.state)
-        elif not self._doubted and self._comparison.is_outvoted:
+        self._reporter.applied(block, outcome.state)
+        if self._catch_up.state.weights in REBUILDING:
+            if (old := self._outvoted) and block.round >= old.block.round:
+                self._end_repair((block.id, outcome.state) == (old.block.id, old.state), now)
+        elif self._comparison.is_outvoted:
             self._act(Notice("repairing", "This replica's weights differ from the others'. Rebuilding them."))
-            self._doubted, self.at = self.at, None
-            self._keeper.doubt(now)
+            self._outvoted = self.at
+            self._unload(now, Trigger.OUTVOTED)
+            self._checkpoints.doubt(now)
 
-    def _end_repair(self, doubted: Position, block: Block, state: bytes) -> None:
-        if (block.id, state) == (doubted.block.id, doubted.state):
+    def _end_repair(self, is_unchanged: bool, now: float) -> None:
+        if is_unchanged:
             self._deaf_rounds = min(2 * self._deaf_rounds, MAX_DEAF_ROUNDS)
-            self._act(
-                Notice(
-                    "repaired",
-                    "Rebuilding gave the same weights, so the fault is most likely another peer's.",
-                )
-            )
+            message = "Rebuilding gave the same weights, so the fault is most likely another peer's."
         else:
             self._deaf_rounds = self._rules.staleness
-            self._act(
-                Notice("repaired", "The weights are rebuilt. If this recurs, check this machine's memory.")
-            )
-        self._doubted = None
+            message = "The weights are rebuilt. If this recurs, check this machine's memory."
+        self._act(Notice("repaired", message))
+        self._catch_up.fire(Trigger.REBUILT, now)
         self._comparison.restart(deaf_until=self._ledger.head.round + self._deaf_rounds)
 
     def _save(self, at: Position) -> None:
@@ -200,8 +204,8 @@ class Scheduler:
             checkpoint = at.block.checkpoint(
                 self._manifest.id, self._rules, outcome.weights, at.credits.values()
             )
-            self._keeper.add(checkpoint)
-            at.checkpoint, self._wants_measuring = checkpoint.id, True
+            self._checkpoints.add(checkpoint)
+            self.at, self._wants_measuring = replace(at, checkpoint=checkpoint.id), True
 
         self._start(jobs.Save(), on_saved)
 
@@ -222,10 +226,10 @@ class Scheduler:
     def _train(self, at: Position, job: jobs.Train) -> None:
         def on_trained(outcome: jobs.Outcome, now: float) -> None:
             if isinstance(outcome, jobs.Skipped):
-                self.author.skip(outcome, now)
+                self.publisher.skip(outcome, now)
             else:
                 assert isinstance(outcome, jobs.Trained)
-                self.author.publish(outcome, job.slot, at, self._comparison.dissenters(), now)
+                self.publisher.publish(outcome, job.slot, at, self._comparison.dissenters(), now)
 
         self._is_wrapping_up, self._base = False, at
         self._start(job, on_trained)

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...core.core import Core
-from ...core.journal import mean_loss
-from ...ledger.chain import Block, counted_tokens
+from ...core.view import View
+from ...ledger.chain import Block, counted_tokens, mean_loss
 from ...ledger.credit import Credits, credited, credits_at
 from ...protocol.records import Totals
+from ...store.log import Log
 from .history import WHOLE_ROUNDS, History, RoundRecord, stride
 
 MAX_LOSS = 1e9  # losses are strangers' numbers, and their sums must stay finite
@@ -21,27 +21,17 @@ def bounded(loss: float) -> float:
     return max(-MAX_LOSS, min(loss, MAX_LOSS))
 
 
-def block_of(core: Core, round_: int) -> Block:
+def block_of(view: View, log: Log, round_: int) -> Block:
     """A round of the head chain that the log holds. One read from disk has no parent or totals."""
-    chain = core.ledger.tree.chain
-    if round_ > chain[0].round:
-        return chain[round_ - chain[0].round]
-    seal, updates = core.log.read(round_)
-    return Block(
-        seal.id,
-        round_,
-        None,
-        Totals(),
-        frozenset(),
-        seal,
-        tuple(updates),
-        standing=core.log.standing_at(round_),
-    )
+    if round_ > view.chain[0].round:
+        return view.chain[round_ - view.chain[0].round]
+    (seal, updates), standing = log.read(round_), log.standing_at(round_)
+    return Block(seal.id, round_, None, Totals(), frozenset(), seal, tuple(updates), standing=standing)
 
 
 class RoundRecorder:
-    def __init__(self, core: Core, history: History) -> None:
-        self._core, self._history = core, history
+    def __init__(self, log: Log, history: History) -> None:
+        self._log, self._history = log, history
         self.seconds: dict[int, float] = {}  # how long each of the latest rounds took
         self._unsaved: dict[int, float] = {}
 
@@ -53,7 +43,7 @@ class RoundRecorder:
 
     def drop_undone(self) -> int:
         """Returns the last round that stands. Those before the log's start cannot be checked, and stay."""
-        log = self._core.log
+        log = self._log
         while last := self._history.last_seal():
             round_, seal = last
             if round_ < log.root.round or log.round_of(seal) == round_:
@@ -61,15 +51,15 @@ class RoundRecorder:
             self._history.undo_after(min(round_ - 1, log.last_round))
         return 0
 
-    def advance(self, deadline: float) -> Iterator[RoundRecord]:
+    def advance(self, view: View, deadline: float) -> Iterator[RoundRecord]:
         """Of a long stretch that the node did not watch, it takes only samples."""
-        core, rules = self._core, self._core.manifest.rules
-        head, round_ = core.ledger.head.round, max(self.drop_undone(), core.log.root.round)
+        log, rules = self._log, view.manifest.rules
+        head, round_ = view.head.round, max(self.drop_undone(), log.root.round)
         unsaved, self._unsaved = self._unsaved, {}
         self._history.correct_times(unsaved)
         while round_ < head:
             round_ += stride(head - round_ - WHOLE_ROUNDS, SAMPLES_OF_A_GAP)
-            block = block_of(core, round_)
+            block = block_of(view, log, round_)
             record = RoundRecord(
                 round_,
                 block.id,
@@ -92,28 +82,29 @@ class Tally:
 
 
 class CreditBook:
-    def __init__(self, core: Core, history: History) -> None:
-        self._core, self._history = core, history
-        self._tallies = deque([self._newest_checkpoint()], maxlen=CHEAP_UNDO_ROUNDS)
+    def __init__(self, view: View, log: Log, history: History) -> None:
+        self._log, self._history = log, history
+        self._tallies = deque([self._newest_checkpoint(view)], maxlen=CHEAP_UNDO_ROUNDS)
 
     @property
     def latest(self) -> Tally:
         return self._tallies[-1]
 
-    def _newest_checkpoint(self) -> Tally:
-        checkpoint = [self._core.log.root, *self._core.keeper.usable()][-1]
+    def _newest_checkpoint(self, view: View) -> Tally:
+        on_chain = [one for one in view.checkpoints if self._log.round_of(one.seal) == one.round]
+        checkpoint = sorted([self._log.root, *on_chain], key=lambda one: one.round)[-1]
         return Tally(checkpoint.round, checkpoint.seal, credits_at(checkpoint))
 
-    def advance(self, deadline: float) -> None:
-        core, tallies, rules = self._core, self._tallies, self._core.manifest.rules
-        while tallies and core.log.round_of(tallies[-1].seal) is None:
+    def advance(self, view: View, deadline: float) -> None:
+        log, tallies, rules = self._log, self._tallies, view.manifest.rules
+        while tallies and log.round_of(tallies[-1].seal) is None:
             tallies.pop()
-        if not tallies or core.ledger.head.round - self.latest.round > WHOLE_ROUNDS:
-            start = self._newest_checkpoint()
+        if not tallies or view.head.round - self.latest.round > WHOLE_ROUNDS:
+            start = self._newest_checkpoint(view)
             if not tallies or start.round > self.latest.round:
                 tallies.append(start)
-        while self.latest.round < core.ledger.head.round:
-            block = block_of(core, self.latest.round + 1)
+        while self.latest.round < view.head.round:
+            block = block_of(view, log, self.latest.round + 1)
             credits = credited(self.latest.credits, [block], rules)
             tallies.append(Tally(block.round, block.id, credits))
             self._history.mark_credit(block.round, ((key, one.tokens) for key, one in credits.items()))

@@ -1,13 +1,14 @@
-"""Follows a node's core, and keeps the history that its dashboard shows. It changes nothing in the core."""
+"""Follows views of a node's core, and keeps the history that its dashboard shows."""
 
 import time
 from collections.abc import Callable
 from typing import Protocol
 
-from ...core.core import Core
+from ...core.view import View
 from ...ledger.tree import Switch
 from ...net.statuses import status_seconds
 from ...protocol.identity import peer_id
+from ...store.log import Log
 from ..stats import Event, EventKind, Phase
 from .chain import CreditBook, RoundRecorder
 from .clock import LIVE_ROUNDS, RoundClock, rounds_behind
@@ -27,28 +28,32 @@ class Sink(Protocol):
 
 
 class Observer:
-    """`now` is always the monotonic clock. Wall time only labels things for people."""
+    """Each view must be the latest, so that it matches the log, which this only reads.
+
+    `now` is always the monotonic clock. Wall time only labels things for people.
+    """
 
     def __init__(
         self,
-        core: Core,
+        view: View,
+        log: Log,
         history: History,
         now: float,
         sink: Sink | None = None,
         wall: Callable[[], float] = time.time,
     ) -> None:
-        self.core, self.history, self.wall, self._sink = core, history, wall, sink
-        self._recorder = RoundRecorder(core, history)
+        self._rules, self.history, self.wall, self._sink = view.manifest.rules, history, wall, sink
+        self._recorder = RoundRecorder(log, history)
         self._recorder.drop_undone()
-        self.credit = CreditBook(core, history)
-        self.held_out = HeldOutPoll(core, history)
-        self.roster = Roster(core, history, self._tell, now)
+        self.credit = CreditBook(view, log, history)
+        self.held_out = HeldOutPoll(log, history)
+        self.roster = Roster(view, history, self._tell, now)
         self.reorgs = int(history.fact("reorgs") or 0)
         self.last_round_at = history.fact("last_round_at")
         self._saved = self.reorgs, self.last_round_at
-        self._head, self._started_at = core.ledger.head, now
+        self._head, self._started_at = view.head, now
         self._told_standing = self._head.standing
-        self._clock = RoundClock(core)
+        self._clock = RoundClock()
         self._awaited_since = now  # the next round
         self._is_moving = False  # the latest round arrived live, and the next is under way
         self._events: list[Event] = []
@@ -57,11 +62,11 @@ class Observer:
     def _tell(self, kind: EventKind, key: bytes | None = None) -> None:
         self._events.append(Event(self.wall(), kind, self._head.round, peer_id(key) if key else None))
 
-    def phase(self, now: float) -> Phase:
-        rules = self.core.manifest.rules
-        if not plan_of(self.core).goes_on:
+    def phase(self, view: View, now: float) -> Phase:
+        rules = self._rules
+        if not plan_of(view).goes_on:
             return "finished" if self._head.is_last(rules) else "paused"
-        if rounds_behind(self.core) > LIVE_ROUNDS:
+        if rounds_behind(view) > LIVE_ROUNDS:
             return "syncing"
         if self._head.round == 0:
             return "waiting"
@@ -80,8 +85,8 @@ class Observer:
         self._clock.interrupt()
         self._awaited_since, self._is_moving = now, False
 
-    def on_switch(self, switch: Switch, now: float) -> None:
-        rules = self.core.manifest.rules
+    def on_switch(self, view: View, switch: Switch, now: float) -> None:
+        rules = self._rules
         before, self._head = self._head, switch.added[-1] if switch.added else switch.start
         is_jump = switch.start is not before and not (
             switch.undone and switch.undone[-1].parent is switch.start
@@ -91,11 +96,11 @@ class Observer:
         elif switch.undone:
             self._note_reorg(switch)
         self._note_orders(switch)
-        if self._head.is_last(rules) and not before.is_last(rules) and not plan_of(self.core).ended:
+        if self._head.is_last(rules) and not before.is_last(rules) and not plan_of(view).ended:
             self._tell("finished")
         self.held_out.undo_after(switch.start.round)
         new = range(before.round + 1, self._head.round + 1)
-        is_live = not is_jump and max(len(new), rounds_behind(self.core)) <= LIVE_ROUNDS
+        is_live = not is_jump and max(len(new), rounds_behind(view)) <= LIVE_ROUNDS
         if is_live:
             authors = {update.author for block in switch.added for update in block.updates}
             self.roster.saw_work(authors, now, self.wall())
@@ -103,7 +108,7 @@ class Observer:
             self._clock.interrupt()
         if new:
             self._awaited_since, self._is_moving, self.last_round_at = now, is_live, self.wall()
-            self._recorder.note_times(self._clock.time(new, now))
+            self._recorder.note_times(self._clock.time(view, new, now))
         if self._head.standing.paused or self._head.is_last(rules):
             self._stand_still(now)
 
@@ -111,7 +116,7 @@ class Observer:
         """By their count, so that a round that is replaced does not tell its orders again."""
         for block in (switch.start, *switch.added):
             if block.standing.orders > self._told_standing.orders:
-                kinds = changes(self._told_standing, block.standing, self.core.manifest.rules)
+                kinds = changes(self._told_standing, block.standing, self._rules)
                 self._events += [Event(self.wall(), kind, block.round) for kind in kinds]
                 self._told_standing = block.standing
 
@@ -122,28 +127,28 @@ class Observer:
             self.reorgs += 1
             self._events.append(Event(self.wall(), "reorg", switch.start.round, undone=len(switch.undone)))
 
-    def follow_chain(self) -> bool:
+    def follow_chain(self, view: View) -> bool:
         """Does one slice of work. Returns whether the history and the credit have reached the head."""
         with self.history.transaction():
-            records = list(self._recorder.advance(time.perf_counter() + SLICE_SECONDS / 2))
-            self.credit.advance(time.perf_counter() + SLICE_SECONDS / 2)
+            records = list(self._recorder.advance(view, time.perf_counter() + SLICE_SECONDS / 2))
+            self.credit.advance(view, time.perf_counter() + SLICE_SECONDS / 2)
         if self._sink:
             for record in records:
                 self._sink.add_round(record)
-        head = self.core.ledger.head
+        head = view.head
         return self.credit.latest.seal == head.id and (not records or records[-1].seal == head.id)
 
-    def follow_swarm(self, now: float, *, is_last: bool = False) -> None:
+    def follow_swarm(self, view: View, now: float, *, is_last: bool = False) -> None:
         with self.history.transaction():
-            self.roster.look(now, self.wall())
-            self._clock.check_links()
-            can_fill_a_round = self.roster.trainers_at_work() > self.core.manifest.rules.faults
-            if not (can_fill_a_round and plan_of(self.core).goes_on):
+            self.roster.look(view, now, self.wall())
+            self._clock.check_links(view)
+            can_fill_a_round = self.roster.trainers_at_work() > self._rules.faults
+            if not (can_fill_a_round and plan_of(view).goes_on):
                 self._stand_still(now)
             if is_last:
                 self.roster.save(everyone=True, now=now)
-            for sighting in self.core.statuses.latest.values():
-                self.held_out.hear(sighting.status)
+            for sighting in view.statuses.values():
+                self.held_out.hear(view, sighting.status)
             measured = list(self.held_out.save())
             events, self._events = self._events, []
             self.history.add_events(events)

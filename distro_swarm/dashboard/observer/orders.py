@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...core.core import Core
+from ...core.view import View
 from ...ledger.standing import after_orders, goes_on, last_round
 from ...protocol.manifest import Rules
 from ...protocol.standing import OrderKind, Standing
@@ -19,13 +19,12 @@ class Plan:
     pending: list[OrderKind]
 
 
-def plan_of(core: Core) -> Plan:
-    head, rules = core.ledger.head, core.manifest.rules
-    pending = core.orders.unapplied(head.standing)
+def plan_of(view: View) -> Plan:
+    head, rules, pending = view.head, view.manifest.rules, view.pending_orders
     extensions = (order.rounds for order in pending if order.kind == "extend")
     rounds = max([last_round(head.standing, rules), *extensions])
     # A standing keeps only the last round, which does not show an end that followed an extension.
-    known = (*core.orders.message.orders, *(order for update in head.updates for order in update.orders))
+    known = (*view.orders, *(order for update in head.updates for order in update.orders))
     applied = [order for order in known if order.sequence <= head.standing.orders and order.kind == "extend"]
     planned = max(applied, key=lambda order: order.sequence).rounds if applied else rules.rounds
     ended = head.round >= rounds and rounds < planned
@@ -48,9 +47,7 @@ def changes(before: Standing, after: Standing, rules: Rules) -> Iterator[EventKi
         yield "run_paused" if after.paused else "run_resumed"
 
 
-def barred(core: Core) -> dict[bytes, PeerState]:
+def barred(view: View) -> dict[bytes, PeerState]:
     """Nodes turn a revoked peer away as soon as they hear the order, so that counts before it lands."""
-    head = core.ledger.head
-    pending = core.orders.unapplied(head.standing)
-    standing = after_orders(head.standing, pending, head.round + 1, core.manifest.rules)
+    standing = after_orders(view.head.standing, view.pending_orders, view.head.round + 1, view.manifest.rules)
     return {bar.key: "revoked" if bar.reason == "revoked" else "excluded" for bar in standing.bars}

@@ -2,14 +2,15 @@
 
 import heapq
 import math
-import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
-from ...core.core import Core
+from ...core.view import View
 from ...net.statuses import status_seconds
 from ...protocol.status import Status
+from ...protocol.text import printable
 from ..stats import EventKind, PeerState
 from .history import History, PeerRecord
 from .orders import barred
@@ -30,19 +31,8 @@ DEPARTURES: dict[PeerState, EventKind] = {
 PEERS_HEARD_EACH_TIME = 64  # a node asks only a few neighbours at once, so in a big swarm news is slower
 TRAFFIC_SAMPLES = 8
 SAVE_SECONDS = 300.0
-_EMOJI_JOINER = "\u200d"
 
-
-def legible(text: str) -> str:
-    """Replaces control and direction characters, which could drive a terminal or reorder a page."""
-    if text.isprintable():
-        return text
-    return "".join(
-        char
-        if char.isprintable() or char == _EMOJI_JOINER or unicodedata.category(char) == "Zs"
-        else "\ufffd"
-        for char in text
-    )
+legible = partial(printable, keep="\u200d", replacement="\ufffd")  # U+200D joins the parts of an emoji
 
 
 @dataclass
@@ -78,18 +68,18 @@ class Member:
 
 class Roster:
     def __init__(
-        self, core: Core, history: History, tell: Callable[[EventKind, bytes], None], now: float
+        self, view: View, history: History, tell: Callable[[EventKind, bytes], None], now: float
     ) -> None:
-        self._core, self._history, self._tell = core, history, tell
-        self._me = core.overlay.contact.author
-        self._status_seconds = status_seconds(core.manifest.rules)
+        self._history, self._tell = history, tell
+        self._me = view.contact.author
+        self._status_seconds = status_seconds(view.manifest.rules)
         self._changes: dict[bytes, PeerRecord | None] = {}
         self._saved_at = now
         self.members = {record.key: Member(record, -math.inf) for record in history.peers()}
         self._unsure_until = -math.inf
-        bars = barred(core)
+        bars = barred(view)
         for key, member in self.members.items():
-            if key in core.ledger.head.standing.bar_on:
+            if key in view.head.standing.bar_on:
                 member.record.state = bars[key]
             elif member.is_online or member.record.state == "unknown":
                 member.record.state, member.heard_at, member.is_awaited = "unknown", now, True
@@ -122,27 +112,26 @@ class Roster:
     def trainers_at_work(self) -> int:
         return sum(one.is_online and one.record.state not in PREPARING for one in self._trainers())
 
-    def look(self, now: float, wall: float) -> None:
-        core = self._core
-        for key, sighting in core.statuses.latest.items():
+    def look(self, view: View, now: float, wall: float) -> None:
+        for key, sighting in view.statuses.items():
             if key not in self.members or self.members[key].status is not sighting.status:
                 self._member(key, sighting.at, wall).hear(status := sighting.status)
                 self._describe(
                     key, name=legible(status.name), device=legible(status.device), role=status.role
                 )
-        for key in (self._me, *core.neighbours.by_key):
+        for key in (self._me, *view.neighbours):
             member = self._member(key, now, wall)
             member.linked_at = now
-            contact = core.overlay.contact if key == self._me else core.overlay.contact_of(key)
+            contact = view.contact if key == self._me else view.neighbours[key].contact
             if member.status is None and contact:
                 self._describe(key, name=legible(contact.name), role=contact.role)
         crowd = sum(member.is_online for member in self.members.values())
         news_seconds = self._status_seconds * max(1, crowd / PEERS_HEARD_EACH_TIME)
-        bars = barred(core)
+        bars = barred(view)
         for key, member in self.members.items():
             if not member.is_awaited and member.heard_at > -math.inf:
                 member.record.last_seen = wall - (now - member.heard_at)
-            self._move(member, bars.get(key) or self._state(member, now, news_seconds))
+            self._move(member, bars.get(key) or self._state(view, member, now, news_seconds))
         self._forget_surplus()
         self.save(everyone=now - self._saved_at > SAVE_SECONDS, now=now)
 
@@ -153,11 +142,11 @@ class Roster:
                 setattr(record, name, value)
                 self._changes[key] = record
 
-    def _state(self, member: Member, now: float, news_seconds: float) -> PeerState:
-        status, rules, state = member.status, self._core.manifest.rules, member.record.state
+    def _state(self, view: View, member: Member, now: float, news_seconds: float) -> PeerState:
+        status, rules, state = member.status, view.manifest.rules, member.record.state
         # An update can land after its author's farewell or death, so only a later one shows a return.
         if status and status.activity in FAREWELLS:
-            sighting = self._core.statuses.latest.get(status.author)
+            sighting = view.statuses.get(status.author)
             if sighting is None or member.heard_at - sighting.at < rules.patience_seconds + news_seconds:
                 return status.activity
             status = None
@@ -166,7 +155,7 @@ class Roster:
         if now - member.heard_at > limit or (state in OFFLINE and member.heard_at < now - news_seconds):
             if state in (*FAREWELLS, "gone") or now - member.heard_at <= limit or now < self._unsure_until:
                 return state
-            return "finished" if self._core.ledger.head.is_last(rules) else "gone"
+            return "finished" if view.head.is_last(rules) else "gone"
         if member.is_awaited:
             return "unknown"
         return status.activity if status else "connected" if member.linked_at == now else "training"

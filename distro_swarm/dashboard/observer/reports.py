@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median
 
-from ...core.core import Core
+from ...core.view import View
 from ...ledger.chain import Block
 from ...ledger.standing import last_round
 from ...protocol.status import LINK_PREFIX_BYTES, Status
+from ...store.log import Log
 from ..stats import Verdict
 from .chain import bounded
 from .history import History
@@ -56,28 +57,26 @@ def links_among(positions: Mapping[bytes, int], statuses: Iterable[Status]) -> l
 class HeldOutPoll:
     """The median of what trainers measured at each checkpoint, so that one wrong figure does not show."""
 
-    def __init__(self, core: Core, history: History) -> None:
-        self._core, self._history = core, history
+    def __init__(self, log: Log, history: History) -> None:
+        self._log, self._history = log, history
         self._losses: dict[int, dict[bytes, float]] = {}
         self._changed: set[int] = set()
 
-    def note(self, author: bytes, round_: int, loss: float) -> None:
-        rules = self._core.manifest.rules
-        is_measured_there = round_ % rules.checkpoint_every == 0 or round_ == last_round(
-            self._core.ledger.head.standing, rules
-        )
+    def note(self, view: View, author: bytes, round_: int, loss: float) -> None:
+        rules, head = view.manifest.rules, view.head
+        is_measured_there = round_ % rules.checkpoint_every == 0 or round_ == last_round(head.standing, rules)
         is_open = len(self._losses) < OPEN_HELD_OUT_ROUNDS or round_ >= min(self._losses)
-        if is_measured_there and is_open and round_ <= self._core.ledger.head.round:
+        if is_measured_there and is_open and round_ <= head.round:
             self._losses.setdefault(round_, {})[author] = bounded(loss)
             self._changed.add(round_)
             if len(self._losses) > OPEN_HELD_OUT_ROUNDS:
                 del self._losses[min(self._losses)]
 
-    def hear(self, status: Status) -> None:
+    def hear(self, view: View, status: Status) -> None:
         if status.held_out and status.author not in self._losses.get(status.held_out[0], ()):
             round_, loss = status.held_out
-            if round_ <= status.round and self._core.log.round_of(status.seal) == status.round:
-                self.note(status.author, round_, loss)
+            if round_ <= status.round and self._log.round_of(status.seal) == status.round:
+                self.note(view, status.author, round_, loss)
 
     def undo_after(self, round_: int) -> None:
         self._losses = {at: losses for at, losses in self._losses.items() if at <= round_}

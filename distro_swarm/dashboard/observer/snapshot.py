@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from statistics import median
 
-from ...core.core import Core
+from ...core.view import View
 from ...ledger.chain import counted_tokens
 from ...protocol.address import Address, decode_address
 from ...protocol.errors import FormatError
@@ -32,17 +32,17 @@ BF16_BYTES = 2
 NETWORK_LIMITED = 0.2
 
 
-def join_command(core: Core, own: Sequence[Address]) -> str | None:
+def join_command(view: View, own: Sequence[Address]) -> str | None:
     """Only ever through a bootstrap, whose address is meant to be public. A relay may be a volunteer."""
-    options = [] if core.config.trains else list(own)
-    for key in () if options else (*(seed.key for seed in core.config.seeds), *core.neighbours.by_key):
-        contact = core.overlay.contact_of(key)
-        if contact and contact.role == "bootstrap" and key in core.neighbours.by_key:
-            options += [seed for seed in core.config.seeds if seed.key == key]
+    options = [] if view.config.trains else list(own)
+    for key in () if options else (*(seed.key for seed in view.config.seeds), *view.neighbours):
+        contact = view.neighbours[key].contact if key in view.neighbours else None
+        if contact and contact.role == "bootstrap":
+            options += [seed for seed in view.config.seeds if seed.key == key]
             for text in contact.addresses:
                 with suppress(FormatError):
                     options += [address for address in [decode_address(text)] if address.key == key]
-    invite = " --invite TOKEN" * core.manifest.rules.invite_only
+    invite = " --invite TOKEN" * view.manifest.rules.invite_only
     return next((f"distro-peer join {address}{invite}" for address in options if not address.relay), None)
 
 
@@ -73,13 +73,13 @@ def _exclusion(bar: Bar | None, credit: Credit | None) -> stats.Exclusion | None
     )
 
 
-def _peers(observer: Observer) -> dict[bytes, stats.Peer]:
+def _peers(view: View, observer: Observer) -> dict[bytes, stats.Peer]:
     """By credit. Ties go by key, so that every node gives the same ranks."""
-    core, members, credits = observer.core, observer.roster.members, observer.credit.latest.credits
+    members, credits = observer.roster.members, observer.credit.latest.credits
     statuses = [member.status for member in members.values() if member.status]
-    replicas = verdicts(list(core.ledger.head.ancestry(COMPARED_ROUNDS)), statuses)
+    replicas = verdicts(list(view.head.ancestry(COMPARED_ROUNDS)), statuses)
     ranked = sorted(credits, key=lambda key: (-credits[key].tokens, key))
-    peers, bars = {}, barred(core)
+    peers, bars = {}, barred(view)
     for rank, key in enumerate([*ranked, *sorted(members.keys() - credits.keys())], 1):
         member, credit = members.get(key), credits.get(key)
         peers[key] = stats.Peer(
@@ -92,13 +92,15 @@ def _peers(observer: Observer) -> dict[bytes, stats.Peer]:
             replica=replicas.get(key),
             credit=stats.Credited(rank, credit.tokens, credit.updates, credit.last_round) if credit else None,
             reported=_reported(member),
-            excluded=_exclusion(core.ledger.head.standing.bar_on.get(key), credit),
+            excluded=_exclusion(view.head.standing.bar_on.get(key), credit),
         )
     return peers
 
 
-def _progress(observer: Observer, recent: stats.Rounds, last_round: int, now: float) -> stats.Progress:
-    head, rules, phase = observer.core.ledger.head, observer.core.manifest.rules, observer.phase(now)
+def _progress(
+    view: View, observer: Observer, recent: stats.Rounds, last_round: int, now: float
+) -> stats.Progress:
+    head, rules, phase = view.head, view.manifest.rules, observer.phase(view, now)
     pace = observer.history.pace(PACE_ROUNDS, 2 * rules.patience_seconds, after=head.round - RECENT_ROUNDS)
     seconds, speed = pace or (None, None)
     is_moving = phase == "training" and seconds is not None
@@ -118,8 +120,8 @@ def _progress(observer: Observer, recent: stats.Rounds, last_round: int, now: fl
     )
 
 
-def _traffic(observer: Observer, recent: stats.Rounds) -> stats.Traffic:
-    manifest, members = observer.core.manifest, observer.roster.members.values()
+def _traffic(view: View, observer: Observer, recent: stats.Rounds) -> stats.Traffic:
+    manifest, members = view.manifest, observer.roster.members.values()
     gradient = BF16_BYTES * manifest.parameters
     ring = round(median(recent.trainers[-PACE_ROUNDS:])) if recent.trainers else 0
     rates = [rate for one in members if one.record.state != "gone" and (rate := one.bytes_a_round())]
@@ -142,23 +144,24 @@ class Snapshot:
 
     def __init__(
         self,
+        view: View,
         observer: Observer,
         meter: Meter,
         addresses: Sequence[Address],
         now: float,
         source: str | None = None,
     ) -> None:
-        self._observer, self._peers = observer, _peers(observer)
-        core, history, members = observer.core, observer.history, observer.roster.members
-        manifest, me, peers = core.manifest, core.overlay.contact, self._peers.values()
+        self._view, self._observer, self._peers = view, observer, _peers(view, observer)
+        history, members = observer.history, observer.roster.members
+        manifest, me, peers = view.manifest, view.contact, self._peers.values()
         wanted = set(sorted(self._peers, key=lambda key: not self._peers[key].online)[:MAX_LISTED])
         listed = [key for key in self._peers if key in wanted]
         online = {key: position for position, key in enumerate(listed) if self._peers[key].online}
         statuses = [
             status for key in (me.author, *online) if key in members and (status := members[key].status)
         ]
-        recent = history.rounds(RECENT_ROUNDS, after=core.ledger.head.round - RECENT_ROUNDS)
-        plan = plan_of(core)
+        recent = history.rounds(RECENT_ROUNDS, after=view.head.round - RECENT_ROUNDS)
+        plan = plan_of(view)
         self.stats = stats.Stats(
             at=observer.wall(),
             node=stats.NodeInfo(peer_id(me.author), legible(me.name), me.role, meter.sent, meter.received),
@@ -168,15 +171,15 @@ class Snapshot:
                 plan.rounds,
                 manifest.parameters,
                 manifest.rules.min_peers,
-                join_command(core, addresses),
+                join_command(view, addresses),
                 install=tool_commands(source, _extras(manifest)) if source else {},
                 round_needs=manifest.rules.faults + 1,
                 ended=plan.ended,
                 planned=plan.planned,
                 pending=plan.pending,
             ),
-            progress=_progress(observer, recent, plan.rounds, now),
-            traffic=_traffic(observer, recent),
+            progress=_progress(view, observer, recent, plan.rounds, now),
+            traffic=_traffic(view, observer, recent),
             swarm=stats.Swarm(
                 trainers=sum(peer.online and peer.role == "trainer" for peer in peers),
                 bootstraps=sum(peer.online and peer.role == "bootstrap" for peer in peers),
@@ -195,14 +198,14 @@ class Snapshot:
     def detail(self, key: bytes) -> stats.PeerDetail | None:
         if (peer := self._peers.get(key)) is None:
             return None
-        core, history, tally = self._observer.core, self._observer.history, self._observer.credit.latest
+        view, history, tally = self._view, self._observer.history, self._observer.credit.latest
         curve = history.credit_of(key)
         if key in tally.credits and tally.round > max(curve.round, default=0):
             curve = stats.Curve([*curve.round, tally.round], [*curve.value, tally.credits[key].tokens])
-        blocks = [block for block in core.ledger.head.ancestry(PEER_ROUNDS) if block.updates][::-1]
+        blocks = [block for block in view.head.ancestry(PEER_ROUNDS) if block.updates][::-1]
         tokens: list[float] = [
             sum(
-                counted_tokens(update, core.manifest.rules)
+                counted_tokens(update, view.manifest.rules)
                 for update in block.updates
                 if update.author == key
             )

@@ -58,7 +58,7 @@ class Undo:
 
     def _apply(self, job: Apply) -> None:
         self._model.rounds = job.rounds
-        self._model.apply(job.round, [Contribution(*share) for share in job.shares])
+        self._model.apply(job.round, job.shares)
 
     def _forget_beyond(self, depth: int) -> object:
         """Returns a copy that is no longer needed, if there is one, so that its memory can be used again."""
