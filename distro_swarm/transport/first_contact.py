@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from ..net.link_scheduler import LinkScheduler
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Pass, Token
 from ..protocol.errors import FormatError, UserError, VersionError
@@ -18,7 +19,6 @@ from ..protocol.messages import Data, Head, Hello, Refused, Statuses
 from ..protocol.reports import Notice, Report
 from ..protocol.status import Status
 from ..store.files import write_atomically
-from .bandwidth import Meter
 from .choice import open_transport
 from .dialling import answering, dial
 from .interface import Transport, Unreachable
@@ -78,12 +78,12 @@ class FirstContact:
     async def wait_for_a_listener(self) -> None:
         await self._persist(lambda seed: answering([seed], lambda *_: True))
 
-    async def about(self, transport: Transport, meter: Meter) -> About:
-        return await self._persist(lambda seed: _ask(transport, seed, meter, self._admission))
+    async def about(self, transport: Transport, scheduler: LinkScheduler) -> About:
+        return await self._persist(lambda seed: _ask(transport, seed, scheduler, self._admission))
 
-    async def about_if_reachable(self, transport: Transport, meter: Meter) -> About | None:
+    async def about_if_reachable(self, transport: Transport, scheduler: LinkScheduler) -> About | None:
         try:
-            return await _first(self._seeds, lambda seed: _ask(transport, seed, meter, self._admission))
+            return await _first(self._seeds, lambda seed: _ask(transport, seed, scheduler, self._admission))
         except Unreachable as problem:
             message = f"Cannot reach the address given: {problem}. Trying the peers that this node remembers."
             self._report(Notice("unreachable", message))
@@ -103,8 +103,10 @@ class FirstContact:
             await asyncio.sleep(min(1.0, left))
 
 
-async def _ask(transport: Transport, seed: Address, meter: Meter, admission: Pass | None) -> About:
-    link = Link(await dial(transport, seed.key, [seed], lambda *_: True), meter)
+async def _ask(
+    transport: Transport, seed: Address, scheduler: LinkScheduler, admission: Pass | None
+) -> About:
+    link = Link(await dial(transport, seed.key, [seed], lambda *_: True), scheduler)
     try:
         hello = await link.greet(Hello(WIRE_VERSION, None, admission))
         async with asyncio.timeout(MANIFEST_SECONDS):
@@ -152,4 +154,4 @@ async def enquire(seeds: Sequence[Address], token: Token | None, transport_name:
     contact = FirstContact(seeds, 0, lambda _: None, token.pass_for(identity.key) if token else None)
     await contact.wait_for_a_listener()
     async with temporary_transport(identity, transport_name) as transport:
-        return await contact.about(transport, Meter())
+        return await contact.about(transport, LinkScheduler())

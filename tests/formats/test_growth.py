@@ -6,6 +6,7 @@ import msgpack
 import pytest
 from msgspec.structs import replace
 
+from distro_swarm.ledger.chain import check_order
 from distro_swarm.protocol import messages
 from distro_swarm.protocol.codec import Struct, decode_strictly, digest, pack, release_of
 from distro_swarm.protocol.errors import FormatError, VersionError
@@ -114,3 +115,12 @@ def test_a_deeply_nested_version_is_refused():
         messages.decode_hello(b"\x92\xa5hello" + b"\x91" * 1_000 + b"\x00")
     with pytest.raises(FormatError):
         Order.decode(b"\x91" * 1_000 + b"\x00")
+
+
+def test_a_run_refuses_a_record_that_its_release_cannot_read():
+    check_order(grown(), MANIFEST)
+    with pytest.raises(FormatError, match=r"a run of distro-swarm 0\.1 does not allow"):
+        check_order(grown(note="a"), MANIFEST)
+
+    later_run = replace(MANIFEST, release=SOON)
+    check_order(HOST.sign(GrownOrder(later_run.id, 1, "pause", note="a")), later_run)
