@@ -4,7 +4,7 @@ BIN := .venv/bin
 FLOORS ?= .venv/floors
 FLOOR_TESTS ?= tests --ignore tests/shipping
 
-.PHONY: install demo test lint simulate fuzz floors gpu-check
+.PHONY: install demo test lint docs benchmarks simulate fuzz floors gpu-check
 
 install: .venv/installed
 
@@ -19,6 +19,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/make_reference.py
+
+benchmarks: .venv/installed-dev
+	$(BIN)/python -m benchmarks.toy
 
 simulate: install
 	$(BIN)/python -m distro_swarm.sim --seeds 10000

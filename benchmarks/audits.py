@@ -64,9 +64,7 @@ class Honest(Machine):
         learner.micro_batches.size = max(1, tokens // learner.objective.sample_tokens)
         for payload in job.put_back:
             learner.put_back(payload)
-        return learner.compute(
-            job.sample_seed, job.slot, look_ahead=job.look_ahead, should_stop=lambda: tokens < cap
-        )
+        return learner.compute(job.sample_seed, job.slot, look_ahead=True, should_stop=lambda: tokens < cap)
 
     def compute(self, job, tokens):
         started = time.process_time()
@@ -175,7 +173,7 @@ def play(attack, seed, rounds, *, peers=6, slow=False, private=False):
         speeds = [1, 1, 1, 1, 4, 16] if slow else [1] * peers
         honest = [world.add(Hardware(batch_seconds=seconds), kind=Honest) for seconds in speeds]
         bad = [world.add(kind=ATTACKS[attack]) for _ in range(2 if ATTACKS[attack] else 0)]
-        world.run(lambda: all(peer.has_finished or peer.left_because for peer in honest), 10 * rounds)
+        world.run(lambda: all(peer.has_finished or peer.left_because for peer in honest), 10 * rounds + 60)
         bars = host.core.ledger.head.standing.bar_on
         judge = next(peer for peer in honest if peer.has_finished)
         measured = judge.learner.evaluate(1024)
@@ -208,9 +206,7 @@ def main():
     parser.add_argument("--peers", type=int, default=6, help="honest ones, in the attacks")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    time.perf_counter = (
-        time.process_time
-    )  # so that audits are charged for their own work, not for other programs'
+    time.perf_counter = time.process_time  # so that audits are charged only for their own work
     for attack in args.attacks:
         print(json.dumps(play(attack, args.seed, args.rounds, peers=args.peers)), flush=True)
     for seed in args.honest_seeds:

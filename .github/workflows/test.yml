@@ -19,6 +19,8 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the compatibility tests check out the last release
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -28,7 +30,7 @@ jobs:
           .venv/bin/pip install uv
           .venv/bin/uv pip install --torch-backend cpu --editable '.[dev]'
       - run: make lint
-      - run: sudo env "PATH=$PATH" make test
+      - run: sudo env "PATH=$PATH" make test benchmarks
 
   # What differs between systems: the arithmetic, the files, and the line that a volunteer pastes.
   volunteer:

@@ -17,7 +17,7 @@ RUN = """
 [run]
 rounds = 100
 [model]
-preset = "llama-1.2b"
+preset = "{preset}"
 context = {context}
 [data]
 path = {data}
@@ -38,6 +38,7 @@ def peak_bytes(process):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--preset", default="llama-1.2b")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", default="2")
     parser.add_argument("--context", type=int, default=32)
@@ -45,7 +46,10 @@ def main():
     parser.add_argument("--no-whiten", action="store_true", help="whitening takes a CPU core minutes a round")
     args = parser.parse_args()
     run = RUN.format(
-        context=args.context, data=json.dumps(os.__file__), whiten=json.dumps(not args.no_whiten)
+        preset=args.preset,
+        context=args.context,
+        data=json.dumps(os.__file__),
+        whiten=json.dumps(not args.no_whiten),
     )
     with tempfile.TemporaryDirectory() as folder, Swarm(folder) as swarm:
         host = swarm.host(run)

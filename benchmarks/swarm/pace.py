@@ -1,5 +1,6 @@
 """How long people wait: the demo, its round rate and its exit; and a first round from behind a router."""
 
+import argparse
 import sys
 import tempfile
 import time
@@ -8,10 +9,9 @@ from tests import netns
 from tests.harness import PEER, Swarm, small_run
 
 
-def demo(swarm):
+def demo(swarm, rounds):
     started = time.monotonic()
-    process = swarm.start(PEER, "demo", "--rounds", 400, "--json", env={})
-    rounds = process.wait_for("joined")["rounds"]
+    process = swarm.start(PEER, "demo", "--rounds", rounds, "--json", env={})
     process.wait_for_round(1)
     first, peers = time.monotonic(), [child for child in process.family() if "join" in child.cmdline()]
     process.wait_for("round", round=rounds, timeout=1800)
@@ -37,11 +37,14 @@ def routers(swarm):
 
 
 def main():
-    for part in (demo, routers):
-        if part is routers and (reason := netns.why_unavailable()):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=400, help="of the demo")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, Swarm(folder) as swarm:
+        demo(swarm, args.rounds)
+        if reason := netns.why_unavailable():
             sys.exit(reason)
-        with tempfile.TemporaryDirectory() as folder, Swarm(folder) as swarm:
-            part(swarm)
+        routers(swarm)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,15 @@ from tests.harness import Swarm, agreed_round, landed_updates
 
 PERIOD = 0.05
 FAST_SHARE, SLOW_SHARE = 0.5, 0.05
-RUNS = {
-    "rounds of fixed time": "round_seconds = 2\ntoken_cap = 1000000\n",
-    "rounds of fixed batches": "round_seconds = 10\ntoken_cap = 8192\ngrace_seconds = 1\n",
-}
+
+
+def runs(scale):
+    return {
+        "rounds of fixed time": f"round_seconds = {2 * scale}\ntoken_cap = 1000000\n",
+        "rounds of fixed batches": (
+            f"round_seconds = {10 * scale}\ntoken_cap = {int(8192 * scale)}\ngrace_seconds = {scale}\n"
+        ),
+    }
 
 
 def throttle(process, share):
@@ -68,10 +73,11 @@ def measure(swarm, settings, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30, help="in each half")
-    rounds = parser.parse_args().rounds
-    for name, settings in RUNS.items():
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the length of a round")
+    args = parser.parse_args()
+    for name, settings in runs(args.scale).items():
         with tempfile.TemporaryDirectory() as folder, Swarm(folder) as swarm:
-            print(f"{name}: {measure(swarm, settings, rounds)}", flush=True)
+            print(f"{name}: {measure(swarm, settings, args.rounds)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def soak(swarm, rounds, dice):
     quarter = len(samples) // 4
     for column, name in enumerate(("bootstrap MB", "bootstrap descriptors", "peer MB", "peer descriptors")):
         early, late = (
-            statistics.median(row[column] for row in part)
+            statistics.median(row[column] for row in part or samples)
             for part in (samples[quarter : 2 * quarter], samples[-quarter:])
         )
         print(f"{name}: {early:.0f} in the second quarter, {late:.0f} in the last ({late / early:.3f})")

@@ -34,11 +34,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("kind", choices=MODELS)
+    parser.add_argument("--model", help="a name or a folder, in place of the usual one")
+    parser.add_argument("--round-seconds", type=int, default=60)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--prompt")
     args = parser.parse_args()
-    chat = args.kind == "chat"
+    chat, grace = args.kind == "chat", args.round_seconds / 6
     with tempfile.TemporaryDirectory() as scratch, Swarm(scratch) as swarm:
         data = args.data or Path(scratch, "data.jsonl" if chat else "data.txt")
         if args.data is None and chat:
@@ -47,14 +49,14 @@ def main() -> None:
             data.write_text(prose(), encoding="utf-8")
         run_file = toml(
             run={"rounds": args.rounds},
-            model={"name": MODELS[args.kind], "context": 128},
+            model={"name": args.model or MODELS[args.kind], "context": 128},
             data={"path": str(data.resolve())},
             swarm={
                 "min_peers": 2,
                 "token_cap": TOKEN_CAPS[args.kind],
-                "round_seconds": 60,
-                "grace_seconds": 10,
-                "patience_seconds": 80,
+                "round_seconds": args.round_seconds,
+                "grace_seconds": grace,
+                "patience_seconds": args.round_seconds + 2 * grace,
             },
         )
         outcome = train(swarm, args.kind, run_file, [[], []])

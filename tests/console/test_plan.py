@@ -1,10 +1,14 @@
 import json
 import tomllib
+from statistics import fmean
 
 import pytest
 
 from distro_bootstrap.main import main
+from distro_swarm.core.config import Config
 from distro_swarm.protocol.manifest import Rules
+from distro_swarm.sim.machine import Hardware
+from distro_swarm.sim.world import World
 
 REPORT = ["plan", "--preset", "Llama-1.2B", "--peers", "32"]
 
@@ -24,11 +28,41 @@ def test_the_reports_case(capsys):
     assert plan["memory"]["offloaded"]["gpu"] < 8e9
 
 
-@pytest.mark.parametrize(("peers", "measured"), [(8, 17.3), (16, 26.6), (32, 42.7)])
-def test_it_matches_the_exchanges_of_real_nodes_on_links_five_times_slower(capsys, peers, measured):
-    plan = planned(capsys, *REPORT, "--peers", str(peers))
+@pytest.mark.parametrize(
+    ("way", "peers", "up", "down"),
+    [("hub", 4, 1e5, 3e5), ("hub", 6, 4e5, 2e5), ("gossip", 4, 1e5, 1e6)],
+    ids=["both links as slow", "a slow downlink", "no hub"],
+)
+def test_it_predicts_simulated_swarms_to_which_it_was_not_fitted(capsys, way, peers, up, down):
+    links = ["--upload", f"{8 * up / 1e6}Mbit", "--download", f"{8 * down / 1e6}Mbit"]
+    no_hub = ["--hub-upload", "64kbit"] * (way == "gossip")
+    size = ["--parameters", "100M", "--peers", str(peers), "--round-seconds", "1"]
+    plan = planned(capsys, "plan", *size, *links, *no_hub)
+    rules = Rules(rounds=7, token_cap=8, min_peers=peers, overlap=False, **plan["settings"])
+    world, home = World(1, rules, payload_bytes=plan["update_bytes"]), Hardware(upload=up, download=down)
+    world.add(home if no_hub else Hardware(upload=1e8), trains=False, config=Config(False, hub=not no_hub))
+    trainers = [world.add(home) for _ in range(peers)]
 
-    assert 5 * plan["hub"]["exchange_seconds"] == pytest.approx(measured, rel=0.04)
+    def totals_at(round_):
+        world.run(lambda: world.round >= round_)
+        ports = [world.network.ports[one] for one in trainers]
+        return world.clock.now, fmean(one.sent for one in ports), fmean(one.received for one in ports)
+
+    seconds, *traffic = ((end - start) / 4 for start, end in zip(totals_at(2), totals_at(6), strict=True))
+
+    assert plan[way]["exchange_seconds"] == pytest.approx(seconds - home.batch_seconds, rel=0.2)
+    assert [plan[way]["sent"], plan[way]["received"]] == pytest.approx(traffic, rel=0.15)
+    assert len(world.finish()) == peers * rules.rounds, "with its settings, every update lands"
+
+
+def test_the_most_peers_are_those_whose_exchange_fits_in_a_round(capsys):
+    def exchange_seconds(way, peers):
+        return planned(capsys, *REPORT, "--peers", str(peers))[way]["exchange_seconds"]
+
+    plan = planned(capsys, *REPORT)
+    for way in ("hub", "gossip"):
+        most = plan[way]["most_peers"]
+        assert exchange_seconds(way, most) <= plan["compute_seconds"] < exchange_seconds(way, most + 1)
 
 
 def test_a_slow_hub_is_no_help_and_small_updates_need_none(capsys):

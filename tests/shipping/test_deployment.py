@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from distro_bootstrap import host
+from distro_bootstrap.main import main as bootstrap_main
 from distro_peer import join
-from distro_swarm.console.settings import fill_in, settable
+from distro_peer.main import main as peer_main
 from distro_swarm.train.runfile import load_run_file
 from tests.dashboard.scene import Scene, Still, serving
 
@@ -50,18 +51,21 @@ def test_every_variable_and_flag_in_these_files_exists():
     parsers = [parser_of(join), parser_of(host)]
     files = [DOCKER / "Dockerfile", DOCKER / "compose.yaml", *DEPLOY.glob("*.service"), *DEPLOY.glob("*/*")]
     variables = {name.lower() for file in files for name in re.findall(r"DISTRO_(\w+)", file.read_text())}
-    assert {"home"} < variables <= {"config", *(name for parser in parsers for name in settable(parser))}
+    names = {name for parser in parsers for name in vars(parser.parse_args([]))}
+    assert {"home"} < variables <= {"address", *names}
     commands = " ".join(re.findall(r"command: .*", (DOCKER / "compose.yaml").read_text()))
-    flags = {flag for parser in parsers for one in settable(parser).values() for flag in one.option_strings}
+    flags = {flag for parser in parsers for flag in re.findall(r"--[\w-]+", parser.format_usage())}
     assert {"--name"} < set(re.findall(r"--[\w-]+", commands)) <= flags
 
 
 @pytest.mark.parametrize(("section", "command"), [("peer", join), ("bootstrap", host)])
-def test_the_example_settings_are_valid_also_when_uncommented(tmp_path, section, command):
+def test_the_example_settings_are_valid_also_when_uncommented(tmp_path, monkeypatch, section, command):
     config = tmp_path / "config.toml"
     config.write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", (DEPLOY / "config.toml").read_text()))
-    wanted = settable(parser := parser_of(command))
-    fill_in(args := parser.parse_args(["--config", str(config)]), [], wanted, section, list(wanted))
+    monkeypatch.setattr(command, "run", (seen := []).append)
+    main, name = (peer_main, "join") if command is join else (bootstrap_main, "host")
+    assert main([name, "--config", str(config)]) == 0
+    [args] = seen
     assert args.dashboard == tomllib.loads(config.read_text())[section]["dashboard"]
     assert args.addresses if command is join else args.run_file == tmp_path / "run.toml"
 
