@@ -22,7 +22,12 @@ from distro_swarm.optim.probe import agreement_with_momentum, agreements_with_gr
 from distro_swarm.protocol.standing import Evidence
 from tests.train.runs import MINI_LLAMA, build, compute, opened
 
-dice = random.Random(0)
+dice = random.Random()
+
+
+@pytest.fixture(autouse=True)
+def same_dice_in_any_order():
+    dice.seed(0)
 
 
 def scores(mean, count, spread=1.0):
@@ -38,8 +43,14 @@ def dossier(mean, tokens=512):
 
 @pytest.mark.parametrize(
     ("mean", "tokens", "usual", "useless"),
-    [(0, 512, 15, True), (-15, 512, 15, True), (4, 512, 15, False), (0, 8, 15, False), (0, 512, 2, False)],
-    ids=["random", "reversed", "weak", "too small to tell", "no signal anywhere"],
+    [
+        pytest.param(0, 512, 15, True, id="random"),
+        pytest.param(-15, 512, 15, True, id="reversed"),
+        pytest.param(4, 512, 15, False, id="weak"),
+        pytest.param(0, 8, 15, False, id="too small to tell"),
+        pytest.param(0, 512, 2, False, id="no signal anywhere"),
+        pytest.param(-15, 512, 2, False, id="against others who show no signal"),
+    ],
 )
 def test_what_is_useless(mean, tokens, usual, useless):
     assert is_useless(dossier(mean, tokens), [dossier(usual) for _ in range(3)]) == useless
@@ -51,6 +62,18 @@ def test_only_a_clear_shortfall_in_assigned_samples_counts():
 
     assert share_found(0, 1.5) > 0.9
     assert share_found(1.5, 1.5) == share_found(0, 0) == share_found(4.5, 6) == 0
+
+
+def test_one_sample_that_was_trained_on_does_not_make_up_for_the_rest():
+    assert falls_short([0.0] * 19 + [40.0], [2.0] * 20, SURE)
+
+
+def test_a_large_batch_is_not_judged_by_the_fits_of_smaller_ones():
+    large, small = dossier(12, 4_096), [dossier(12) for _ in range(3)]
+    small[0].fits.extend([2.0] * 20)
+    large.fits.extend([0.5] * 20)
+
+    assert not is_unassigned(large, small)
 
 
 def test_one_recomputed_batch_convicts_only_a_suspect():

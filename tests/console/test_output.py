@@ -14,6 +14,7 @@ from distro_swarm.node.resources.budget import Room, fit
 from distro_swarm.node.resources.hardware import energy_meter
 from distro_swarm.protocol import reports
 from distro_swarm.protocol.errors import UserError
+from distro_swarm.train.compute.cards import Card, nvidia_kind
 from tests.ledger.builders import Run
 
 NASTY = "[bold]\x1b]0;title\x07\u202e<b>"
@@ -99,7 +100,7 @@ def test_energy_counts_from_the_start_where_nvml_reports_it(monkeypatch):
 
 
 def test_the_doctor_spots_a_card_that_torch_cannot_use(monkeypatch, tmp_path):
-    monkeypatch.setattr(checkup, "_nvidia_cards", lambda: "NVIDIA GeForce RTX 3060")
+    monkeypatch.setattr(checkup, "first_card", lambda: Card("NVIDIA GeForce RTX 3060", nvidia_kind((8, 6))))
     monkeypatch.setattr(checkup, "pick_device", lambda _: checkup.torch.device("cpu"))
 
     finding = next(checkup.examine([], "auto", tmp_path))

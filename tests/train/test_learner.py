@@ -7,7 +7,7 @@ import msgspec
 import pytest
 import torch
 
-from distro_swarm.optim import NonFiniteGradient
+from distro_swarm.optim import Contribution, NonFiniteGradient
 from distro_swarm.protocol.errors import FormatError, UserError, VersionError
 from distro_swarm.train.data.sampling import Draw
 from tests.train.runs import MINI_LLAMA, build, compute, opened, train
@@ -44,6 +44,25 @@ def test_a_peer_that_is_out_of_time_sends_what_it_has(run):
     assert opened(*run).compute(b"a", 1, look_ahead=False, should_stop=lambda: True).tokens == 32
 
 
+def test_an_update_never_claims_more_than_the_token_cap(tmp_path):
+    assert compute(opened(*build(tmp_path, swarm="token_cap = 40"))).tokens == 40  # of two samples of 32
+
+
+def test_an_extension_stretches_the_schedule(run):
+    def flat(learner):
+        return torch.nn.utils.parameters_to_vector(learner.weights.values())
+
+    plain, extended = opened(*run), opened(*run)
+    update, start = compute(plain), flat(plain)
+    extended.rounds = 2 * plain.rounds
+
+    for learner in (plain, extended):
+        learner.apply(plain.rounds, [Contribution(update.payload, update.tokens, 0)])
+
+    last_step, later_step = ((flat(one) - start).norm() for one in (plain, extended))
+    assert later_step > 5 * last_step
+
+
 def test_looking_ahead_changes_the_gradient_but_never_the_weights(run):
     ahead, plain = opened(*run), opened(*run)
     before = ahead.checksum()
@@ -75,6 +94,14 @@ def test_saved_momentum_resumes_and_a_damaged_file_is_ignored(run, tmp_path):
     resumed.micro_batches.size = first.micro_batches.size  # so that both sum in the same order
     assert compute(resumed, 2).payload == compute(first, 2).payload
     assert compute(damaged, 2).payload == compute(opened(*run), 2).payload
+
+
+def test_the_momentum_of_another_run_is_ignored(run, tmp_path):
+    other, learner = opened(*build(tmp_path / "other")), opened(*run)
+    compute(other)
+    other.save_momentum(tmp_path / "momentum")
+    learner.load_momentum(tmp_path / "momentum")
+    assert compute(learner, 2).payload == compute(opened(*run), 2).payload
 
 
 def fail_above(learner, samples, error):

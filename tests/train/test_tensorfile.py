@@ -3,7 +3,7 @@ import safetensors.torch
 import torch
 
 from distro_swarm.protocol.errors import FormatError
-from distro_swarm.train.tensorfile import decode_tensors, encode_tensors
+from distro_swarm.train.tensorfile import decode_tensors, encode_tensors, read_tensors
 
 
 @pytest.fixture
@@ -45,3 +45,9 @@ def test_a_file_that_does_not_fit_is_refused(damage, message):
     data = b"".join(encode_tensors({"w": torch.ones(2, 3)}))
     with pytest.raises(FormatError, match=message):
         decode_tensors([damage(data)], {"w": torch.zeros(2, 3)})
+
+
+def test_a_header_cannot_ask_for_more_memory_than_the_file_holds():
+    data = b"".join(encode_tensors({"w": torch.ones(2, 3)})).replace(b"[2,3]", b"[999]")
+    with pytest.raises(FormatError, match="does not fit"):
+        read_tensors([data], len(data))

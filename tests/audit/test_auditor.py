@@ -1,0 +1,57 @@
+"""Whom an auditor blames, given the updates that have landed."""
+
+import pytest
+
+from distro_swarm.audit import auditor as auditing
+from distro_swarm.audit.auditor import Auditor
+from distro_swarm.protocol.standing import Evidence, Finding
+from tests.train.runs import build, compute, opened
+
+ME, FIRST, SECOND = (letter * 32 for letter in (b"m", b"f", b"s"))
+
+
+@pytest.fixture(scope="module")
+def learner(tmp_path_factory):
+    return opened(*build(tmp_path_factory.mktemp("run"), swarm="token_cap = 32\ngrace_seconds = 1"))
+
+
+def copies(original, copier, slots):
+    """Equal updates, of which the copier's arrive ten grace times later."""
+    return [
+        Evidence(author, slot, 32, bytes([slot]) * 40, 100.0 * slot + delay)
+        for slot in slots
+        for author, delay in ((original, 0), (copier, 10))
+    ]
+
+
+def test_the_later_of_equal_updates_is_the_copy(learner):
+    auditor = Auditor(learner, ME)
+
+    assert auditor.review(copies(FIRST, SECOND, [1, 2]), frozenset(), 0.0) == []
+    assert auditor.review(copies(FIRST, SECOND, [3]), frozenset(), 0.0) == [Finding(SECOND, "copied")]
+    assert auditor.review([], frozenset([SECOND]), 0.0) == []
+
+
+def test_an_update_that_lands_again_after_a_reorganisation_counts_once(learner):
+    assert Auditor(learner, ME).review(copies(FIRST, SECOND, [1, 1, 1, 1]), frozenset(), 0.0) == []
+
+
+def test_an_auditor_never_accuses_itself(learner):
+    assert Auditor(learner, ME).review(copies(FIRST, ME, range(5)), frozenset(), 0.0) == []
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_only_on_shared_data_is_it_an_offence_to_disagree(tmp_path, monkeypatch, private):
+    run = build(tmp_path, data="private = true" if private else 'path = "text.txt"', swarm="token_cap = 32")
+    learner = opened(*run, private_data=tmp_path / "text.txt" if private else None)
+    compute(learner)
+    scores = {b"f": 20.0, b"s": -20.0}
+    monkeypatch.setattr(auditing, "probe_of", lambda _, payload: payload[1:])
+    monkeypatch.setattr(auditing, "agreement_with_momentum", lambda probe, _: scores[probe])
+    auditor = Auditor(learner, ME)
+
+    for slot in range(12):
+        landed = [Evidence(author, slot, 32, bytes([slot]) + author[:1], 0.0) for author in (FIRST, SECOND)]
+        findings = auditor.review(landed, frozenset(), 1_000.0)
+
+    assert findings == ([] if private else [Finding(SECOND, "useless")])
