@@ -1,5 +1,6 @@
 PYTHON ?= python3
 FUZZ_SECONDS ?= 300
+TEST_WORKERS ?= 4
 BIN := .venv/bin
 FLOORS ?= .venv/floors
 FLOOR_TESTS ?= tests --ignore tests/shipping
@@ -11,8 +12,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/distro-peer demo
 
+# Swarms spend half of their time waiting, so it takes four workers to keep two cores busy.
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m compileall -q distro_swarm peer bootstrap
+	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ import torch
 from distro_swarm.audit.auditor import Auditor
 from distro_swarm.core import jobs
 from distro_swarm.core.config import Config
-from distro_swarm.node.worker.model_worker import WeightJobs
+from distro_swarm.node.worker.executor import Executor
 from distro_swarm.sim.machine import Hardware, Machine
 from distro_swarm.sim.model import MemoryBlobs
 from distro_swarm.sim.world import World
@@ -42,18 +42,20 @@ patience_seconds = 10
 
 
 class Honest(Machine):
-    """Its data comes from the world's one store, since the simulator has no thread to wait in."""
+    """It starts with all the data, since the simulator has no thread to wait in."""
 
     latest = None
 
     def start(self):
         world = self.world
         if self.config.trains:
+            for chunk in world.store.all_chunks():
+                self.blobs.put_chunk(world.store.chunk(chunk))
             self.learner = Learner(
-                world.manifest, world.store, torch.device("cpu"), private_data=self.own_data()
+                world.manifest, self.blobs, torch.device("cpu"), private_data=self.own_data()
             )
-            self.learner._blobs, self.learner.micro_batches.size = self.blobs, 8
-            self.model, self.auditor = RealModel(self), Auditor(self.learner, self.identity.key)
+            self.executor = Executor(self.learner, self.blobs)
+            self.auditor = Auditor(self.learner, self.identity.key)
         super().start()
 
     def own_data(self):
@@ -62,8 +64,6 @@ class Honest(Machine):
     def train(self, job, tokens):
         learner, cap = self.learner, self.world.manifest.rules.token_cap
         learner.micro_batches.size = max(1, tokens // learner.objective.sample_tokens)
-        for payload in job.put_back:
-            learner.put_back(payload)
         return learner.compute(job.sample_seed, job.slot, look_ahead=True, should_stop=lambda: tokens < cap)
 
     def compute(self, job, tokens):
@@ -72,17 +72,6 @@ class Honest(Machine):
         self.world.latest = self.latest = update
         findings = self.auditor.review(job.landed, job.barred, time.process_time() - started)
         return jobs.Trained(*update, tuple(findings))
-
-
-class RealModel:
-    def __init__(self, machine):
-        self._machine, self._jobs = machine, WeightJobs(machine.learner, machine.blobs)
-
-    def perform(self, job):
-        if isinstance(job, jobs.Measure):
-            return jobs.Measured(None)
-        outcome = self._jobs.perform(job)
-        return self._machine.after(job, outcome) if hasattr(self._machine, "after") else outcome
 
 
 class Bad(Honest):
@@ -127,12 +116,16 @@ class InflatedTokens(Bad):
 class CorruptReplica(Bad):
     """Its memory damages the weights at every step, so that no repair lasts."""
 
-    def after(self, job, outcome):
-        if not isinstance(job, jobs.Apply):
-            return outcome
-        for weight in self.learner.weights.values():
-            weight.add_(torch.randn_like(weight), alpha=0.002)
-        return jobs.Moved(self.learner.checksum())
+    def start(self):
+        super().start()
+        apply = self.learner.apply
+
+        def apply_and_damage(*arguments):
+            apply(*arguments)
+            for weight in self.learner.weights.values():
+                weight.add_(torch.randn_like(weight), alpha=0.002)
+
+        self.learner.apply = apply_and_damage
 
 
 ATTACKS = {
@@ -174,7 +167,7 @@ def play(attack, seed, rounds, *, peers=6, slow=False, private=False):
         honest = [world.add(Hardware(batch_seconds=seconds), kind=Honest) for seconds in speeds]
         bad = [world.add(kind=ATTACKS[attack]) for _ in range(2 if ATTACKS[attack] else 0)]
         world.run(lambda: all(peer.has_finished or peer.left_because for peer in honest), 10 * rounds + 60)
-        bars = host.core.ledger.head.standing.bar_on
+        bars = host.core.view().head.standing.bar_on
         judge = next(peer for peer in honest if peer.has_finished)
         measured = judge.learner.evaluate(1024)
     spent, trained = (

@@ -42,7 +42,6 @@ COMMANDS = [
     "optimizer.train toy distro-857 --lr 3e-3 --results {scratch}/toy.jsonl",
     "optimizer.speed step --preset tiny",
     "optimizer.speed whitening --preset tiny",
-    "optimizer.speed llama --preset tiny",
     "optimizer.suite --only crowd --results {scratch}/results.jsonl",
     "optimizer.report --plot {scratch}/results.svg",
     "swarm.sizes 3",

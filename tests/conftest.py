@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,26 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when anything first imports it
+
+# Workers take whole files in this order, and then the rest, so that none is left with a long one at the end.
+FIRST = [
+    "tests/tasks/test_commands.py",  # while its worker can still preload
+    "tests/swarm/test_training.py",
+    "tests/swarm/test_resilience.py",
+    "tests/optim/",
+    "tests/swarm/",
+    "tests/compatibility/",
+    "tests/tasks/",
+    "tests/sim/",
+    "tests/dashboard/",
+    "tests/net/",
+    "tests/train/",
+]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [item.nodeid.startswith(one) for one in FIRST], reverse=True)
+    gc.freeze()  # the collector need not walk the imported libraries again and again
 
 
 def pytest_configure(config):

@@ -5,6 +5,7 @@ one from scratch instead.
 """
 
 import ctypes
+import gc
 import json
 import multiprocessing
 import os
@@ -26,18 +27,30 @@ TIMEOUT = 150
 PEER, BOOTSTRAP = "distro_peer.main", "distro_bootstrap.main"
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    [
-        "distro_swarm.transport.hivemind_transport",
-        "distro_swarm.node.worker.model_worker",
-        "distro_swarm.node.watcher",
-        "distro_swarm.train.prepare",
-        __name__,
-    ]
-)
+
+
+def preload(*libraries):
+    """Has the server import these too, unless it has already started its first node."""
+    _forks.set_forkserver_preload(
+        [
+            "distro_swarm.transport.hivemind_transport",
+            "distro_swarm.node.worker.model_worker",
+            "distro_swarm.node.watcher",
+            "distro_swarm.train.prepare",
+            "distro_swarm.console.serving",
+            PEER,
+            BOOTSTRAP,
+            __name__,
+            *libraries,
+        ]
+    )
+
+
+preload()
 
 
 def _forked_main(module, arguments, output, errors, namespace, prepare):
+    gc.freeze()  # or each full collection would walk, and so copy, all that the server has imported
     os.setpgid(0, 0)
     if namespace and ctypes.CDLL(None).setns(os.open(f"/run/netns/{namespace}", os.O_RDONLY), 0):
         raise OSError(f"cannot enter the namespace {namespace}")
@@ -110,7 +123,9 @@ class Process:
         ]
 
     def story(self):
-        return f"{self.name} (status {self.status})\n{self.stdout[-1500:]}\n{self.stderr[-3000:]}"
+        logs = [path.read_text()[-1500:] for path in self.home.glob("diagnostic.log")] if self.home else []
+        said = [self.stdout[-1500:], self.stderr[-3000:], *logs]
+        return "\n".join([f"{self.name} (status {self.status})", *said])
 
     def wait_for(self, kind, /, test=lambda event: True, *, timeout=TIMEOUT, **fields):
         def found():

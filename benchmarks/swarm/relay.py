@@ -9,7 +9,7 @@ import tempfile
 import time
 from functools import partial
 
-from distro_swarm.core.core import Core
+from distro_swarm.core import core
 from distro_swarm.protocol.messages import Missing
 from tests import faults, netns
 from tests.harness import Swarm, agreed_round, until
@@ -30,12 +30,12 @@ patience_seconds = 20
 
 def withholding_chunks(flag):
     """Once that file exists, the host gives nobody a chunk, so weights and data must come from a home."""
-    original = Core.answer
+    original = core.answer
 
-    def answer(core, id_):
-        return Missing(id_) if flag.exists() and core._blobs.has_chunk(id_) else original(core, id_)
+    def answer(id_, log, blobs):
+        return Missing(id_) if flag.exists() and blobs.has_chunk(id_) else original(id_, log, blobs)
 
-    Core.answer = answer
+    core.answer = answer
 
 
 def advertised(peer):

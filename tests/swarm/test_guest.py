@@ -1,12 +1,9 @@
 """A peer that fits its owner's machine, and the commands that look before joining."""
 
-import asyncio
 from datetime import datetime
-from types import SimpleNamespace
 
 import pytest
 
-from distro_swarm.transport import bandwidth as meter
 from tests import faults
 from tests.harness import PEER, Swarm, agreed_round, small_run, until
 
@@ -75,6 +72,7 @@ def test_the_doctor_passes_a_sound_machine_and_gives_remedies(swarm, running, tm
     )
     assert [check["check"] for check in sound.events("check")] == [
         "device",
+        "kernels",
         "memory",
         "disk",
         "network",
@@ -91,21 +89,3 @@ def test_the_doctor_passes_a_sound_machine_and_gives_remedies(swarm, running, tm
         "disk",
         "network",
     ]
-
-
-def test_a_cap_spreads_bytes_over_time(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-
-    async def sleep(seconds):
-        clock.now += seconds
-
-    async def send():
-        cap = meter.Cap(100_000)
-        for _ in range(100):
-            await cap.spend(10_000)
-
-    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(meter, "asyncio", SimpleNamespace(sleep=sleep))
-    asyncio.run(send())
-
-    assert 10 < clock.now < 11

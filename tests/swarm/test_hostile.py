@@ -2,23 +2,20 @@
 
 import asyncio
 import os
-import tempfile
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 
+import msgpack
 import pytest
 import uvloop
 
-from distro_swarm.node.enquiry import ignore_stream
+from distro_swarm.net.link_scheduler import LinkScheduler
 from distro_swarm.protocol import messages
-from distro_swarm.protocol.address import Endpoint, decode_address
+from distro_swarm.protocol.address import decode_address
 from distro_swarm.protocol.identity import Identity
 from distro_swarm.protocol.limits import MAX_UNASKED_BYTES
-from distro_swarm.transport.bandwidth import Meter
 from distro_swarm.transport.dialling import dial
-from distro_swarm.transport.hivemind_transport import HivemindTransport
+from distro_swarm.transport.first_contact import temporary_transport
 from distro_swarm.transport.link import CLOSED, Link, frame
-from distro_swarm.transport.listen import Placement, claim_port
 from tests import faults
 from tests.harness import Swarm, agreed_round, small_run
 
@@ -36,17 +33,11 @@ def running(tmp_path_factory):
 
 @asynccontextmanager
 async def link_to(text, run):
-    address, identity = decode_address(text), Identity()
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "key").write_bytes(identity.encode())
-        transport = HivemindTransport(identity, path, Placement(claim_port(Endpoint("127.0.0.1", 0), "")))
-        await transport.start(ignore_stream)
-        try:
-            link = Link(await dial(transport, address.key, [address], lambda *_: True), Meter())
-            await link.greet(run)
-            yield link
-        finally:
-            await transport.close()
+    address = decode_address(text)
+    async with temporary_transport(Identity(), "hivemind") as transport:
+        link = Link(await dial(transport, address.key, [address], lambda *_: True), LinkScheduler())
+        await link.greet(messages.Hello(1, run))
+        yield link
 
 
 def framed(body):
@@ -61,12 +52,14 @@ DROPPED = {
     "garbage": lambda _: framed(os.urandom(1000)),
     "oversized": lambda _: (2**31).to_bytes(4) + bytes(10**6),
     "larger than was asked for": lambda _: frame(messages.Data(bytes(MAX_UNASKED_BYTES))),
+    "oversized unknown kind": lambda _: framed(msgpack.packb(["later", bytes(MAX_UNASKED_BYTES)])),
     "nested": lambda _: framed(b"\x92\xa4have" + b"\x91" * 400_000 + b"\x00"),
     "unasked data": lambda _: frame(messages.Data(b"anything")),
     "forged contact": lambda run: frame(messages.Contacts((messages.Contact(run, 1, "", "trainer", ()),))),
 }
 ENDLESS = {
     "heads": lambda _: frame(messages.Head(os.urandom(32), 10**6, 10**9, 10**9)) * 500,
+    "unknown kinds": lambda _: framed(msgpack.packb(["later", bytes(100_000)])),
     "announcements": lambda _: frame(messages.Have(junk_ids())),
     "requests": lambda run: frame(messages.Want(junk_ids())) + frame(messages.GetSeals((run,))) * 50,
 }
