@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 
 from distro_swarm.console.flags import add_home, add_json, add_limits, add_log_level, add_network
@@ -42,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     from distro_swarm.core.config import Config
     from distro_swarm.node.create_run import check_hosted, found_run
     from distro_swarm.node.launch import build_node, place
+    from distro_swarm.node.node import Extras
     from distro_swarm.node.resources.budget import Room, disk_room
     from distro_swarm.store.home import open_home
     from distro_swarm.train.runfile import load_run_file
@@ -65,11 +65,10 @@ def run(args: argparse.Namespace) -> None:
         if run_file:
             found_run(home, run_file, output.report)
         check_hosted(home, run_file, output.report)
-        build = partial(
-            build_node,
-            placement=placement,
-            find_room=lambda: Room(sys.maxsize, "", *disk_room(home.folder, args.max_disk)),
-            watch=watch,
-        )
         config = Config(False, args.name, network.seeds)
-        serve(lambda _: build(home, network, config, None, output.report), output.report)
+        extras = Extras(
+            find_room=lambda: Room(sys.maxsize, "", *disk_room(home.folder, args.max_disk)), watch=watch
+        )
+        serve(
+            lambda _: build_node(home, network, config, None, output.report, placement, extras), output.report
+        )

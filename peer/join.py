@@ -101,7 +101,7 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
     from distro_swarm.console.shifts import Shifts
     from distro_swarm.core.config import Config
     from distro_swarm.node.launch import build_node, place
-    from distro_swarm.node.node import Node
+    from distro_swarm.node.node import Extras, Node
     from distro_swarm.node.resources.budget import disk_room
     from distro_swarm.protocol.reports import Notice
 
@@ -114,22 +114,17 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
 
     with devices_of_a_peer(args.device, args.threads) as (device, ranks):
         kernels = use_kernels(device, args.kernels)
-        hardware, count = describe_hardware(device), ranks.count if ranks else 1
+        config, count = Config(True, args.name, network.seeds), ranks.count if ranks else 1
+        extras = Extras(
+            describe_hardware(device),
+            lambda: room_for(device, args.max_memory, disk_room(home.folder, args.max_disk), count),
+            watch,
+        )
 
         def build(was_paused: bool) -> Node:
-            return build_node(
-                home,
-                network,
-                Config(True, args.name, network.seeds),
-                ModelWorker(device, home, args.threads, args.data, args.max_memory, ranks),
-                output.report,
-                placement=None if was_paused else placement,  # another program may have taken the port
-                hardware=hardware,
-                find_room=lambda: room_for(
-                    device, args.max_memory, disk_room(home.folder, args.max_disk), count
-                ),
-                watch=watch,
-            )
+            worker = ModelWorker(device, home, args.threads, args.data, args.max_memory, ranks)
+            claimed = None if was_paused else placement  # another program may have taken the port since
+            return build_node(home, network, config, worker, output.report, claimed, extras)
 
         with output_for(as_json=args.json, trains=True) as output:
             if kernels.fallback:

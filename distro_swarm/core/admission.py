@@ -1,11 +1,9 @@
 """Who may have a link. In an invite-only run, a link is all it takes to get the weights and the data."""
 
-from ..ledger.ledger import Ledger
 from ..ledger.standing import bar_against
-from ..net.neighbours import Neighbours
+from ..net.context import Context
 from ..net.orders import OrderBook
 from ..protocol.admission import Pass
-from ..protocol.manifest import Manifest
 
 NOTICE_SECONDS = 2.0
 _USED = "has an invitation that another identity has already used"
@@ -14,17 +12,10 @@ _USED = "has an invitation that another identity has already used"
 class AdmissionControl:
     """Judges newcomers, neighbours and this node itself. Its reasons complete "This node …"."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        me: bytes,
-        own_pass: Pass | None,
-        ledger: Ledger,
-        orders: OrderBook,
-        neighbours: Neighbours,
-    ) -> None:
-        self._manifest, self._rules, self._me, self._own_pass = manifest, manifest.rules, me, own_pass
-        self._ledger, self._orders, self._neighbours = ledger, orders, neighbours
+    def __init__(self, context: Context, own_pass: Pass | None, orders: OrderBook) -> None:
+        self._manifest, self._rules, self._me = context.manifest, context.manifest.rules, context.identity.key
+        self._ledger, self._neighbours = context.ledger, context.neighbours
+        self._own_pass, self._orders = own_pass, orders
         self._objected_since: dict[bytes, float] = {}
         self.refusers: set[bytes] = set()  # since any node last took a link
 

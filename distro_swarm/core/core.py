@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 from types import MappingProxyType
@@ -12,10 +13,12 @@ from ..ledger.standing import goes_on
 from ..ledger.tree import Switch
 from ..net.catch_up import CatchUp, Links, Trigger
 from ..net.chain_sync import ChainSync
+from ..net.context import Context
 from ..net.fetch.blobs import Downloads
 from ..net.fetch.replies import answer, seals_after
 from ..net.fetch.requests import BULK_STALL_SECONDS, Fetcher
 from ..net.gossip.gossip import Gossip
+from ..net.gossip.routing import Routing
 from ..net.neighbours import Admit, Answer, Decline, Drop, LinkAction, Misbehaviour, Neighbour, Neighbours
 from ..net.orders import OrderBook
 from ..net.overlay import Overlay
@@ -24,8 +27,8 @@ from ..protocol import messages
 from ..protocol.admission import Pass
 from ..protocol.errors import FormatError
 from ..protocol.identity import Identity, peer_id
-from ..protocol.limits import MAX_FRAME_BYTES, MAX_UNASKED_BYTES
 from ..protocol.manifest import Manifest
+from ..protocol.records import Checkpoint
 from ..protocol.reports import Finished, Linked, Report
 from ..store.blobs import BlobStore
 from ..store.log import Log
@@ -90,70 +93,28 @@ class Core:
         self._ledger = ledger = Ledger(manifest, identity, log.recent_chain(rules), now)
         for update in log.pending():
             ledger.hold(update, now)
-        self._neighbours = links = Neighbours(act)
+        self._neighbours = links = Neighbours(act, manifest.release)
         self._fetcher = fetcher = Fetcher(links, stall_seconds=min(max(rules.grace_seconds, 0.25), 5.0))
-        self._downloads = Downloads(blobs, fetcher, max(rules.patience_seconds, 2 * BULK_STALL_SECONDS))
-        self._gossip = gossip = Gossip(manifest, me, ledger, log, links, fetcher, offers_hub=config.hub)
-        self._checkpoints = checkpoints = Checkpoints(
-            manifest,
-            me,
-            ledger,
-            log,
-            blobs,
-            fetcher,
-            self._downloads,
-            catch_up,
-            lambda checkpoint, now: self._sync.jumped_to(checkpoint, now),
-            now,
-            max_leases=config.leases,
-        )
+        stall_seconds = max(rules.patience_seconds, 2 * BULK_STALL_SECONDS)
+        self._downloads = downloads = Downloads(blobs, fetcher, stall_seconds)
+        context = Context(manifest, identity, log, blobs, random, ledger, links, catch_up, act)
+        self._routing = routing = Routing(manifest, me, ledger, links, fetcher, config.hub)
+        self._gossip = gossip = Gossip(manifest, me, ledger, log, links, fetcher, routing)
+        self._checkpoints = checkpoints = Checkpoints(context, config, fetcher, downloads, self._jumped, now)
         blobs.sweep(sparing=(*checkpoints.blobs_in_use, *manifest.assets, *manifest.shards))
-        self._shard_cache = shard_cache = ShardCache(manifest, config, blobs, self._downloads, random, now)
-        self._seeds = seeds = frozenset(seed.key for seed in config.seeds)
-        self._sync: ChainSync = ChainSync(
-            manifest,
-            ledger,
-            links,
-            gossip,
-            checkpoints,
-            catch_up,
-            trusted=seeds,
-            wants_history=not config.trains,
-        )
+        self._shard_cache = shard_cache = ShardCache(context, config, downloads, now)
+        self._seeds = frozenset(seed.key for seed in config.seeds)
+        self._sync = ChainSync(context, gossip, checkpoints, trusted=self._seeds)
         self._overlay = Overlay(
-            manifest,
-            identity,
-            log,
-            links,
-            random,
-            name=config.name,
-            role="trainer" if config.trains else "bootstrap",
-            seeds=config.seeds,
-            seeks_hubs=gossip.uses_hubs,
-            now=now,
+            context, config.name, config.seeds, now, trains=config.trains, seeks_hubs=routing.uses_hubs
         )
-        self._statuses = StatusBook(manifest, me, links, random)
-        self._orders = OrderBook(manifest, log, links)
-        self._admission = AdmissionControl(manifest, me, config.admission, ledger, self._orders, links)
-        self._reporter = reporter = Reporter(ledger, self._downloads, links, act, reported_round)
+        self._statuses, self._orders = StatusBook(context), OrderBook(context)
+        self._admission = AdmissionControl(context, config.admission, self._orders)
+        self._reporter = reporter = Reporter(context, downloads, reported_round)
         self._scheduler = None
         if config.trains:
-            publisher = Publisher(
-                manifest, identity, config.admission, ledger, gossip, links, self._orders, act
-            )
-            self._scheduler = Scheduler(
-                manifest,
-                me,
-                ledger,
-                log,
-                checkpoints,
-                shard_cache,
-                publisher,
-                catch_up,
-                reporter,
-                act,
-                config,
-            )
+            publisher = Publisher(context, config.admission, gossip, self._orders)
+            self._scheduler = Scheduler(context, config, checkpoints, shard_cache, publisher, reporter, act)
         self._idleness = Idleness(rules.round_seconds)
         self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
         self._heartbeat_seconds = min(max(rules.patience_seconds / 3, 1.0), 10.0)
@@ -162,24 +123,9 @@ class Core:
         self._wake_at, self._served_at = math.inf, -math.inf
         self._finished_at: bytes | None = None
 
-    def answer(self, id_: bytes) -> messages.Message:
-        if part := self._gossip.streamed(id_):
-            return messages.Data(part)
-        return answer(id_, self._log, self._blobs)
-
     def __getattr__(self, name: str) -> Any:
-        """Until the links and the simulator use only `handle` and `view`."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self, {"gate": "_admission", "keeper": "_checkpoints"}.get(name, f"_{name}"))
-
-    def upload_pace(self, peer: bytes) -> float | None:
-        return self._gossip.upload_pace(peer)
-
-    def frame_limit(self, peer: bytes) -> int:
-        is_linked = peer in self._neighbours.by_key
-        may_be_large = is_linked and (self._fetcher.awaits_blob(peer) or self._sync.has_asked_for_offer(peer))
-        return MAX_FRAME_BYTES if may_be_large else MAX_UNASKED_BYTES
+        """Until the benchmarks use only `handle` and `view`."""
+        return object.__getattribute__(self, f"_{name}")
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
         """`now` is a monotonic clock's. The actions are to be performed in order."""
@@ -250,8 +196,6 @@ class Core:
                 self._wake_at = math.inf
             case events.Greeted(peer, outbound, hello):
                 self._greeted(peer, outbound, hello, now)
-            case events.LinkUp(peer, outbound, admission):
-                self._link_up(peer, outbound, admission, now)
             case events.LinkDown(peer, misbehaved, reason):
                 self._link_down(peer, reason, now, ban=misbehaved)
             case events.DialEnded(peer):
@@ -259,7 +203,9 @@ class Core:
             case events.Reachable(addresses):
                 self._overlay.set_addresses(addresses)
             case events.Discovered(contacts):
-                self._overlay.learn(contacts, now)
+                for contact in contacts:
+                    with suppress(FormatError):  # anyone can write to the DHT
+                        self._overlay.learn([contact], now)
             case events.Ordered(orders):
                 self._orders.learn(orders, self._ledger.head.standing)
             case events.ShardsNeeded(blobs):
@@ -267,7 +213,7 @@ class Core:
             case events.OwnStatus(status, asks_others):
                 self._statuses.share(status, now, asks_others=asks_others)
             case _:
-                assert self._scheduler is not None
+                assert self._scheduler is not None and not isinstance(event, events.Input)
                 self._scheduler.on_outcome(event, now)
 
     def _receive(self, peer: bytes, message: messages.Message, now: float) -> None:
@@ -277,7 +223,7 @@ class Core:
             case messages.Fresh():
                 self._gossip.on_fresh(peer, message, now)
             case messages.Hub():
-                self._gossip.on_hub(peer)
+                self._routing.on_hub(peer)
             case messages.Head():
                 self._neighbours.by_key[peer].head = message
                 self._admission.refusers.clear()
@@ -298,6 +244,10 @@ class Core:
                 self._neighbours.send(peer, self._checkpoints.offer(now))
             case messages.Offer():
                 self._sync.on_offer(peer, message, now)
+            case messages.Orders(()):  # ASK_FEATURES
+                self._neighbours.send(peer, messages.FEATURES)
+            case messages.Features():
+                self._neighbours.by_key[peer].features = message
             case messages.Orders(orders):
                 self._orders.learn(orders, self._ledger.head.standing)
             case messages.Refused(reason):
@@ -310,6 +260,16 @@ class Core:
                 self._statuses.learn(statuses, peer, now)
             case messages.Contacts(contacts):
                 self._overlay.on_contacts(peer, contacts, now)
+            case messages.Unknown():
+                _log.debug("Skipped a message of an unknown kind from %s", peer_id(peer))
+
+    def answer(self, id_: bytes) -> messages.Message:
+        if part := self._gossip.streamed(id_):
+            return messages.Data(part)
+        return answer(id_, self._log, self._blobs)
+
+    def _jumped(self, checkpoint: Checkpoint, now: float) -> None:
+        self._sync.jumped_to(checkpoint, now)
 
     def _head_message(self) -> messages.Head:
         head = self._ledger.head
@@ -345,20 +305,19 @@ class Core:
         self._neighbours.by_key[peer] = Neighbour(outbound, now, now, admission)
         self._fetcher.link_up(peer)
         self._neighbours.send(peer, self._head_message())
-        if self._gossip.is_hub:
-            self._neighbours.send(peer, messages.Hub())
+        self._neighbours.send(peer, messages.ASK_FEATURES)
         self._overlay.link_up(peer, now)
         if orders := self._orders.recent:
             self._neighbours.send(peer, messages.Orders(orders))
-        self._gossip.announce(self._ledger.pool.pending, [peer])
+        self._routing.link_up(peer)
         self._actions.append(Linked(sorted(map(peer_id, self._neighbours.by_key))))
 
     def _link_down(self, peer: bytes, reason: str, now: float, *, ban: bool = False) -> None:
         if neighbour := self._neighbours.by_key.pop(peer, None):
             _log.info("%s %s: %s", "Banned" if ban else "Dropped", peer_id(peer), reason)
             self._fetcher.link_down(peer)
-            self._gossip.hubs.link_down(peer)
-            self._sync.link_down(peer)
+            self._routing.link_down(peer)
+            self._sync.forget(peer)
             self._overlay.link_down(peer, now - neighbour.since, now, ban=ban)
             self._actions.append(Linked(sorted(map(peer_id, self._neighbours.by_key))))
             if not self._neighbours.by_key:
@@ -415,7 +374,7 @@ class Core:
                 self._reporter.went_to(decision.start.round)
                 for block in decision.added:
                     self._reporter.applied(block, None)
-        self._gossip.announce(left_out, self._neighbours.by_key)
+        self._routing.announce(left_out, self._neighbours.by_key)
 
     def _tick(self, now: float) -> None:
         self._tick_at = now + self._tick_seconds
@@ -427,7 +386,7 @@ class Core:
             self._heartbeat_at = now + self._heartbeat_seconds
             self._neighbours.broadcast(self._head_message())
         position, checkpoints = self._position(), self._checkpoints
-        checkpoints.tick(position, now, has_links=bool(self._neighbours.by_key))
+        checkpoints.tick(position, now)
         self._reporter.waiting(checkpoints.downloading, self._shard_cache.lacking_assets, position, now)
         self._finish(now)
         if now >= self._chores_at:
@@ -461,7 +420,7 @@ class Core:
             self._shard_cache.check_disk(now)
             self._reporter.found_damage()
         if not (self._scheduler and isinstance(self._scheduler.job, jobs.Save | jobs.Load)):
-            self._checkpoints.collect(self._config.log_budget, now)
+            self._checkpoints.collect(now)
         dropped = self._ledger.prune(
             now,
             floor=self._log.root.round,
@@ -486,6 +445,5 @@ class Core:
             not scheduler or (scheduler.is_at_rest and not is_serving)
         ):
             self._finished_at = ledger.head.id
-            self._actions.append(
-                Finished(ledger.head.round, scheduler.at.state.hex() if scheduler and scheduler.at else None)
-            )
+            state = scheduler.at.state.hex() if scheduler and scheduler.at else None
+            self._actions.append(Finished(ledger.head.round, state))

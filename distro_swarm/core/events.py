@@ -1,22 +1,23 @@
 """What the world tells a node's core."""
 
-from dataclasses import dataclass
+import msgspec
 
 from ..protocol.address import Address
-from ..protocol.admission import Pass
 from ..protocol.messages import Contact, Hello, Message
 from ..protocol.standing import Order
 from ..protocol.status import Status
 from .jobs import Outcome
 
 
-@dataclass(frozen=True)
-class Tick:
+class Input(msgspec.Struct, frozen=True):
+    """Any event but a job's outcome."""
+
+
+class Tick(Input, frozen=True):
     """The time of the last `WakeAt` has come."""
 
 
-@dataclass(frozen=True)
-class Greeted:
+class Greeted(Input, frozen=True):
     """Hellos were exchanged. The answer is one `Admit` or `Decline`, before any `Send` to that peer."""
 
     peer: bytes
@@ -24,78 +25,48 @@ class Greeted:
     hello: Hello
 
 
-@dataclass(frozen=True)
-class LinkUp:
-    peer: bytes
-    outbound: bool
-    admission: Pass | None = None
-
-
-@dataclass(frozen=True)
-class LinkDown:
+class LinkDown(Input, frozen=True):
     peer: bytes
     misbehaved: bool = False
     reason: str = "the connection closed"
 
 
-@dataclass(frozen=True)
-class DialEnded:
+class DialEnded(Input, frozen=True):
     peer: bytes
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(Input, frozen=True):
     peer: bytes
     message: Message
 
 
-@dataclass(frozen=True)
-class Receiving:
+class Receiving(Input, frozen=True):
     """A long message is coming in slowly."""
 
     peer: bytes
 
 
-@dataclass(frozen=True)
-class Reachable:
+class Reachable(Input, frozen=True):
     addresses: tuple[Address, ...]
 
 
-@dataclass(frozen=True)
-class Discovered:
+class Discovered(Input, frozen=True):
     contacts: tuple[Contact, ...]
 
 
-@dataclass(frozen=True)
-class Ordered:
+class Ordered(Input, frozen=True):
     orders: tuple[Order, ...]
 
 
-@dataclass(frozen=True)
-class ShardsNeeded:
+class ShardsNeeded(Input, frozen=True):
     blobs: tuple[bytes, ...]
 
 
-@dataclass(frozen=True)
-class OwnStatus:
+class OwnStatus(Input, frozen=True):
     """For the neighbours. A node that shows a dashboard also asks some of them for theirs."""
 
     status: Status
     asks_others: bool
 
 
-Event = (
-    Tick
-    | Greeted
-    | LinkUp
-    | LinkDown
-    | DialEnded
-    | Received
-    | Receiving
-    | Reachable
-    | Ordered
-    | Discovered
-    | ShardsNeeded
-    | OwnStatus
-    | Outcome
-)
+Event = Input | Outcome

@@ -1,15 +1,14 @@
 """What a node tells its user: rounds in order, changes to the run, and what it is waiting for."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from ..ledger.chain import Block, mean_loss
-from ..ledger.ledger import Ledger
 from ..ledger.standing import last_round
+from ..net.context import Context
 from ..net.fetch.blobs import Downloads
-from ..net.neighbours import Neighbours
 from ..protocol.identity import peer_id
-from ..protocol.reports import Excluded, Notice, Progress, Reorg, Report, RoundDone
+from ..protocol.reports import Excluded, Notice, Progress, Reorg, RoundDone
 from ..protocol.standing import REASONS, Standing
 
 MOST_LISTED = 16
@@ -17,17 +16,9 @@ REMEMBERED_ROUNDS = 10
 
 
 class Reporter:
-    def __init__(
-        self,
-        ledger: Ledger,
-        downloads: Downloads,
-        neighbours: Neighbours,
-        report: Callable[[Report], None],
-        reported_round: int,
-    ) -> None:
-        self._ledger, self._rules, self._downloads = ledger, ledger.rules, downloads
-        self._neighbours, self._report = neighbours, report
-        self.reported_round = reported_round
+    def __init__(self, context: Context, downloads: Downloads, reported_round: int) -> None:
+        self._ledger, self._rules, self._report = context.ledger, context.manifest.rules, context.report
+        self._neighbours, self._downloads, self.reported_round = context.neighbours, downloads, reported_round
         self._bars: dict[str, Progress] = {}
         self._said: set[str] = set()
 

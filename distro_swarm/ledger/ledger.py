@@ -46,7 +46,7 @@ class Ledger:
 
     @property
     def head(self) -> Block:
-        return self.tree.head
+        return self.tree.chain[-1]
 
     @property
     def has_unspread(self) -> bool:
@@ -168,10 +168,9 @@ class Ledger:
 
     def seal_time(self, now: float) -> float:
         slot = self.head.round + 1
-        due = self.closing_since(slot, now) + self.rules.grace_seconds
-        if due == math.inf:
+        arrivals = self.pool.arrivals.get(slot)
+        if not arrivals or (due := self.closing_since(slot, now) + self.rules.grace_seconds) == math.inf:
             return math.inf
-        arrivals = self.pool.arrivals[slot]
         if not self._held_back(slot):
             due = min(due, self._idle_since(slot))
             if self._expected and self._expected <= arrivals.keys():

@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..ledger.chain import Block, check_checkpoint, check_update
-from ..ledger.ledger import Ledger
 from ..ledger.tree import window
 from ..ledger.trust import is_witnessed
 from ..protocol.errors import FormatError
 from ..protocol.identity import peer_id
 from ..protocol.limits import MAX_ROUNDS
-from ..protocol.manifest import Manifest
 from ..protocol.messages import GetCheckpoint, GetSeals, Head, Offer
 from ..protocol.records import Checkpoint, Seal
-from .catch_up import JUMPED, CatchUp, Links, Trigger
+from .catch_up import JUMPED, Links, Trigger, Weights
+from .context import Context
 from .gossip.gossip import Gossip
-from .neighbours import Misbehaviour, Neighbours
+from .neighbours import Misbehaviour
 
 MAX_DISTRUST_SECONDS = 60.0
 CLOSE_ROUNDS = 2
@@ -45,25 +44,13 @@ class _Pull:
 
 
 class ChainSync:
-    def __init__(
-        self,
-        manifest: Manifest,
-        ledger: Ledger,
-        neighbours: Neighbours,
-        gossip: Gossip,
-        jumper: Jumper,
-        catch_up: CatchUp,
-        *,
-        trusted: frozenset[bytes],
-        wants_history: bool,
-    ) -> None:
-        self._manifest, self._ledger, self._rules = manifest, ledger, manifest.rules
-        self._neighbours, self._gossip, self._jumper = neighbours, gossip, jumper
-        self._catch_up, self._trusted, self._wants_history = catch_up, trusted, wants_history
+    def __init__(self, context: Context, gossip: Gossip, jumper: Jumper, trusted: frozenset[bytes]) -> None:
+        self._manifest, self._rules, self._ledger = context.manifest, context.manifest.rules, context.ledger
+        self._neighbours, self._catch_up = context.neighbours, context.catch_up
+        self._gossip, self._jumper, self._trusted = gossip, jumper, trusted
         self._stall_seconds = 2 * self._rules.grace_seconds
         self._pulls: dict[bytes, _Pull] = {}
         self._distrust: dict[bytes, tuple[float, float]] = {}  # until when, and for how long it was
-        self._offers_due: set[bytes] = set()
         self._last_jump: Block | None = None
 
     @property
@@ -91,19 +78,12 @@ class ChainSync:
     def is_close(self, expected_round: int | None) -> bool:
         return (expected_round or 0) <= self._ledger.head.round + CLOSE_ROUNDS
 
-    def has_asked_for_offer(self, peer: bytes) -> bool:
-        return peer in self._offers_due
-
     def jumped_to(self, checkpoint: Checkpoint, now: float) -> None:
         self._last_jump = self._ledger.add_checkpoint(checkpoint, now)
         self._pulls.clear()
         self._distrust.clear()
 
-    def link_down(self, peer: bytes) -> None:
-        self._offers_due.discard(peer)
-        self._end_pull(peer)
-
-    def _end_pull(self, peer: bytes) -> None:
+    def forget(self, peer: bytes) -> None:
         self._pulls.pop(peer, None)
         self._distrust.pop(peer, None)
 
@@ -113,7 +93,7 @@ class ChainSync:
         return head
 
     def _is_news(self, head: Head) -> bool:
-        return head.rank > self._ledger.head.rank and head.tip not in self._ledger.tree.blocks
+        return head.tip not in self._ledger.tree.blocks and head.rank > self._ledger.head.rank
 
     def _idle_seconds(self, pull: _Pull, now: float) -> float:
         return now - (
@@ -155,10 +135,9 @@ class ChainSync:
         return bool(usable)
 
     def _is_too_far(self, head: Head) -> bool:
-        gap = head.round - self._ledger.head.round
-        return not (self._wants_history or self._jump) and (
-            gap > self._rules.checkpoint_every + self._rules.staleness
-        )
+        wants_history = self._catch_up.state.weights is Weights.ARCHIVING
+        is_far = head.round - self._ledger.head.round > self._rules.checkpoint_every + self._rules.staleness
+        return is_far and not (wants_history or self._jump)
 
     def _ask(self, peer: bytes, pull: _Pull, now: float, *, for_checkpoint: bool = False) -> None:
         if for_checkpoint and pull.asked_for_checkpoint:
@@ -166,9 +145,7 @@ class ChainSync:
             return
         request = GetCheckpoint() if for_checkpoint else GetSeals(self._locator(pull))
         pull.asked, pull.progress_at = type(request), now
-        if for_checkpoint:
-            pull.asked_for_checkpoint = True
-            self._offers_due.add(peer)
+        pull.asked_for_checkpoint |= for_checkpoint
         self._neighbours.send(peer, request)
 
     def _locator(self, pull: _Pull) -> tuple[bytes, ...]:
@@ -196,12 +173,10 @@ class ChainSync:
                 pull.progress_at = now
             pull.cursor = blocks[pull.seals.popleft().id]
         if not self._is_news(self._head(peer)):
-            self._end_pull(peer)
+            self.forget(peer)
         elif not pull.seals and pull.asked is None:
-            too_long = pull.cursor is not None and pull.cursor.round > ledger.head.round + 4 * window(
-                self._rules
-            )
-            self._ask(peer, pull, now, for_checkpoint=too_long)
+            limit = ledger.head.round + 4 * window(self._rules)
+            self._ask(peer, pull, now, for_checkpoint=pull.cursor is not None and pull.cursor.round > limit)
 
     def tick(self, now: float) -> None:
         for peer, pull in list(self._pulls.items()):

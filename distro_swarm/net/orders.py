@@ -6,18 +6,16 @@ from itertools import count, takewhile
 from ..ledger.chain import check_order
 from ..protocol.codec import pack
 from ..protocol.limits import MAX_ORDERS_PER_MESSAGE, MAX_ORDERS_PER_UPDATE
-from ..protocol.manifest import Manifest
 from ..protocol.messages import Orders
 from ..protocol.standing import Order, Standing
 from ..store.issuer import heard_orders
-from ..store.log import Log
-from .neighbours import Neighbours
+from .context import Context
 
 
 class OrderBook:
-    def __init__(self, manifest: Manifest, log: Log, neighbours: Neighbours) -> None:
-        self._manifest, self._log, self._neighbours = manifest, log, neighbours
-        self._known = {order.sequence: order for order in heard_orders(log)}
+    def __init__(self, context: Context) -> None:
+        self._manifest, self._log, self._neighbours = context.manifest, context.log, context.neighbours
+        self._known = {order.sequence: order for order in heard_orders(self._log)}
 
     @property
     def recent(self) -> tuple[Order, ...]:

@@ -3,18 +3,15 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from random import Random
 from typing import Literal
 
 from ..protocol.address import Address, decode_address
 from ..protocol.codec import decode_strictly, pack
 from ..protocol.errors import FormatError
-from ..protocol.identity import Identity
 from ..protocol.limits import MAX_ADDRESSES, MAX_CONTACTS, MAX_CONTACTS_PER_MESSAGE
-from ..protocol.manifest import Manifest
 from ..protocol.messages import Contact, Contacts
-from ..store.log import Log
-from .neighbours import Dial, Neighbours
+from .context import Context
+from .neighbours import Dial
 
 DEGREE = 8  # links that a node opens itself
 MAX_LINKS = {"trainer": 32, "bootstrap": 256}
@@ -51,22 +48,18 @@ class _Known:
 class Overlay:
     def __init__(
         self,
-        manifest: Manifest,
-        identity: Identity,
-        log: Log,
-        neighbours: Neighbours,
-        random: Random,
-        *,
+        context: Context,
         name: str,
-        role: Literal["trainer", "bootstrap"],
         seeds: Sequence[Address],
-        seeks_hubs: bool = False,
         now: float,
+        *,
+        trains: bool,
+        seeks_hubs: bool,
     ) -> None:
-        self._seeks_hubs = seeks_hubs
-        self._manifest, self._identity, self._log = manifest, identity, log
-        self._neighbours, self._random = neighbours, random
-        self._name, self._role = name, role
+        self._manifest, self._identity, self._log = context.manifest, context.identity, context.log
+        self._neighbours, self._random = context.neighbours, context.random
+        self._name, self._seeks_hubs = name, seeks_hubs
+        self._role: Literal["trainer", "bootstrap"] = "trainer" if trains else "bootstrap"
         self._known: dict[bytes, _Known] = {}
         self._unreferred: set[bytes] = set()
         self._dialling: set[bytes] = set()
@@ -74,10 +67,10 @@ class Overlay:
         self._is_saved = True
         self.contact = self._sign(())
         for seed in seeds:
-            if seed.key != identity.key:
+            if seed.key != self._identity.key:
                 self._known.setdefault(seed.key, _Known(now, dial_at=now)).given += (seed,)
         with suppress(FormatError):  # they are only hints
-            self.learn(decode_strictly(log.fact("contacts") or b"", list[Contact]), now)
+            self.learn(decode_strictly(self._log.fact("contacts") or b"", list[Contact]), now)
 
     def contact_of(self, peer: bytes) -> Contact | None:
         return self._known[peer].contact if peer in self._known else None

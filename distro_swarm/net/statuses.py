@@ -3,14 +3,13 @@ shows a dashboard also asks them for theirs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from random import Random
 
 from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_CONTACTS, MAX_STATUSES_PER_MESSAGE
-from ..protocol.manifest import Manifest, Rules
+from ..protocol.manifest import Rules
 from ..protocol.messages import GetStatuses, Statuses
 from ..protocol.status import Status
-from .neighbours import Neighbours
+from .context import Context
 
 LEAST_STATUS_SECONDS = 3.0
 ASKED_AT_ONCE = 4
@@ -27,8 +26,9 @@ class Sighting:
 
 
 class StatusBook:
-    def __init__(self, manifest: Manifest, me: bytes, neighbours: Neighbours, random: Random) -> None:
-        self._manifest, self._me, self._neighbours, self._random = manifest, me, neighbours, random
+    def __init__(self, context: Context) -> None:
+        self._manifest, self._me = context.manifest, context.identity.key
+        self._neighbours, self._random = context.neighbours, context.random
         self.latest: dict[bytes, Sighting] = {}  # this node's too; the longest silent first
 
     def note(self, status: Status, now: float) -> None:

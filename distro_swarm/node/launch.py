@@ -7,17 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ..core.config import Config
+from ..net.link_scheduler import LinkScheduler
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Pass, Token
 from ..protocol.errors import FormatError, UserError
 from ..protocol.reports import Report
 from ..store.home import Home
-from ..transport.bandwidth import Meter
 from ..transport.choice import open_transport
 from ..transport.listen import Placement, claim_port, default_listen
-from .node import Node, Watcher
-from .resources.budget import Room
-from .status import Hardware
+from .node import Extras, Node
 from .worker.interface import Worker
 
 BOOTSTRAP_PORT = 31337
@@ -88,27 +86,15 @@ def build_node(
     config: Config,
     worker: Worker | None,
     report: Callable[[Report], None],
-    *,
     placement: Placement | None = None,
-    hardware: Hardware | None = None,
-    find_room: Callable[[], Room] | None = None,
-    watch: Callable[[Node], Watcher] | None = None,
+    extras: Extras | None = None,
 ) -> Node:
     """A command calls `place` itself, so that a busy port does not wait for torch or for the run's data."""
     placement = placement or place(home, network, is_bootstrap=worker is None)
     hub = worker is None and not network.max_upload if network.hub is None else network.hub
     config = replace(config, admission=_admission(home, network.token), hub=hub)
     transport = open_transport(network.transport, home.identity(), home.identity_path, placement)
+    traffic = LinkScheduler(network.max_upload, network.max_download)
     return Node(
-        home,
-        config,
-        placement,
-        transport,
-        worker,
-        report,
-        wait_seconds=network.wait_seconds,
-        meter=Meter(network.max_upload, network.max_download),
-        hardware=hardware or Hardware(),
-        find_room=find_room,
-        watch=watch,
+        home, config, placement, transport, worker, report, traffic, network.wait_seconds, extras or Extras()
     )

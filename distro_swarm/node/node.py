@@ -17,16 +17,17 @@ from ..core.core import Core, Leave, WakeAt
 from ..core.view import View
 from ..ledger.standing import last_round
 from ..ledger.tree import Switch
+from ..net.link_scheduler import LinkScheduler
 from ..net.neighbours import LinkAction
 from ..net.statuses import status_seconds
 from ..protocol import reports
 from ..protocol.address import Address
 from ..protocol.errors import FormatError, UserError, VersionError
 from ..protocol.manifest import Manifest
+from ..protocol.messages import Hello
 from ..protocol.status import Activity
 from ..store.home import Home
 from ..store.issuer import issued_orders, not_applied, verdicts
-from ..transport.bandwidth import Meter
 from ..transport.connections import Connections
 from ..transport.discovery import Discovery
 from ..transport.first_contact import FirstContact, turned_away
@@ -62,11 +63,17 @@ class Watcher(Protocol):
     async def close(self) -> None: ...
 
 
-class Node:
-    """`run` returns when a trainer has finished, or after `stop`. A node with no worker is a bootstrap.
+@dataclasses.dataclass(frozen=True)
+class Extras:
+    """What a command adds to a node."""
 
-    Without `find_room`, the config is taken as it is. `watch` is called once the node has a view.
-    """
+    hardware: Hardware = dataclasses.field(default_factory=Hardware)
+    find_room: Callable[[], Room] | None = None  # without it, the config is taken as it is
+    watch: Callable[["Node"], Watcher] | None = None  # called once the node has a view
+
+
+class Node:
+    """`run` returns when a trainer has finished, or after `stop`. A node with no worker is a bootstrap."""
 
     def __init__(
         self,
@@ -76,16 +83,12 @@ class Node:
         transport: Transport,
         worker: Worker | None,
         report: Callable[[reports.Report], None],
-        *,
+        traffic: LinkScheduler,
         wait_seconds: float,
-        meter: Meter,
-        hardware: Hardware,
-        find_room: Callable[[], Room] | None,
-        watch: Callable[["Node"], Watcher] | None,
+        extras: Extras,
     ) -> None:
-        self.home, self.meter, self._config, self._placement = home, meter, config, placement
-        self._transport, self._worker, self._output = transport, worker, report
-        self._hardware, self._find_room, self._watch = hardware, find_room, watch
+        self.home, self.traffic, self._config, self._placement = home, traffic, config, placement
+        self._transport, self._worker, self._output, self._extras = transport, worker, report, extras
         self._first_contact = FirstContact(config.seeds, wait_seconds, self._report, config.admission)
         self._identity = home.identity()
         self._discovery = Discovery(self.view, placement, transport, self._dispatch, self._report)
@@ -178,9 +181,9 @@ class Node:
             await first_contact.wait_for_a_listener()
         await self._transport.start(self._accept)
         if home.manifest is None:
-            home.adopt((await first_contact.about(self._transport, self.meter)).manifest)
+            home.adopt((await first_contact.about(self._transport, self.traffic)).manifest)
         elif self._config.seeds and (
-            found := await first_contact.about_if_reachable(self._transport, self.meter)
+            found := await first_contact.about_if_reachable(self._transport, self.traffic)
         ):
             home.adopt(found.manifest)  # refuses another run
         assert home.manifest is not None
@@ -195,24 +198,18 @@ class Node:
             config = dataclasses.replace(config, admission=None)
         elif config.admission:
             home.log.set_fact("pass", config.admission.encode())
-        if self._find_room:
-            needs, config = fit(manifest, config, self._find_room())
-        self._core = core = Core(
+        if self._extras.find_room:
+            needs, config = fit(manifest, config, self._extras.find_room())
+        self._core = Core(
             manifest, self._identity, home.log, home.blobs, config, Random(), time.monotonic(), reported_round
         )
-        self._self_report = SelfReport(manifest.rules, self._identity, self.meter, self._hardware)
+        self._self_report = SelfReport(manifest.rules, self._identity, self.traffic, self._extras.hardware)
         await self._discovery.refresh()
-        self._watcher = self._watch(self) if self._watch else None
+        self._watcher = self._extras.watch(self) if self._extras.watch else None
         dashboard = await self._watcher.serve() if self._watcher else None
+        hello = Hello.of(manifest, config.admission)
         self._connections = Connections(
-            core,
-            self._identity.key,
-            self._transport,
-            self._placement,
-            self.meter,
-            self._dispatch,
-            self._spawn,
-            self._report,
+            hello, self._transport, self._placement, self.traffic, self._dispatch, self._spawn, self._report
         )
         if self._worker:
             self._blobs = SwarmBlobs(
@@ -226,7 +223,7 @@ class Node:
         self._report(reports.Listening(texts[0], self._identity.peer_id, dashboard, texts))
         standing = self.view().head.standing
         rounds = last_round(standing, manifest.rules)
-        sizes, kernels = (manifest.parameters, manifest.payload_bytes), self._hardware.kernels
+        sizes, kernels = (manifest.parameters, manifest.payload_bytes), self._extras.hardware.kernels
         self._report(reports.Joined(manifest.id.hex(), manifest.name, rounds, *sizes, kernels(sizes[0])))
         if needs:
             self._report(needs)
@@ -287,7 +284,7 @@ class Node:
 
     def _pass_on(self, report: reports.Report) -> None:
         if isinstance(report, reports.RoundDone):
-            report = msgspec.structs.replace(report, sent=self.meter.sent, received=self.meter.received)
+            report = msgspec.structs.replace(report, sent=self.traffic.sent, received=self.traffic.received)
         self._self_report.note(report)
         if self._watcher:
             self._watcher.on_report(report)

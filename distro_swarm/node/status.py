@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from ..core.view import View
 from ..ledger.standing import last_round
+from ..net.link_scheduler import LinkScheduler
 from ..protocol import reports
 from ..protocol.identity import Identity
 from ..protocol.limits import MAX_NAME_CHARS
 from ..protocol.manifest import Rules
 from ..protocol.status import LINK_PREFIX_BYTES, Activity, Status
-from ..transport.bandwidth import Meter
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Hardware:
 
 
 class SelfReport:
-    def __init__(self, rules: Rules, identity: Identity, meter: Meter, hardware: Hardware) -> None:
-        self._rules, self._identity, self._meter, self._hardware = rules, identity, meter, hardware
+    def __init__(self, rules: Rules, identity: Identity, traffic: LinkScheduler, hardware: Hardware) -> None:
+        self._rules, self._identity, self._traffic, self._hardware = rules, identity, traffic, hardware
         self._count = 0
         self._published: deque[tuple[float, int]] = deque(maxlen=32)
         self._held_out: tuple[int, float] | None = None
@@ -77,8 +77,8 @@ class SelfReport:
                 seal=block.id,
                 state=at.state if at else None,
                 tokens_per_second=self._speed(view),
-                sent=self._meter.sent,
-                received=self._meter.received,
+                sent=self._traffic.sent,
+                received=self._traffic.received,
                 joules=self._hardware.joules(),
                 rounds=last_round(view.head.standing, self._rules),
                 network_wait=view.network_wait,

@@ -130,7 +130,7 @@ class ObservingWatcher:
             self._poll()
             node, now = self._node, time.monotonic()
             self._snapshot = Snapshot(
-                node.view(), self._observer, node.meter, node.addresses, now, self._source
+                node.view(), self._observer, node.traffic, node.addresses, now, self._source
             )
             rest = REST_PER_WORK * (time.thread_time() - began)
             self._fresh_until = time.monotonic() + max(POLL_SECONDS, rest)

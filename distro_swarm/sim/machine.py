@@ -86,6 +86,7 @@ class Machine:
         self.reports: list[tuple[float, reports.Report]] = []
         self.published: list[tuple[float, bytes]] = []  # when, and the payload's first bytes
         self.has_finished = False
+        self.round = 0  # of its head; a view for each look would slow the simulator
         self.busy_seconds = 0.0
         self.paused: list[Callable[[], None]] | None = None  # what waits for the pause to end
         self._clock_offset = 0.0
@@ -103,6 +104,7 @@ class Machine:
             self.core = Core(
                 self.world.manifest, self.identity, self.log, self.blobs, self.config, self.random, self.now
             )
+            self.round = self.core.view().head.round
             self.handle(events.Reachable(() if self.hardware.is_behind_nat else (self.address,)))
 
     def crash(self, *, silently: bool = False) -> None:
@@ -164,7 +166,9 @@ class Machine:
             self._wrap_up = False
             self.executor.begin(action)
             self._find_data(action, self.now + self.world.manifest.rules.round_seconds)
-        elif not isinstance(action, Switch):
+        elif isinstance(action, Switch):
+            self.round = action.start.round + len(action.added)
+        else:
             self.later(self.hardware.apply_seconds, lambda: self.handle(self.executor.perform(action)))
 
     def _find_data(self, job: jobs.Train, deadline: float) -> None:

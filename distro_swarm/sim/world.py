@@ -97,7 +97,7 @@ class World:
 
     @property
     def round(self) -> int:
-        return max((machine.core.view().head.round for machine in self.running if machine.core), default=0)
+        return max((machine.round for machine in self.running), default=0)
 
     def run(self, until: Callable[[], bool], limit_seconds: float = 3_600) -> None:
         deadline = self.clock.now + limit_seconds

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ..core import events
-from ..core.core import Core
 from ..net.link_scheduler import OVERFLOW, LinkScheduler
 from ..net.neighbours import Admit, Decline, Dial, Drop, LinkAction, Send
 from ..protocol.address import Address, Endpoint
@@ -42,8 +41,7 @@ class Connections:
 
     def __init__(
         self,
-        core: Core,
-        me: bytes,
+        hello: Hello,
         transport: Transport,
         placement: Placement,
         scheduler: LinkScheduler,
@@ -51,7 +49,6 @@ class Connections:
         spawn: Callable[[Coroutine[object, object, None]], "asyncio.Task[None]"],
         report: Callable[[Report], None],
     ) -> None:
-        hello = Hello.of(core.manifest, core.config.admission)  # old
         self._hello, self._transport, self._placement = hello, transport, placement
         self._scheduler, self._dispatch, self._spawn, self._report = scheduler, dispatch, spawn, report
         self._by_peer: dict[bytes, _Connection] = {}

@@ -15,6 +15,7 @@ from distro_swarm.dashboard.observer.observer import Observer
 from distro_swarm.dashboard.observer.snapshot import Snapshot
 from distro_swarm.dashboard.server import Server
 from distro_swarm.ledger.chain import block_at, extend, genesis
+from distro_swarm.net.link_scheduler import LinkScheduler
 from distro_swarm.net.neighbours import Neighbour
 from distro_swarm.protocol.address import Address, Endpoint
 from distro_swarm.protocol.codec import digest
@@ -24,7 +25,6 @@ from distro_swarm.protocol.standing import Order
 from distro_swarm.protocol.status import LINK_PREFIX_BYTES, Status
 from distro_swarm.store.blobs import BlobStore
 from distro_swarm.store.log import Log
-from distro_swarm.transport.bandwidth import Meter
 from tests.ledger.builders import A, Run
 
 EPOCH = 1_800_000_000
@@ -129,7 +129,7 @@ class Scene:
     def snapshot(self, *source):
         self.poll()
         addresses = [Address(Endpoint(OWN_HOST, 31337), A.key)]
-        return Snapshot(self.core.view(), self.observer, Meter(), addresses, self.now, *source)
+        return Snapshot(self.core.view(), self.observer, LinkScheduler(), addresses, self.now, *source)
 
     def stats(self, after=0.0):
         self.now += after

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from distro_swarm.core import jobs
+from distro_swarm.net.link_scheduler import LinkScheduler
 from distro_swarm.node import status as selfreport
 from distro_swarm.protocol.reports import Published
-from distro_swarm.transport.bandwidth import Meter
 from tests.dashboard.scene import Scene, keys
 from tests.ledger.builders import A
 
@@ -17,7 +17,7 @@ def trainer(tmp_path, monkeypatch):
     scene = Scene(tmp_path, trains=True)
     monkeypatch.setattr(selfreport, "time", SimpleNamespace(monotonic=lambda: scene.now))
     scene.core._scheduler.at = SimpleNamespace(block=scene.head, state=None)
-    return scene, selfreport.SelfReport(scene.rules, A, Meter(), selfreport.Hardware())
+    return scene, selfreport.SelfReport(scene.rules, A, LinkScheduler(), selfreport.Hardware())
 
 
 def test_it_is_training_during_its_first_batch(trainer):

@@ -111,6 +111,7 @@ def test_two_homes_with_one_key_are_told_so(others):
     assert all("identity.key" in notices(twin).get("too_slow", "identity.key") for twin in twins)
 
     twins[1].crash()
+    world.run_for(1)  # the others close their links to it, which they know by its old key
     twins[1].identity = type(original.identity)(next(iter(world.machines))[::-1])
     world.machines[twins[1].identity.key] = twins[1]
     twins[1].start()

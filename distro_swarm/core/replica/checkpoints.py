@@ -6,19 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...ledger.chain import check_checkpoint
-from ...ledger.ledger import Ledger
 from ...ledger.tree import window
 from ...ledger.trust import Named, trusted_checkpoints
-from ...net.catch_up import BEHIND, JUMPING, CatchUp, Links, Trigger, Weights
+from ...net.catch_up import BEHIND, JUMPING, Links, Trigger, Weights
+from ...net.context import Context
 from ...net.fetch.blobs import Downloads
 from ...net.fetch.requests import Fetcher
 from ...protocol.errors import FormatError
 from ...protocol.limits import MIB
-from ...protocol.manifest import Manifest
 from ...protocol.messages import Data, Offer
 from ...protocol.records import Checkpoint
-from ...store.blobs import BlobStore
-from ...store.log import Kept, Log
+from ...store.log import Kept
+from ..config import Config
 
 NEWEST_KEPT = 2
 MAX_PARTIAL = 3
@@ -38,33 +37,27 @@ class _Goal:
 class Checkpoints:
     def __init__(
         self,
-        manifest: Manifest,
-        me: bytes,
-        ledger: Ledger,
-        log: Log,
-        blobs: BlobStore,
+        context: Context,
+        config: Config,
         fetcher: Fetcher,
         downloads: Downloads,
-        catch_up: CatchUp,
         on_jump: Callable[[Checkpoint, float], None],
         now: float,
-        *,
-        max_leases: int,
     ) -> None:
-        self._manifest, self._me, self._ledger = manifest, me, ledger
-        self._log, self._blobs, self._catch_up = log, blobs, catch_up
-        self._fetcher, self._downloads, self._on_jump = fetcher, downloads, on_jump
-        self._kept = {kept.checkpoint.id: kept for kept in log.checkpoints()}
-        self._max_leases = max_leases
+        self._manifest, self._me, self._ledger = context.manifest, context.identity.key, context.ledger
+        self._log, self._blobs, self._catch_up = context.log, context.blobs, context.catch_up
+        self._neighbours, self._config, self._fetcher = context.neighbours, config, fetcher
+        self._downloads, self._on_jump = downloads, on_jump
+        self._kept = {kept.checkpoint.id: kept for kept in self._log.checkpoints()}
         self._goal: _Goal | None = None
         self._last_jump: bytes | None = None  # kept until the head is on its chain
         self._tried_at: dict[bytes, float] = {}  # goals that stalled; infinity for those that are invalid
         self._leases: dict[bytes, float] = {}  # by weights: until when a neighbour's download protects them
-        if blobs.has(log.root.weights):
-            self.add(log.root)
+        if self._blobs.has(self._log.root.weights):
+            self.add(self._log.root)
         self.check_disk()
         for kept in list(self._kept.values()):
-            if kept.checkpoint.totals.weight > ledger.head.totals.weight:
+            if kept.checkpoint.totals.weight > self._ledger.head.totals.weight:
                 self.jump_to(kept.checkpoint, now)
 
     @property
@@ -120,13 +113,13 @@ class Checkpoints:
             self._pursue(_Goal(checkpoint.id, now, checkpoint), now)
             self._catch_up.fire(Trigger.TRUSTED, now)
 
-    def tick(self, position: int | None, now: float, *, has_links: bool) -> None:
+    def tick(self, position: int | None, now: float) -> None:
         """An archive fetches each checkpoint. A replica replays, unless it has no weights or stays behind."""
         head, rules, catch_up = self._ledger.head.round, self._ledger.rules, self._catch_up
         if position is not None:
             catch_up.fire(Trigger.FAR if head - position > window(rules) else Trigger.NEAR, now)
         links, _, weights = catch_up.state
-        if links is Links.ALONE or not has_links or self.is_jumping(now):
+        if links is Links.ALONE or not self._neighbours.by_key or self.is_jumping(now):
             return
         if position is not None:
             if weights in BEHIND and catch_up.seconds_in(weights, now) > rules.patience_seconds:
@@ -232,17 +225,17 @@ class Checkpoints:
         return Offer(checkpoint, tuple(witnesses[: self._ledger.rules.faults + 1]))
 
     def lease(self, blob: bytes, now: float) -> None:
-        if blob in self.blobs_in_use and (blob in self._leases or len(self._leases) < self._max_leases):
+        if blob in self.blobs_in_use and (blob in self._leases or len(self._leases) < self._config.leases):
             self._leases[blob] = now + LEASE_SECONDS
 
-    def collect(self, log_budget: int, now: float) -> None:
+    def collect(self, now: float) -> None:
         """Keeps the oldest checkpoint, to verify from, and the newest. Not to be called during a save."""
         self._leases = {blob: until for blob, until in self._leases.items() if until > now}
-        if self._log.size > 2 * log_budget:  # a neighbour must not be able to fill this disk
-            self._leases.clear()
+        if self._leases and self._log.size > 2 * self._config.log_budget:
+            self._leases.clear()  # a neighbour must not be able to fill this disk
         usable = self.usable()
-        recent = [one for one in usable if one in usable[-NEWEST_KEPT:] or one.weights in self._leases]
-        if recent and recent[0].round > self._log.root.round and self._log.size > log_budget:
+        recent = [one for one in usable[:-NEWEST_KEPT] if one.weights in self._leases] + usable[-NEWEST_KEPT:]
+        if recent and recent[0].round > self._log.root.round and self._log.size > self._config.log_budget:
             self._log.trim(recent[0], self._ledger.pool.updates)
             usable = recent
         wanted = {one.id for one in (*usable[:1], *recent)} | {self._goal and self._goal.id}

@@ -1,14 +1,12 @@
 """Follows this peer's own updates until each has landed or is lost, and says why if they keep being lost."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...ledger.chain import Obstacle, obstacle
-from ...ledger.ledger import Ledger
 from ...ledger.tree import Switch
-from ...net.neighbours import Neighbours
+from ...net.context import Context
 from ...protocol.records import Update
-from ...protocol.reports import Landed, Lost, Notice, Published, Report
+from ...protocol.reports import Landed, Lost, Notice, Published
 
 TWIN_SIGHTINGS = 8  # a few may be this node's own updates, from before it was started
 # A full link delays both directions, since requests wait behind data.
@@ -31,10 +29,9 @@ class _Own:
 
 
 class OwnUpdates:
-    def __init__(
-        self, me: bytes, ledger: Ledger, neighbours: Neighbours, report: Callable[[Report], None]
-    ) -> None:
-        self._me, self._ledger, self._neighbours, self._report = me, ledger, neighbours, report
+    def __init__(self, context: Context) -> None:
+        self._me, self._ledger = context.identity.key, context.ledger
+        self._neighbours, self._report = context.neighbours, context.report
         self._own: dict[bytes, _Own] = {}
         self._lost: list[bytes] = []
         self._stale_in_a_row = self._cut_offs = self._sightings = 0

@@ -2,22 +2,19 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from ...ledger.chain import Block
-from ...ledger.ledger import Ledger
 from ...ledger.standing import FINDING_ROUNDS
+from ...net.context import Context
 from ...net.gossip.gossip import Gossip
-from ...net.neighbours import Neighbours
 from ...net.orders import OrderBook
 from ...optim.contribution import Contribution
 from ...protocol.admission import Pass
 from ...protocol.codec import digest
-from ...protocol.identity import Identity
 from ...protocol.limits import MAX_FINDINGS_PER_UPDATE, MIB
-from ...protocol.manifest import Manifest
 from ...protocol.records import Update, piece_hashes
-from ...protocol.reports import Notice, Report
+from ...protocol.reports import Notice
 from ...protocol.standing import Evidence, Finding, Standing
 from .. import jobs
 from .own_updates import OwnUpdates
@@ -27,21 +24,12 @@ EVIDENCE_BYTES = 128 * MIB
 
 
 class Publisher:
-    def __init__(
-        self,
-        manifest: Manifest,
-        identity: Identity,
-        admission: Pass | None,
-        ledger: Ledger,
-        gossip: Gossip,
-        neighbours: Neighbours,
-        orders: OrderBook,
-        report: Callable[[Report], None],
-    ) -> None:
-        self._run, self._rules = manifest.id, manifest.rules
-        self._identity, self._admission = identity, admission
-        self._ledger, self._gossip, self._orders, self._report = ledger, gossip, orders, report
-        self.own = OwnUpdates(identity.key, ledger, neighbours, report)
+    def __init__(self, context: Context, admission: Pass | None, gossip: Gossip, orders: OrderBook) -> None:
+        manifest = context.manifest
+        self._run, self._rules, self._identity = manifest.id, manifest.rules, context.identity
+        self._ledger, self._report = context.ledger, context.report
+        self._admission, self._gossip, self._orders = admission, gossip, orders
+        self.own = OwnUpdates(context)
         room = max(8, min(MOST_EVIDENCE, EVIDENCE_BYTES // manifest.payload_bytes))
         self._evidence: deque[Evidence] = deque(maxlen=room if manifest.rules.audits else 0)
         self._skips, self._rest_until = 0, -math.inf
@@ -65,9 +53,7 @@ class Publisher:
         landed = tuple(self._evidence)
         self._evidence.clear()
         return jobs.Train(
-            sample_seed=digest(key + self._skips.to_bytes(8))
-            if self._skips
-            else key,  # others, after a failure
+            sample_seed=digest(key + self._skips.to_bytes(8)) if self._skips else key,  # others after a skip
             slot=slot,
             put_back=self.own.take_lost(),
             landed=landed,

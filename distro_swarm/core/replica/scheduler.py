@@ -8,14 +8,12 @@ from dataclasses import replace
 
 from ...ledger.chain import Block, block_at
 from ...ledger.credit import credited, credits_at
-from ...ledger.ledger import Ledger
 from ...ledger.trust import Comparison
-from ...net.catch_up import REBUILDING, CatchUp, Trigger, Weights
+from ...net.catch_up import REBUILDING, Trigger, Weights
+from ...net.context import Context
 from ...protocol.errors import FormatError
-from ...protocol.manifest import Manifest
 from ...protocol.records import Checkpoint
 from ...protocol.reports import HeldOut, Notice, Report
-from ...store.log import Log
 from .. import jobs
 from ..config import Config
 from ..jobs import Position
@@ -27,32 +25,31 @@ from .shard_cache import ShardCache
 MAX_UNDO = 4
 MAX_DEAF_ROUNDS = 4_096
 
+Then = Callable[[jobs.Outcome, float], None]
+
 _log = logging.getLogger(__name__)
 
 
 class Scheduler:
     def __init__(
         self,
-        manifest: Manifest,
-        me: bytes,
-        ledger: Ledger,
-        log: Log,
+        context: Context,
+        config: Config,
         checkpoints: Checkpoints,
         shard_cache: ShardCache,
         publisher: Publisher,
-        catch_up: CatchUp,
         reporter: Reporter,
         act: Callable[[jobs.Job | jobs.WrapUp | Report], None],
-        config: Config,
     ) -> None:
-        self._manifest, self._rules, self._act = manifest, manifest.rules, act
-        self._ledger, self._log, self._catch_up, self._reporter = ledger, log, catch_up, reporter
+        self._manifest = manifest = context.manifest
+        self._rules, self._act, self._reporter = manifest.rules, act, reporter
+        self._ledger, self._log, self._catch_up = context.ledger, context.log, context.catch_up
         self._checkpoints, self._shard_cache, self.publisher = checkpoints, shard_cache, publisher
-        self._comparison = Comparison(manifest.rules, me)
+        self._comparison = Comparison(manifest.rules, context.identity.key)
         self.at: Position | None = None
         self.job: jobs.Job | None = None
-        self._then: Callable[[jobs.Outcome, float], None] | None = None
-        self._beside: tuple[jobs.Job, Callable[[jobs.Outcome, float], None]] | None = None  # during a `Train`
+        self._then: Then | None = None
+        self._beside: tuple[jobs.Job, Then] | None = None  # during a `Train`
         self._base: Position | None = None  # of the last `Train`
         self._applies_while_training, undo_bytes = config.applies_while_training, config.undo_bytes
         undo_depth = max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters))) if undo_bytes else 0
@@ -66,7 +63,7 @@ class Scheduler:
     def is_at_rest(self) -> bool:
         return self.job is None and self.at is not None and self.at.block.id == self._ledger.head.id
 
-    def _start(self, job: jobs.Job, then: Callable[[jobs.Outcome, float], None]) -> None:
+    def _start(self, job: jobs.Job, then: Then) -> None:
         _log.debug("Job: %s", type(job).__name__)
         if self.job:
             self._beside = job, then

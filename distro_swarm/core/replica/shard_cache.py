@@ -3,12 +3,10 @@
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from random import Random
 
+from ...net.context import Context
 from ...net.fetch.blobs import Downloads
 from ...protocol.limits import MIB
-from ...protocol.manifest import Manifest
-from ...store.blobs import BlobStore
 from ..config import Config
 
 MIRRORED_AT_ONCE = 2
@@ -16,22 +14,15 @@ LARGEST_SHARD_BYTES = 16 * MIB
 
 
 class ShardCache:
-    def __init__(
-        self,
-        manifest: Manifest,
-        config: Config,
-        blobs: BlobStore,
-        downloads: Downloads,
-        random: Random,
-        now: float,
-    ) -> None:
-        self._manifest, self._config, self._blobs, self._downloads = manifest, config, blobs, downloads
+    def __init__(self, context: Context, config: Config, downloads: Downloads, now: float) -> None:
+        self._manifest = manifest = context.manifest
+        self._config, self._blobs, self._downloads = config, context.blobs, downloads
         self._shards = frozenset(manifest.shards)
         self.lacking_assets: set[bytes] = set()
         self._cached: dict[bytes, int] = {}  # sizes, the longest unused first
         self._cached_bytes = 0
         self._needed: tuple[bytes, ...] = ()
-        self._mirror_order = random.sample(manifest.shards, len(manifest.shards))
+        self._mirror_order = context.random.sample(manifest.shards, len(manifest.shards))
         self._mirroring: dict[bytes, None] = {}
         self.check_disk(now)
 
@@ -56,12 +47,11 @@ class ShardCache:
             if self._blobs.has(shard):
                 self._note(shard)
             else:
-                self._downloads.start(
-                    shard,
-                    partial(self._on_whole, shard),
-                    now,
-                    limit=min(self._manifest.shard_bytes, LARGEST_SHARD_BYTES),
-                )
+                self._fetch(shard, now)
+
+    def _fetch(self, shard: bytes, now: float) -> None:
+        limit = min(self._manifest.shard_bytes, LARGEST_SHARD_BYTES)
+        self._downloads.start(shard, partial(self._on_whole, shard), now, limit=limit)
 
     def _note(self, shard: bytes) -> None:
         index = self._blobs.index(shard)
@@ -93,9 +83,4 @@ class ShardCache:
                 return
             if (shard := self._unmirrored.popleft()) not in self._cached:
                 self._mirroring[shard] = None
-                self._downloads.start(
-                    shard,
-                    partial(self._on_whole, shard),
-                    now,
-                    limit=min(self._manifest.shard_bytes, LARGEST_SHARD_BYTES),
-                )
+                self._fetch(shard, now)

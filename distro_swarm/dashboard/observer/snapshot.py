@@ -6,6 +6,7 @@ from statistics import median
 
 from ...core.view import View
 from ...ledger.chain import counted_tokens
+from ...net.link_scheduler import LinkScheduler
 from ...protocol.address import Address, decode_address
 from ...protocol.errors import FormatError
 from ...protocol.identity import peer_id
@@ -14,7 +15,6 @@ from ...protocol.records import Credit
 from ...protocol.standing import REASONS, Bar
 from ...train.installation import tool_commands
 from ...train.spec import TaskSpec, UNetSpec
-from ...transport.bandwidth import Meter
 from .. import stats
 from .observer import Observer
 from .orders import barred, plan_of
@@ -146,7 +146,7 @@ class Snapshot:
         self,
         view: View,
         observer: Observer,
-        meter: Meter,
+        traffic: LinkScheduler,
         addresses: Sequence[Address],
         now: float,
         source: str | None = None,
@@ -164,7 +164,9 @@ class Snapshot:
         plan = plan_of(view)
         self.stats = stats.Stats(
             at=observer.wall(),
-            node=stats.NodeInfo(peer_id(me.author), legible(me.name), me.role, meter.sent, meter.received),
+            node=stats.NodeInfo(
+                peer_id(me.author), legible(me.name), me.role, traffic.sent, traffic.received
+            ),
             run=stats.RunInfo(
                 manifest.id.hex(),
                 legible(manifest.name),

@@ -196,9 +196,6 @@ class Fetcher:
         quiet_until = max(lane.waiting_since, lane.trickled_at) + max(lane.stall_seconds, usual)
         return min(quiet_until, lane.waiting_since + MOST_STALLS * lane.stall_seconds)
 
-    def awaits_blob(self, peer: bytes) -> bool:
-        return bool(self._bulk[peer].flight)
-
     def is_slowly_receiving(self, peer: bytes, now: float) -> bool:
         """Notes that a long message is coming in, and says whether that can be part of a blob."""
         self._urgent[peer].trickled_at = now

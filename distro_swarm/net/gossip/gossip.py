@@ -39,14 +39,9 @@ class Gossip:
         log: Log,
         neighbours: Neighbours,
         fetcher: Fetcher,
-        routing: Routing | None = None,
-        offers_hub: bool = False,
+        routing: Routing,
     ) -> None:
         self._manifest, self._me, self._ledger, self._log = manifest, me, ledger, log
-        routing = routing or Routing(manifest, me, ledger, neighbours, fetcher, offers_hub)  # old
-        self.uses_hubs, self.is_hub, self.hubs = routing.uses_hubs, routing._is_hub, routing  # old
-        self.on_hub, self.announce = routing.on_hub, routing.announce  # old
-        self.upload_pace = lambda peer: routing._paces.get(peer)  # old
         self._neighbours, self._fetcher, self._routing = neighbours, fetcher, routing
         self._is_one_piece = manifest.payload_bytes <= PIECE_BYTES  # then the payload comes with the record
         self._incoming: dict[bytes, Incoming] = {}
