@@ -5,11 +5,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.jobs import shares
-from ..ledger.chain import Block, block_at, check_update, extend
+from ..core import jobs
+from ..ledger.chain import Block, block_at, check_update
 from ..ledger.credit import Credits, credited, credits_at
-from ..ledger.standing import last_round
-from ..optim import Contribution
 from ..protocol.codec import digest
 from ..protocol.errors import FormatError, UserError
 from ..protocol.identity import peer_id
@@ -21,6 +19,7 @@ from ..store.home import Home, open_home
 from ..store.issuer import issued_invitations
 from ..train.compute.device import pick_device
 from ..train.learner import Learner
+from .worker.executor import Executor
 from .worker.model_worker import fit_threads
 
 
@@ -78,17 +77,16 @@ class _Replay:
                 raise BlobMissing(self.log.root.weights)
             yield usable
 
-    def blocks(self, start: Checkpoint) -> Iterator[Block]:
-        """Yields each block once the weights are at it."""
-        rules = self.manifest.rules
+    def blocks(self, start: Checkpoint) -> Iterator[tuple[Block, bytes]]:
+        """Yields each block once the weights are at it, with their checksum."""
         self.learner.load_weights(start.weights)
-        yield (block := block_at(start))
-        for round_ in range(start.round + 1, self.log.last_round + 1):
-            self.learner.rounds = last_round(block.standing, rules)
-            block = extend(block, *self.log.read(round_), rules)
-            block.forget_beyond(rules.staleness + 1)
-            self.learner.apply(round_, [Contribution(*share) for share in shares(block, self.log, rules)])
-            yield block
+        yield (block := block_at(start)), self.learner.checksum()
+        executor = Executor(self.learner, self.home.blobs)
+        while block.round < self.log.last_round:
+            block, job = jobs.next_round(block, self.log, self.manifest.rules, 0)
+            moved = executor.perform(job)
+            assert isinstance(moved, jobs.Moved)
+            yield block, moved.state
 
 
 @contextmanager
@@ -117,7 +115,7 @@ def open_newest(home: Path, device: str = "cpu", private_data: Path | None = Non
 
         def newest() -> tuple[Learner, int]:
             with replay.checkpoints() as checkpoints:
-                return replay.learner, max(block.round for block in replay.blocks(checkpoints[-1]))
+                return replay.learner, max(block.round for block, _ in replay.blocks(checkpoints[-1]))
 
         with suppress(BlobMissing):  # a running node may let go of a checkpoint just as it is read
             return newest()
@@ -134,7 +132,7 @@ def verify(home: Path, device: str, progress: Callable[[str, int, int | None], N
         disagreeing: set[bytes] = set()
         credits = credits_at(start)
         names = {one.key: one.name for one in issued_invitations(replay.home)}
-        for block in replay.blocks(start):
+        for block, state in replay.blocks(start):
             if block.seal and not block.seal.is_authentic:
                 raise FormatError(f"the seal of round {block.round} has a wrong signature")
             for update in block.updates:
@@ -143,7 +141,7 @@ def verify(home: Path, device: str, progress: Callable[[str, int, int | None], N
                     names[update.admission.author] = update.admission.invitation.name
                 if states.get(update.base, update.state) != update.state:
                     disagreeing.add(update.author)
-            states = dict(list(states.items())[-rules.staleness :]) | {block.id: learner.checksum()}
+            states = dict(list(states.items())[-rules.staleness :]) | {block.id: state}
             credits = credited(credits, [block], rules)
             if checkpoint := later.get(block.round):
                 weights = learner.save_weights(_Namer())

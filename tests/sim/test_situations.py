@@ -132,7 +132,7 @@ def test_the_halves_of_a_large_swarm_find_each_other_again():
     for peer in peers:
         peer.hardware.batch_seconds = 20
     world.run(lambda: world.round >= 2)
-    opened = [sum(link.outbound for link in peer.core.neighbours.by_key.values()) for peer in peers]
+    opened = [sum(link.outbound for link in peer.core.view().neighbours.values()) for peer in peers]
     assert max(opened) <= DEGREE + 3, "its join address and a probe or two come on top"
     next(iter(world.machines.values())).crash()
     world.network.split({peer: number % 2 for number, peer in enumerate(peers)})

@@ -17,7 +17,7 @@ PROCESS_BYTES = 500 * MIB  # Python, torch and the network daemon
 MIN_SHARD_BYTES = 128 * MIB
 MIN_LOG_PEERS = 8
 RECORD_BYTES = 500
-JOURNAL_BYTES = 5 * MIB  # SQLite's write-ahead file
+SMALL_FILES_BYTES = 9 * MIB  # SQLite's write-ahead file, and the diagnostic log
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs
     on_disk = NEWEST_KEPT + 2 + 2 * trains  # the oldest, and one being written; momentum and its replacement
     return Needs(
         memory=trains * (in_memory + manifest.asset_bytes) + (0 if is_gpu else PROCESS_BYTES),
-        disk=on_disk * weights + manifest.asset_bytes + data + 2 * _least_log(manifest) + JOURNAL_BYTES,
+        disk=on_disk * weights + manifest.asset_bytes + data + 2 * _least_log(manifest) + SMALL_FILES_BYTES,
         download=weights + manifest.asset_bytes + data,
         round_bytes_per_peer=manifest.payload_bytes + RECORD_BYTES,
         round_seconds=manifest.rules.round_seconds,
