@@ -32,9 +32,9 @@ def measure(size):
         )
 
     before = totals()
-    world.run(lambda: all(len(peer.core.ledger.pool.updates) == size for peer in peers), 60)
+    world.run(lambda: all(len(peer.core._ledger.pool.updates) == size for peer in peers), 60)
     spread_at = world.clock.now
-    world.run(lambda: all(peer.core.ledger.head.totals.updates == size for peer in peers), 60)
+    world.run(lambda: all(peer.core.view().head.totals.updates == size for peer in peers), 60)
     sent, received, cpu = (end - begin for begin, end in zip(before, totals(), strict=True))
     last_batch = max(peer.published[0][0] for peer in peers)
     return {

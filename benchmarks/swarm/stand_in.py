@@ -19,6 +19,7 @@ from distro_swarm.core import jobs
 from distro_swarm.core.config import Config
 from distro_swarm.net.fetch.requests import Fetcher
 from distro_swarm.node.launch import Network, build_node
+from distro_swarm.node.worker.executor import Executor
 from distro_swarm.protocol.address import Endpoint, parse_addresses
 from distro_swarm.protocol.manifest import Manifest, Rules
 from distro_swarm.sim.model import Model, put_weights
@@ -42,14 +43,14 @@ class StandInWorker:
 
     def start(self, manifest, blobs, deliver):
         self._manifest, self._deliver = manifest, deliver
-        self._model = Model(blobs.store, WEIGHT_BYTES, {})
+        self._executor = Executor(Model(manifest, blobs.store, WEIGHT_BYTES, {}), blobs.store)
 
     def submit(self, job):
         self._stop.clear()
         if isinstance(job, jobs.Train):
             threading.Thread(target=self._train, daemon=True).start()
         else:
-            self._deliver(self._model.perform(job))
+            self._deliver(self._executor.perform(job))
 
     def _train(self):
         started = time.time()

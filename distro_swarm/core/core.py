@@ -88,7 +88,7 @@ class Core:
         self._rules = rules = manifest.rules
         self._actions: list[Action] = []
         act = self._actions.append
-        self._me = me = identity.key
+        self._me = identity.key
         self._catch_up = catch_up = CatchUp(now, trains=config.trains)
         self._ledger = ledger = Ledger(manifest, identity, log.recent_chain(rules), now)
         for update in log.pending():
@@ -98,8 +98,8 @@ class Core:
         stall_seconds = max(rules.patience_seconds, 2 * BULK_STALL_SECONDS)
         self._downloads = downloads = Downloads(blobs, fetcher, stall_seconds)
         context = Context(manifest, identity, log, blobs, random, ledger, links, catch_up, act)
-        self._routing = routing = Routing(manifest, me, ledger, links, fetcher, config.hub)
-        self._gossip = gossip = Gossip(manifest, me, ledger, log, links, fetcher, routing)
+        self._routing = routing = Routing(context, fetcher, offers_hub=config.hub)
+        self._gossip = gossip = Gossip(context, fetcher, routing)
         self._checkpoints = checkpoints = Checkpoints(context, config, fetcher, downloads, self._jumped, now)
         blobs.sweep(sparing=(*checkpoints.blobs_in_use, *manifest.assets, *manifest.shards))
         self._shard_cache = shard_cache = ShardCache(context, config, downloads, now)

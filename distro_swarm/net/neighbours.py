@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..protocol.address import Address
 from ..protocol.admission import Pass
-from ..protocol.messages import Features, Head, Message, Missing, Want, fit
+from ..protocol.messages import Features, Head, Message, Want, fit
 from ..protocol.release import FIRST_RELEASE, Release
 
 
@@ -14,7 +14,7 @@ class Answer:
     """Replies to a `Want`, each read from disk only when the link has room for it."""
 
     want: Want
-    read: Callable[[bytes], Message] = Missing
+    read: Callable[[bytes], Message]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from random import Random
@@ -87,17 +86,14 @@ class Network:
         match action:
             case Send(_, item) if end:
                 end.schedule.push(item)
-                port.with_mail[end] = min(
-                    port.with_mail.get(end, math.inf), max(self._clock.now, end.write_at)
-                )
+                port.with_mail[end] = end.write_at
             case Drop(_, reason) if end:
                 machine.world.trace(machine, f"drops {end.other.machine.name}: {reason}")
                 self._close(end)
             case Dial(peer):
                 target = self._machines[peer]
-                machine.later(
-                    4 * (machine.hardware.delay + target.hardware.delay), self._connect, machine, target
-                )
+                round_trip = 2 * (machine.hardware.delay + target.hardware.delay)
+                machine.later(2 * round_trip, self._connect, machine, target)
             case Admit(peer):
                 if end:
                     self._close(end)
@@ -115,10 +111,10 @@ class Network:
         else:
             near, far = (End(one, LinkSchedule(self.ports[one].scheduler)) for one in (machine, target))
             near.other, far.other = far, near
-            for self._greeted in (near, far):
-                other = self._greeted.other.machine
+            for end in (near, far):
+                self._greeted, other = end, end.other.machine
                 hello = messages.Hello.of(other.world.manifest, other.config.admission)
-                self._greeted.machine.handle(events.Greeted(other.identity.key, other is target, hello))
+                end.machine.handle(events.Greeted(other.identity.key, end is near, hello))
 
     def _close(self, end: End, *, silently: bool = False) -> None:
         del self.ports[end.machine].ends[end.other.machine.identity.key]
@@ -134,10 +130,11 @@ class Network:
         port, now = self.ports[machine], self._clock.now
         while port.with_mail and machine.paused is None:
             end = min(port.with_mail, key=port.with_mail.__getitem__)
-            if (due := max(port.with_mail[end], port.upload_free_at - BUFFERED_SECONDS)) > now:
-                if not now < port.pump_at <= (due := max(due, port.upload_free_at)):
+            if port.with_mail[end] > now or port.upload_free_at > now + BUFFERED_SECONDS:
+                due = max(port.with_mail[end], port.upload_free_at)
+                if not now < port.pump_at <= due:
                     port.pump_at = due
-                    self._clock.at(port.pump_at, self.pump, machine)
+                    self._clock.at(due, self.pump, machine)
                 return
             del port.with_mail[end]
             if self._is_open(end):
@@ -152,9 +149,8 @@ class Network:
             size, wait = end.schedule.book_write(unwritten, now)
             started = max(now, port.upload_free_at)
             port.upload_free_at = started + size / end.machine.hardware.upload
-            far.download_free_at = (
-                max(started, far.download_free_at) + size / end.other.machine.hardware.download
-            )
+            download_seconds = size / end.other.machine.hardware.download
+            far.download_free_at = max(started, far.download_free_at) + download_seconds
             port.sent, far.received = port.sent + size, far.received + size
             port.with_mail[end] = end.write_at = now + wait
             end.writing, end.unwritten = message if size < unwritten else None, unwritten - size
@@ -186,8 +182,6 @@ class Network:
             self._close(end, silently=True)
             end.machine.handle(events.LinkDown(peer))
         else:
-            now, size = self._clock.now, size_of(message)
-            end.read_at = now + max(
-                end.schedule.book_read(size, now), end.schedule.book_message(message, now)
-            )
+            now, link = self._clock.now, end.schedule
+            end.read_at = now + max(link.book_read(size_of(message), now), link.book_message(message, now))
             end.machine.handle(events.Received(peer, message))

@@ -1,1 +1,1 @@
-"""Sockets: the two libp2p stacks, connections, discovery and bandwidth caps."""
+"""Sockets: the two libp2p stacks, connections and discovery."""

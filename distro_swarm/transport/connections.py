@@ -2,11 +2,8 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from dataclasses import dataclass, field
 
 from ..core import events
 from ..net.link_scheduler import OVERFLOW, LinkScheduler
@@ -14,8 +11,7 @@ from ..net.neighbours import Admit, Decline, Dial, Drop, LinkAction, Send
 from ..protocol.address import Address, Endpoint
 from ..protocol.errors import FormatError, VersionError
 from ..protocol.identity import peer_id
-from ..protocol.limits import PIECE_BYTES
-from ..protocol.messages import Hello, Message
+from ..protocol.messages import Hello
 from ..protocol.reports import Notice, Report
 from .dialling import dial
 from .interface import Stream, Transport, Unreachable
@@ -27,13 +23,6 @@ GREETINGS_PER_PEER = 2
 VISIT_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class _Connection:
-    link: Link
-    has_mail: asyncio.Event = field(default_factory=asyncio.Event)
-    last_messages: tuple[Message, ...] = ()  # if the core declines it
 
 
 class Connections:
@@ -51,29 +40,26 @@ class Connections:
     ) -> None:
         self._hello, self._transport, self._placement = hello, transport, placement
         self._scheduler, self._dispatch, self._spawn, self._report = scheduler, dispatch, spawn, report
-        self._by_peer: dict[bytes, _Connection] = {}
+        self._links: dict[bytes, Link] = {}
         self._greetings: Counter[bytes] = Counter()
         self._warned: set[bytes] = set()
 
     def perform(self, action: LinkAction) -> None:
-        connection = self._by_peer.get(action.peer)
+        link = self._links.get(action.peer)
         match action:
-            case Send(_, item) if connection:
-                connection.link.schedule.push(item)
-                connection.has_mail.set()
-                if connection.link.schedule.has_overflowed:
-                    connection.link.close()
-            case Drop(peer) if connection:
-                self._by_peer.pop(peer).link.close()
+            case Send(_, item) if link:
+                link.send(item)
+            case Drop(peer) if link:
+                self._links.pop(peer).close()
                 self._spawn(self._transport.hang_up(peer))  # the connection may be as dead as the link
             case Dial():
                 self._spawn(self._dial(action))
             case Admit(peer):
-                if connection:
-                    connection.link.close()
-                self._by_peer[peer] = self._greeted
+                if link:
+                    link.close()
+                self._links[peer] = self._greeted
             case Decline(_, messages):
-                self._greeted.last_messages = messages
+                self._last_frames = b"".join(map(frame, messages))
 
     def _may_dial(self, address: Address, resolved: Endpoint) -> bool:
         return address in self._placement.seeds or self._placement.may_dial(resolved)
@@ -81,8 +67,8 @@ class Connections:
     async def _dial(self, action: Dial) -> None:
         try:
             stream = await dial(self._transport, action.peer, action.addresses, self._may_dial)
-            if connection := await self._greet(stream, outbound=True):
-                await self._read(connection)
+            if link := await self._greet(stream, outbound=True):
+                await self._read(link)
                 return
         except Unreachable as problem:
             _log.debug("Cannot reach %s: %s", peer_id(action.peer), problem)
@@ -93,24 +79,22 @@ class Connections:
             return
         self._greetings[stream.peer] += 1
         try:
-            connection = await self._greet(stream, outbound=False)
+            link = await self._greet(stream, outbound=False)
         finally:
             self._greetings -= Counter([stream.peer])
-        if connection:
-            await self._spawn(self._read(connection))
+        if link:
+            await self._spawn(self._read(link))
 
-    async def _greet(self, stream: Stream, *, outbound: bool) -> _Connection | None:
+    async def _greet(self, stream: Stream, *, outbound: bool) -> Link | None:
         link = Link(stream, self._scheduler)
         try:
             hello = await link.greet(self._hello)
             if hello.run in (self._hello.run, None):
-                connection = self._greeted = _Connection(link)
+                self._greeted, self._last_frames = link, b""
                 self._dispatch(events.Greeted(link.peer, outbound, hello))
-                if self._by_peer.get(link.peer) is connection:
-                    return connection
-                await asyncio.wait_for(
-                    link.write(b"".join(map(frame, connection.last_messages))), VISIT_SECONDS
-                )
+                if self._links.get(link.peer) is link:
+                    return link
+                await asyncio.wait_for(link.write(self._last_frames), VISIT_SECONDS)
             else:
                 self._warn(link.peer, "other_run", "now serves another run")
             await link.linger(1 if hello.run else VISIT_SECONDS)
@@ -130,44 +114,21 @@ class Connections:
             self._warned.add(peer)
             self._report(Notice(kind, f"The node {peer_id(peer)} {problem}. Going on without it."))
 
-    async def _read(self, connection: _Connection) -> None:
-        link, peer, schedule = connection.link, connection.link.peer, connection.link.schedule
-        ended, writing = events.LinkDown(peer), self._spawn(self._write(connection))
+    async def _read(self, link: Link) -> None:
+        peer, ended, sending = link.peer, events.LinkDown(link.peer), self._spawn(link.keep_sending())
         try:
             while True:
-                message = await link.receive(
-                    lambda: schedule.frame_limit, lambda: self._dispatch(events.Receiving(peer))
-                )
-                if self._by_peer.get(peer) is not connection or schedule.has_overflowed:
+                message = await link.receive(lambda: self._dispatch(events.Receiving(peer)))
+                if self._links.get(peer) is not link or link.schedule.has_overflowed:
                     break
-                wait = schedule.book_message(message, time.monotonic())
                 self._dispatch(events.Received(peer, message))
-                if wait:
-                    await asyncio.sleep(wait)
         except FormatError as error:
             ended = events.LinkDown(peer, True, str(error))
         except CLOSED:
             pass
         finally:
-            writing.cancel()
+            sending.cancel()
             link.close()
-        if self._by_peer.get(peer) is connection:
-            del self._by_peer[peer]
-            self._dispatch(events.LinkDown(peer, True, OVERFLOW) if schedule.has_overflowed else ended)
-
-    async def _write(self, connection: _Connection) -> None:
-        link, has_mail = connection.link, connection.has_mail
-        with suppress(*CLOSED):
-            while True:
-                batch = bytearray()
-                while len(batch) < PIECE_BYTES and (message := link.schedule.pop(time.monotonic())):
-                    batch += frame(message)
-                if batch:
-                    await link.write(bytes(batch))
-                    await asyncio.sleep(0)  # a fast reader must not keep the loop to itself
-                else:
-                    has_mail.clear()
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(link.schedule.retry_seconds):
-                            await has_mail.wait()
-        link.close()
+        if self._links.get(peer) is link:
+            del self._links[peer]
+            self._dispatch(events.LinkDown(peer, True, OVERFLOW) if link.schedule.has_overflowed else ended)

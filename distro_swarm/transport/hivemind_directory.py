@@ -16,13 +16,13 @@ from ..protocol.identity import Identity
 from ..protocol.limits import MAX_CONTACTS, MAX_HELLO_BYTES
 from ..protocol.messages import Contact, Listing
 
-SHELVES = 8  # keys that a run's listings are spread over, so that no node holds them all
+KEYS = 8  # that a run's listings are spread over, so that no node holds them all
 LIFETIME_SECONDS = 900  # far longer than clocks usually differ
 PINGED = 3
 
 
-def _shelf(run: bytes, number: int) -> str:
-    return f"distro-swarm/{run.hex()}/{number % SHELVES}"
+def _key(run: bytes, number: int) -> str:
+    return f"distro-swarm/{run.hex()}/{number % KEYS}"
 
 
 class ListingValidator(RecordValidatorBase):  # type: ignore[misc]
@@ -51,7 +51,7 @@ class ListingValidator(RecordValidatorBase):  # type: ignore[misc]
             contact.run == self._run
             and contact.author == listing.author
             and record.subkey == MSGPackSerializer.dumps(listing.author)
-            and record.key == DHTID.generate(source=_shelf(self._run, listing.author[0])).to_bytes()
+            and record.key == DHTID.generate(source=_key(self._run, listing.author[0])).to_bytes()
             and record.expiration_time == listing.expires < time.time() + 4 * LIFETIME_SECONDS
             and listing.is_authentic
             and contact.is_authentic
@@ -70,7 +70,7 @@ class Directory:
             node_id=DHTID.generate(source=identity.key),
             client_mode=is_client,
             record_validator=ListingValidator(run),
-            cache_size=SHELVES,
+            cache_size=KEYS,
             cache_refresh_before_expiry=0,
         )
         return cls(node, identity, run)
@@ -81,15 +81,15 @@ class Directory:
 
     async def publish(self, contact: Contact) -> None:
         listing = self._identity.sign(Listing(contact, int(time.time()) + LIFETIME_SECONDS))
-        shelf = _shelf(self._run, contact.author[0])
-        await self._node.store(shelf, listing.encode(), float(listing.expires), subkey=contact.author)
+        key = _key(self._run, contact.author[0])
+        await self._node.store(key, listing.encode(), float(listing.expires), subkey=contact.author)
 
     async def search(self) -> list[Contact]:
-        shelves = [_shelf(self._run, number) for number in range(SHELVES)]
-        found = await self._node.get_many(shelves, sufficient_expiration_time=float("inf"))
+        keys = [_key(self._run, number) for number in range(KEYS)]
+        found = await self._node.get_many(keys, sufficient_expiration_time=float("inf"))
         contacts = []
-        for shelf in found.values():
-            for entry in shelf.value.values() if shelf and isinstance(shelf.value, dict) else ():
+        for stored in found.values():
+            for entry in stored.value.values() if stored and isinstance(stored.value, dict) else ():
                 with suppress(FormatError):
                     contacts.append(Listing.decode(entry.value).contact)
         return contacts

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..net.link_scheduler import SLICE_BYTES, LinkSchedule, LinkScheduler
-from ..protocol.admission import Pass
+from ..net.neighbours import Answer, Pace
 from ..protocol.codec import pack
 from ..protocol.errors import FormatError
-from ..protocol.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, WIRE_VERSION
+from ..protocol.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, PIECE_BYTES
 from ..protocol.messages import Hello, Message, decode_hello, decode_message
 from .interface import Stream
 
@@ -23,9 +23,34 @@ def frame(message: Message | Hello) -> bytes:
 
 
 class Link:
+    """Writes and reads as its schedule says."""
+
     def __init__(self, stream: Stream, scheduler: LinkScheduler) -> None:
         self.peer, self.schedule = stream.peer, LinkSchedule(scheduler)
-        self._reader, self._writer = stream.reader, stream.writer
+        self._reader, self._writer, self._has_mail = stream.reader, stream.writer, asyncio.Event()
+
+    def send(self, item: Message | Answer | Pace) -> None:
+        self.schedule.push(item)
+        self._has_mail.set()
+        if self.schedule.has_overflowed:
+            self.close()
+
+    async def keep_sending(self) -> None:
+        while True:
+            batch = bytearray()
+            while len(batch) < PIECE_BYTES and (message := self.schedule.pop(time.monotonic())):
+                batch += frame(message)
+            if not batch:
+                self._has_mail.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self.schedule.retry_seconds):
+                        await self._has_mail.wait()
+                continue
+            try:
+                await self.write(bytes(batch))
+            except CLOSED:
+                return self.close()
+            await asyncio.sleep(0)  # a fast reader must not keep the loop to itself
 
     async def write(self, frames: bytes) -> None:
         while frames:
@@ -36,10 +61,10 @@ class Link:
             frames = frames[size:]
             await self._writer.drain()
 
-    async def _read(self, limit: Callable[[], int], on_progress: Callable[[], None] | None = None) -> bytes:
+    async def _read(self, on_progress: Callable[[], None] | None = None, limit: int | None = None) -> bytes:
         size = int.from_bytes(await self._reader.readexactly(4))
-        if size > MAX_HELLO_BYTES and size > limit():
-            raise FormatError(f"a message of {size:,} bytes is over the limit of {limit():,}")
+        if size > (limit := limit or self.schedule.frame_limit):
+            raise FormatError(f"a message of {size:,} bytes is over the limit of {limit:,}")
         parts, told_at = [], time.monotonic()
         for start in range(0, size, SLICE_BYTES):
             parts.append(await self._reader.readexactly(min(SLICE_BYTES, size - start)))
@@ -50,20 +75,19 @@ class Link:
                 on_progress()
         return b"".join(parts)
 
-    async def receive(
-        self,
-        limit: Callable[[], int] = lambda: MAX_FRAME_BYTES,
-        on_progress: Callable[[], None] | None = None,
-    ) -> Message:
-        """`limit` is asked once the size is known; `on_progress` is told while a long message trickles."""
-        return decode_message(await self._read(limit, on_progress))
+    async def receive(self, on_progress: Callable[[], None] | None = None) -> Message:
+        """`on_progress` is called while a long message comes in slowly."""
+        message = decode_message(await self._read(on_progress))
+        if wait := self.schedule.book_message(message, time.monotonic()):
+            await asyncio.sleep(wait)
+        return message
 
-    async def greet(self, hello: Hello | bytes, admission: Pass | None = None) -> Hello:
-        if not isinstance(hello, Hello):
-            hello = Hello(WIRE_VERSION, hello, admission)
+    async def greet(self, hello: Hello) -> Hello:
+        if hello.run is None:
+            self.schedule.frame_limit = MAX_FRAME_BYTES  # it asks for the manifest
         async with asyncio.timeout(GREETING_SECONDS):
             await self.write(frame(hello))
-            return decode_hello(await self._read(lambda: MAX_HELLO_BYTES))
+            return decode_hello(await self._read(limit=MAX_HELLO_BYTES))
 
     async def linger(self, seconds: float) -> None:
         """Lets the other side close first: a relay drops what is unread when the writer closes."""

@@ -5,7 +5,7 @@ from hivemind.dht.validation import DHTRecord
 from hivemind.utils import MSGPackSerializer
 
 from distro_swarm.protocol.messages import Contact, Listing
-from distro_swarm.transport.hivemind_directory import ListingValidator, _shelf
+from distro_swarm.transport.hivemind_directory import ListingValidator, _key
 from tests.ledger.builders import A, B
 
 RUN = b"r" * 32
@@ -14,7 +14,7 @@ RUN = b"r" * 32
 def record(*, signer=A, place=A, run=RUN, renewed=0, subkey=None, value=None, lifetime=900):
     listing = signer.sign(Listing(A.sign(Contact(run, 1, "", "trainer", ())), int(time.time()) + lifetime))
     return DHTRecord(
-        DHTID.generate(source=_shelf(RUN, place.key[0])).to_bytes(),
+        DHTID.generate(source=_key(RUN, place.key[0])).to_bytes(),
         MSGPackSerializer.dumps(place.key) if subkey is None else subkey,
         MSGPackSerializer.dumps(listing.encode()) if value is None else value,
         float(listing.expires + renewed),

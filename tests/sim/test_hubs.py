@@ -2,7 +2,6 @@
 
 import pytest
 
-from distro_swarm.net.link_scheduler import LinkScheduler
 from distro_swarm.net.neighbours import Pace, Send
 from distro_swarm.protocol.limits import PIECE_BYTES
 from distro_swarm.protocol.manifest import Rules
@@ -68,7 +67,7 @@ def test_a_trainer_knows_when_the_network_keeps_it_idle(upload, is_limited):
     peers = [world.add(Hardware(batch_seconds=2, upload=upload)) for _ in range(4)]
     world.run(lambda: world.round >= 10)
 
-    assert [peer.core.idleness.share > 0.2 for peer in peers] == [is_limited] * 4
+    assert [peer.core.view().network_wait > 0.2 for peer in peers] == [is_limited] * 4
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -81,7 +80,7 @@ def test_nobody_leaves_the_others_behind_when_the_grace_time_is_too_short(hubs, 
     leads = []
 
     def is_over():
-        rounds = [peer.core.ledger.head.round if peer.core else 0 for peer in peers]
+        rounds = [peer.core.view().head.round if peer.core else 0 for peer in peers]
         leads.append(max(rounds) - min(rounds))
         return max(rounds) == rules.rounds
 
@@ -113,14 +112,3 @@ def test_only_an_upload_to_a_hub_is_paced_and_it_stays_ahead_of_the_download():
     paced, paces = zip(*me.paces, strict=True)
     assert set(paced) == {hub.identity.key} and paces[-1] is None
     assert min(filter(None, paces)) == pytest.approx(1.6 * download / (peers - 1), rel=0.5)
-
-
-@pytest.mark.parametrize("direction", ["upload", "download"])
-def test_a_simulated_node_keeps_to_its_users_cap(direction):
-    world = World(1, Rules(3, 1.0, 800, 1.0, 60.0), weight_bytes=2_000_000)
-    host, peer = world.add(trains=False), world.add()
-    capped = host if direction == "upload" else peer
-    world.network.ports[capped].scheduler = LinkScheduler(**{f"max_{direction}": 100_000})
-    world.run(lambda: bool(peer.published))
-
-    assert 18 < world.clock.now < 26

@@ -20,6 +20,7 @@ USUAL_WAITS = 4  # before a piece is asked of another; a second copy only adds t
 MOST_STALLS = 6  # how far slow pieces can stretch the stall time
 
 Receiver = Callable[[Data, float], None]
+_Batches = dict[tuple[bytes, bytes | None], list[bytes]]  # by neighbour and blob
 
 
 @dataclass(eq=False)
@@ -213,22 +214,17 @@ class Fetcher:
         if not self._changed:
             return
         lanes, self._changed = list(self._changed), {}
-        batches: dict[tuple[bytes, bytes | None], list[bytes]] = defaultdict(list)
+        batches: _Batches = defaultdict(list)
         while lanes:
             lanes = [lane for lane in lanes if self._ask_one(lane, batches, now)]
         for (peer, blob), ids in batches.items():
             self._neighbours.send(peer, Want(tuple(ids), blob))
 
-    def _has_sources_enough(self) -> bool:
-        return (
-            sum(bool(lane.flight) and not lane.stalled for lane in self._bulk.values()) >= self._bulk_sources
-        )
-
-    def _ask_one(
-        self, lane: _Lane, batches: dict[tuple[bytes, bytes | None], list[bytes]], now: float
-    ) -> bool:
-        if lane.queue and not lane.flight and lane is self._bulk[lane.peer] and self._has_sources_enough():
-            return False
+    def _ask_one(self, lane: _Lane, batches: _Batches, now: float) -> bool:
+        if lane.queue and not lane.flight and lane is self._bulk[lane.peer]:
+            sources = sum(bool(other.flight) and not other.stalled for other in self._bulk.values())
+            if sources >= self._bulk_sources:
+                return False
         while lane.queue and lane.has_room:
             id_ = lane.queue.popleft()
             request = self._requests.get(id_)

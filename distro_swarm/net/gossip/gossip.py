@@ -6,17 +6,14 @@ from contextlib import nullcontext
 from functools import partial
 
 from ...ledger.chain import check_update
-from ...ledger.ledger import Ledger
 from ...ledger.standing import is_welcome
 from ...protocol.codec import digest
 from ...protocol.errors import FormatError
 from ...protocol.limits import MAX_PENDING_BYTES, MAX_PENDING_UPDATES, MAX_PIECES, PIECE_BYTES
-from ...protocol.manifest import Manifest
 from ...protocol.messages import Data, Fresh
 from ...protocol.records import Update
-from ...store.log import Log
+from ..context import Context
 from ..fetch.requests import Fetcher
-from ..neighbours import Neighbours
 from .incoming import Incoming
 from .routing import Routing
 
@@ -31,18 +28,10 @@ def most_pending(payload_bytes: int) -> int:
 
 
 class Gossip:
-    def __init__(
-        self,
-        manifest: Manifest,
-        me: bytes,
-        ledger: Ledger,
-        log: Log,
-        neighbours: Neighbours,
-        fetcher: Fetcher,
-        routing: Routing,
-    ) -> None:
-        self._manifest, self._me, self._ledger, self._log = manifest, me, ledger, log
-        self._neighbours, self._fetcher, self._routing = neighbours, fetcher, routing
+    def __init__(self, context: Context, fetcher: Fetcher, routing: Routing) -> None:
+        self._manifest = manifest = context.manifest
+        self._me, self._ledger, self._log = context.identity.key, context.ledger, context.log
+        self._neighbours, self._fetcher, self._routing = context.neighbours, fetcher, routing
         self._is_one_piece = manifest.payload_bytes <= PIECE_BYTES  # then the payload comes with the record
         self._incoming: dict[bytes, Incoming] = {}
         self._parts: dict[bytes, bytes] = {}  # by hash: the records and pieces of unfinished updates

@@ -7,39 +7,46 @@ each piece as it comes; the other neighbours are told later, and are asked only 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from ...ledger.ledger import Ledger
+from ...protocol.codec import digest
 from ...protocol.limits import MAX_IDS_PER_MESSAGE, MAX_PIECES, PIECE_BYTES
-from ...protocol.manifest import Manifest
 from ...protocol.messages import Fresh, Have, Hub
 from ...protocol.records import Update
+from ..context import Context
 from ..fetch.requests import Fetcher
-from ..neighbours import Neighbours, Pace
-from .hubs import Hubs
+from ..neighbours import Pace
 from .incoming import Incoming
 
 UPLOAD_LEAD = 1.6
 CROWD = 64  # updates that wait for a seal; with more, announcing each one alone would outweigh them
-BATCHES_PER_GRACE = 16
-HUB_BATCHES_PER_GRACE = 6  # most neighbours have heard from a hub already
+NEARLY_AS_FAST = 0.5
+FIRST_SCORE, MOST_SCORE = 3, 16
+MOST_BACK_OFFS = 6
+REMEMBERED_HUBS = 256
+
+
+@dataclass
+class _Record:
+    """A hub that misses too many updates is an ordinary neighbour for a while, twice as long each time."""
+
+    score: int = FIRST_SCORE  # updates delivered; a miss costs two
+    back_offs: int = 0
+    ignored_until: float = -math.inf
 
 
 class Routing:
-    def __init__(
-        self,
-        manifest: Manifest,
-        me: bytes,
-        ledger: Ledger,
-        neighbours: Neighbours,
-        fetcher: Fetcher,
-        hub: bool,
-    ) -> None:
-        self._rules, self._payload_bytes = manifest.rules, manifest.payload_bytes
-        self._me, self._ledger, self._neighbours, self._fetcher = me, ledger, neighbours, fetcher
-        self.uses_hubs = manifest.payload_bytes > PIECE_BYTES  # a smaller one costs an uplink next to nothing
-        self._is_hub = hub and self.uses_hubs
-        self._hubs = Hubs(me, fetcher.speed_of, manifest.rules.patience_seconds)
+    def __init__(self, context: Context, fetcher: Fetcher, *, offers_hub: bool) -> None:
+        self._rules, self._payload_bytes = context.manifest.rules, context.manifest.payload_bytes
+        self._me, self._pool, self._neighbours = context.identity.key, context.ledger.pool, context.neighbours
+        self._fetcher = fetcher
+        self.uses_hubs = self._payload_bytes > PIECE_BYTES  # a smaller one costs an uplink next to nothing
+        self._is_hub = offers_hub and self.uses_hubs
+        self._hubs: dict[bytes, _Record] = {}
+        self._gone: dict[bytes, _Record] = {}  # so that linking again wipes no record
         self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
+        self._batch_seconds = min(self._rules.grace_seconds / 16, 1.0)
+        self._backup_seconds = self._rules.grace_seconds / 6  # most have heard from a hub already
         self._tell_at = self._hubs_busy_at = -math.inf
         self._uploads: dict[bytes, tuple[bytes, float]] = {}  # own updates: to which hub, and since when
         self._paces: dict[bytes, float | None] = {}
@@ -47,16 +54,26 @@ class Routing:
     def link_up(self, peer: bytes) -> None:
         if self._is_hub:
             self._neighbours.send(peer, Hub())
-        self.announce(self._ledger.pool.pending, [peer])
+        self.announce(self._pool.pending, [peer])
 
     def link_down(self, peer: bytes) -> None:
-        self._hubs.link_down(peer)
         self._paces.pop(peer, None)
+        if record := self._hubs.pop(peer, None):
+            self._gone = dict([*self._gone.items(), (peer, record)][-REMEMBERED_HUBS:])
 
     def on_hub(self, peer: bytes) -> None:
         if self.uses_hubs:
-            self._hubs.offer(peer)
+            self._hubs.setdefault(peer, self._gone.pop(peer, _Record()))
             self._fetcher.widen(peer)
+
+    def _working_hubs(self, now: float) -> list[bytes]:
+        return [peer for peer, record in self._hubs.items() if record.ignored_until <= now]
+
+    def _hub_for_upload(self, now: float) -> bytes | None:
+        """Among the fastest, each node draws its own, which spreads a swarm over them."""
+        speeds = {peer: self._fetcher.speed_of(peer) or 0 for peer in self._working_hubs(now)}
+        fast = [peer for peer, speed in speeds.items() if speed >= NEARLY_AS_FAST * max(speeds.values())]
+        return min(fast, key=lambda peer: digest(self._me + peer), default=None)
 
     def announce(self, ids: Iterable[bytes], peers: Iterable[bytes]) -> None:
         listed = tuple(ids)
@@ -75,14 +92,14 @@ class Routing:
             too_late = update.slot + self._rules.staleness
             skipped = {peer for peer, head in self._neighbours.heads() if head.round >= too_late}
             skipped.update(incoming.sources, () if self._is_hub else incoming.reserves)
-        is_own, is_from_hub = update.author == self._me, not skipped.isdisjoint(self._hubs.linked)
-        hub = None if is_from_hub else self._hubs.for_upload(now)
+        is_own, is_from_hub = update.author == self._me, not skipped.isdisjoint(self._hubs)
+        hub = None if is_from_hub else self._hub_for_upload(now)
         if hub and is_own:  # the others hear of it once this uplink is free again
             self._uploads[update.id] = hub, now
             self._neighbours.send(hub, Fresh(update.id, len(update.pieces)))
             return
         is_urgent = self._is_hub or (self.uses_hubs and is_own)
-        can_wait = is_from_hub or (not is_own and len(self._ledger.pool.pending) > CROWD)
+        can_wait = is_from_hub or (not is_own and len(self._pool.pending) > CROWD)
         for peer in self._neighbours.by_key:
             if peer not in skipped and (is_urgent or peer == hub):
                 self._neighbours.send(peer, Fresh(update.id, len(update.pieces)))
@@ -100,10 +117,7 @@ class Routing:
         if self._uploads or self._paces:
             self._pace_uploads(arriving)
         if self._untold and now >= self._tell_at:
-            grace, has_hubs = self._rules.grace_seconds, bool(self._hubs.working(now))
-            self._tell_at = now + (
-                grace / HUB_BATCHES_PER_GRACE if has_hubs else min(grace / BATCHES_PER_GRACE, 1)
-            )
+            self._tell_at = now + (self._backup_seconds if self._working_hubs(now) else self._batch_seconds)
             for peer, ids in self._untold.items():
                 self.announce(ids, self._neighbours.by_key.keys() & {peer})
             self._untold.clear()
@@ -114,12 +128,12 @@ class Routing:
 
         A full uplink would hold up the acknowledgements and requests that keep those coming.
         """
-        speed = sum(filter(None, map(self._fetcher.speed_of, self._hubs.linked)))
+        speed = sum(filter(None, map(self._fetcher.speed_of, self._hubs)))
         least = 2 * max(
             self._payload_bytes / self._rules.grace_seconds, PIECE_BYTES / self._fetcher.stall_seconds
         )
         pace = max(UPLOAD_LEAD * speed / arriving, least) if speed and arriving else None
-        paces = {hub: pace for hub, _ in self._uploads.values() if hub in self._hubs.linked}
+        paces = {hub: pace for hub, _ in self._uploads.values() if hub in self._hubs}
         for hub in self._paces | paces:
             if paces.get(hub) != self._paces.get(hub):
                 self._neighbours.send(hub, Pace(paces.get(hub)))
@@ -127,48 +141,52 @@ class Routing:
 
     def most_openings(self, peer: bytes, most_pending: int, arriving: int) -> int:
         """How many unfinished fetches a neighbour's announcements may start. A hub's start them all."""
-        return (
-            most_pending if peer in self._hubs.linked and arriving < 4 * most_pending else most_pending // 8
-        )
+        return most_pending if peer in self._hubs and arriving < 4 * most_pending else most_pending // 8
 
     def keeps_in_reserve(self, peer: bytes, incoming: Incoming, now: float) -> bool:
         """Whether to leave alone, for now, a neighbour that holds all of an update."""
-        hubs = self._hubs.working(now)
+        hubs = self._working_hubs(now)
         return bool(hubs) and peer not in hubs and not incoming.is_overdue
 
     def may_be_unchecked(self, incoming: Incoming) -> bool:
         """A hub passes pieces on before it can see whether they add up to the payload."""
-        return not self._hubs.linked.keys().isdisjoint(incoming.sources)
+        return not self._hubs.keys().isdisjoint(incoming.sources)
 
     def note_arrival(self, incoming: Incoming, now: float) -> None:
         if incoming.is_overdue:  # counted only now, or made-up ids could discredit a hub
-            self._hubs.missed(now)
+            self._note_miss(now)
         else:
-            self._hubs.delivered(incoming.sources)
+            for record in filter(None, map(self._hubs.get, incoming.sources)):
+                record.score = min(record.score + 1, MOST_SCORE)
+                if record.score == MOST_SCORE:
+                    record.back_offs = 0
+
+    def _note_miss(self, now: float) -> None:
+        for record in map(self._hubs.__getitem__, self._working_hubs(now)):
+            record.score -= 2
+            if record.score < 0:
+                record.ignored_until = now + self._rules.patience_seconds * 2**record.back_offs
+                record.score, record.back_offs = FIRST_SCORE, min(record.back_offs + 1, MOST_BACK_OFFS)
 
     def tick(self, arriving: dict[bytes, Incoming], now: float) -> list[bytes]:
         """Gives up on uploads that a hub has not taken. Returns the updates to stop waiting for."""
         if not self.uses_hubs:
             return []
-        if any(
-            map(self._fetcher.is_delivering, self._hubs.linked)
-        ):  # its announcements queue behind its data
+        if any(map(self._fetcher.is_delivering, self._hubs)):  # its announcements queue behind its data
             self._hubs_busy_at = now
-        has_hubs = bool(self._hubs.working(now))
         for id_, (hub, since) in list(self._uploads.items()):
             # The wait is long, because offering it to everyone only loads a slow uplink further.
-            if hub not in self._hubs.working(now) or now - since > self._rules.patience_seconds / 2:
+            if hub not in self._working_hubs(now) or now - since > self._rules.patience_seconds / 2:
                 del self._uploads[id_]
-                if hub in self._hubs.linked:
-                    self._hubs.missed(now)
+                if hub in self._hubs:
+                    self._note_miss(now)
                 self._neighbours.broadcast(Fresh(id_, MAX_PIECES))
-        return [
-            id_ for id_, one in arriving.items() if one.is_waiting and self._is_overdue(one, has_hubs, now)
-        ]
+        return [id_ for id_, one in arriving.items() if one.is_waiting and self._is_overdue(one, now)]
 
-    def _is_overdue(self, incoming: Incoming, has_hubs: bool, now: float) -> bool:
+    def _is_overdue(self, incoming: Incoming, now: float) -> bool:
         rules, waited = self._rules, now - incoming.since
         if not incoming.reserves:  # with nobody else to ask, the slow part may well be its author's uplink
             return waited > rules.patience_seconds
         is_quiet = now - max(incoming.progress_at, self._hubs_busy_at) > self._fetcher.stall_seconds
-        return is_quiet or not has_hubs or waited > max(rules.round_seconds, rules.grace_seconds)
+        is_slow = waited > max(rules.round_seconds, rules.grace_seconds)
+        return is_quiet or is_slow or not self._working_hubs(now)
