@@ -5,7 +5,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from distro_swarm.console.settings import fill_in, settable
+from distro_swarm.console.settings import join_settings
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
 
@@ -42,14 +42,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     remove.set_defaults(run=run_remove)
 
 
-def _settings(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    """As `join` would see them."""
-    settings, known = parser.parse_args(words), settable(parser)
-    fill_in(settings, words, known, "peer", list(known))
-    settings.home = settings.home.expanduser().resolve()
-    return settings
-
-
 def _name(parser: argparse.ArgumentParser, home: Path) -> str:
     """One service for each home."""
     if home == parser.get_default("home").expanduser().resolve():
@@ -62,8 +54,9 @@ def run_install(args: argparse.Namespace) -> None:
     from distro_swarm.console.services import Job, service_named
     from distro_swarm.console.serving import network_from
 
-    settings = _settings(args.join_parser, args.words)
-    if not (network_from(settings, settings.addresses).seeds or (settings.home / "manifest.bin").exists()):
+    settings = join_settings(args.join_parser, args.words)
+    home = settings.home.expanduser().resolve()
+    if not (network_from(settings, settings.addresses).seeds or (home / "manifest.bin").exists()):
         raise UserError("No address was given.", "Add the address from the host's `distro-peer join` line.")
     if settings.data and not settings.data.exists():
         raise UserError(f"There is no file or folder {settings.data}.", "Check the path given to --data.")
@@ -72,7 +65,7 @@ def run_install(args: argparse.Namespace) -> None:
     for text in (*job.arguments, *environment.values(), str(job.folder)):
         if any(char < " " for char in text):
             raise UserError(f"A service cannot hold the control character in {text!r:.80}.", "Leave it out.")
-    service = service_named(_name(args.join_parser, settings.home))
+    service = service_named(_name(args.join_parser, home))
     try:
         outcome = service.install(job)
     except OSError as error:
@@ -83,7 +76,8 @@ def run_install(args: argparse.Namespace) -> None:
 def run_remove(args: argparse.Namespace) -> None:
     from distro_swarm.console.services import service_named
 
-    home = _settings(args.join_parser, [f"--home={args.home}"] if args.home else []).home
+    settings = join_settings(args.join_parser, [f"--home={args.home}"] if args.home else [])
+    home = settings.home.expanduser().resolve()
     service = service_named(_name(args.join_parser, home))
     if not service.path.exists():
         raise UserError(f"No service is installed for {home}.", "Give the --home that it was installed with.")

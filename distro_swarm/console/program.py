@@ -13,7 +13,7 @@ from .. import __version__
 from ..protocol.errors import UserError
 from ..protocol.text import printable
 from ..train.installation import check_platform
-from .settings import fill_in, settable
+from .settings import UsageError, fill_in
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,18 +21,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **settings)  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"Error: {printable(message)}\nSee {self.prog} --help.\n")
-
-
-def _fill_in_settings(
-    args: argparse.Namespace, typed: Sequence[str], commands: dict[str, argparse.ArgumentParser], section: str
-) -> None:
-    """The command that runs a node takes every setting. The others take only its home."""
-    everything = next(settable(one) for one in commands.values() if "max_disk" in settable(one))
-    if "config" in args:
-        fill_in(args, typed, everything, section, list(everything))
-    elif (home := settable(commands[args.command]).get("home")) and home.default:
-        fill_in(args, typed, {"home": home}, section, list(everything))
+        raise UsageError(message, f"See {self.prog} --help.")
 
 
 def run_program(
@@ -48,14 +37,18 @@ def run_program(
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     for module in modules:
         module.register(commands)
-    args = parser.parse_args(argv)
-    if "run" not in args:
-        parser.print_help()
-        return 2
+    typed, args = sys.argv[1:] if argv is None else argv, argparse.Namespace()
     try:
+        if "run" not in parser.parse_args(typed, args):
+            parser.print_help()
+            return 2
         check_platform()
-        _fill_in_settings(args, sys.argv[1:] if argv is None else argv, commands.choices, name.split("-")[1])
+        if commands.choices[args.command].get_default("home"):  # only a node takes the other settings
+            node_parser = commands.choices.get("join") or commands.choices["host"]
+            fill_in(args, typed, node_parser, name.split("-")[1], () if "config" in args else ["home"])
         return int(args.run(args) or 0)
+    except UsageError as error:
+        parser.exit(2, f"Error: {printable(error.cause)}\n{error.remedy}\n")
     except UserError as error:
         if getattr(args, "json", False):
             print(json.dumps({"event": "error", "cause": error.cause, "remedy": error.remedy}), flush=True)

@@ -14,16 +14,12 @@ from ..protocol.written import decoded, with_plain_keys
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 64 * KIB
 SECTIONS = ("peer", "bootstrap")
-_TRUTH = {
-    "1": True,
-    "true": True,
-    "yes": True,
-    "on": True,
-    "0": False,
-    "false": False,
-    "no": False,
-    "off": False,
-}
+_POSITIONAL = ("address", "run_file")
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+class UsageError(UserError):
+    """What a command's parser raises where argparse would exit."""
 
 
 def default_config() -> Path:
@@ -81,50 +77,60 @@ def _as_typed(name: str, value: object) -> str:
         case "hours" | "device", list(parts) if all(isinstance(part, str) for part in parts):
             return ",".join(parts)
         case _, bool():
-            raise argparse.ArgumentTypeError("it takes a value, not true or false")
+            raise ValueError("it takes a value, not true or false")
         case _, float(number) if number.is_integer():
             return str(int(number))
-        case _, str() | int() | float():
+        case _, str() | int() | float() if value != "--":  # argparse would drop that one
             return str(value)
-    raise argparse.ArgumentTypeError("write one value, in quotes")
+    raise ValueError("write one value, in quotes")
 
 
-def _converted(action: argparse.Action, value: object) -> object:
-    if action.nargs == 0:
+def _parsed(parser: argparse.ArgumentParser, name: str, value: object) -> object:
+    """What the parser makes of the setting when it is typed as a flag."""
+    attribute = _attribute(name)
+    default = parser.get_default(attribute)
+    if default is False:
         if (truth := _truth(value)) is None:
-            raise argparse.ArgumentTypeError("write true or false")
+            raise ValueError("write true or false")
         return truth
-    if value is False and not action.default and action.dest != "hub":
-        return action.default
-    takes_list = isinstance(action.default, list)
-    texts = [
-        _as_typed(action.dest, one) for one in (value if isinstance(value, list) and takes_list else [value])
-    ]
-    if action.type is Path and min(texts[0]) < " ":
-        raise argparse.ArgumentTypeError("in double quotes a backslash is an escape; use single quotes")
-    converted = [action.type(text) if callable(action.type) else text for text in texts]
-    return converted if takes_list else converted[0]
+    if value is False and not default and name != "hub":
+        return default
+    results = []
+    for one in value if isinstance(value, list) and isinstance(default, list) else [value]:
+        text = _as_typed(name, one)
+        words = ["--", text] if name in _POSITIONAL else [f"{_flag(name)}={text}"]
+        results.append(getattr(parser.parse_args(words), attribute))
+        if isinstance(results[-1], Path) and min(text) < " ":
+            raise ValueError("in double quotes a backslash is an escape; use single quotes")
+    return [one for [one] in results] if isinstance(default, list) else results[0]
 
 
-def settable(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
-    """By the name that the config file uses."""
-    return {
-        "address" if action.dest == "addresses" else action.dest: action
-        for action in parser._actions
-        if action.dest not in ("help", "config")
-    }
+def _attribute(name: str) -> str:
+    return "addresses" if name == "address" else name
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def setting_names(parser: argparse.ArgumentParser) -> list[str]:
+    """As the config file writes them."""
+    names = vars(parser.parse_args([])).keys() - {"config", "run", "interrupted_status"}
+    return sorted("address" if name == "addresses" else name for name in names)
 
 
 def fill_in(
     args: argparse.Namespace,
     typed: Sequence[str],
-    wanted: dict[str, argparse.Action],
+    parser: argparse.ArgumentParser,
     section: str,
-    known: Sequence[str],
+    only: Sequence[str] = (),
 ) -> None:
+    """`parser` is that of the command that runs a node, whose flags are the settings."""
     chosen = getattr(args, "config", None) or os.environ.get("DISTRO_CONFIG")
     path = Path(os.path.expanduser(chosen or default_config()))  # noqa: PTH111 (Path's raises without a home)
     table = _read(path, section) if chosen or os.access(path, os.F_OK) else {}
+    known = setting_names(parser)
     for name in sorted(table.keys() - known):
         close = difflib.get_close_matches(name, known, n=1)
         raise UserError(
@@ -132,10 +138,8 @@ def fill_in(
             f"Did you mean {close[0]}?" if close else "Settings are named like the flags in --help.",
         )
     flags = {word.partition("=")[0] for word in typed}
-    for name, action in wanted.items():
-        if flags.intersection(action.option_strings) or (
-            not action.option_strings and getattr(args, action.dest)
-        ):
+    for name in only or known:
+        if _flag(name) in flags or (name in _POSITIONAL and getattr(args, _attribute(name))):
             continue
         variable = f"DISTRO_{name.upper()}"
         source, value = (
@@ -144,11 +148,18 @@ def fill_in(
         if value in (None, "", []):
             continue
         try:
-            value = _converted(action, value)
-        except (argparse.ArgumentTypeError, ValueError) as error:
+            value = _parsed(parser, name, value)
+        except (UsageError, ValueError) as error:
+            reason = error.args[0].removeprefix(f"argument {_flag(name)}: ")
             raise UserError(
-                f"{source}: {name} is not valid: {error}.", "Correct it, or leave it out."
+                f"{source}: {name} is not valid: {reason}.", "Correct it, or leave it out."
             ) from None
         if isinstance(value, Path):
             value = (path.parent if source is path else Path()) / os.path.expanduser(value)  # noqa: PTH111
-        setattr(args, action.dest, value)
+        setattr(args, _attribute(name), value)
+
+
+def join_settings(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """The settings that `distro-peer join` would have, given its parser and these arguments."""
+    fill_in(settings := parser.parse_args(words), words, parser, "peer")
+    return settings

@@ -1,16 +1,20 @@
 import asyncio
+import re
 import subprocess
 import sys
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from datetime import UTC, datetime, time
 from pathlib import Path
 
 import pytest
 
+from distro_bootstrap import host
+from distro_bootstrap.main import main as bootstrap_main
 from distro_peer import export, join
 from distro_peer.main import main
 from distro_swarm.console import shifts
 from distro_swarm.console.serving import network_from
+from distro_swarm.console.settings import setting_names
 from distro_swarm.console.units import parse_hours, parse_rate, parse_size, ratio, seconds, whole_number
 from distro_swarm.protocol.address import Endpoint
 from distro_swarm.protocol.errors import UserError
@@ -145,6 +149,44 @@ def test_a_bare_port_to_listen_on(parsed, tmp_path):
     assert network_from(parsed("join", "--config", path), []).listen == Endpoint("0.0.0.0", 4000)
 
 
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("name = '--json'", "name", "--json"),
+        ("train_if = 'test \"$A\" = b'", "train_if", 'test "$A" = b'),
+        ("address = ['-a', 'b c']", "addresses", ["-a", "b c"]),
+        ("announce = ['a:1', 'b:2']", "announce", ["a:1", "b:2"]),
+    ],
+)
+def test_a_value_is_never_taken_for_a_flag_or_split(parsed, tmp_path, line, name, value):
+    (path := tmp_path / "config.toml").write_text(f"[peer]\n{line}")
+    args = parsed("join", "--config", path)
+    assert getattr(args, name) == value and not args.json
+
+
+def test_a_bootstrap_takes_its_own_section(monkeypatch, tmp_path):
+    (path := tmp_path / "config.toml").write_text("[bootstrap]\nrun_file = 'a.toml'\njoin = ['a', 'b']")
+    monkeypatch.setattr(host, "run", (seen := []).append)
+    for typed in ([], ["b.toml", "--join", "c"]):
+        assert bootstrap_main(["host", "--config", str(path), *typed]) == 0
+    assert [(args.run_file, args.join) for args in seen] == [
+        (tmp_path / "a.toml", ["a", "b"]),
+        (Path("b.toml"), ["c"]),
+    ]
+
+
+@pytest.mark.parametrize(("run", "command"), [(main, join), (bootstrap_main, host)])
+def test_every_flag_of_a_node_is_a_setting_of_the_same_name(capsys, run, command):
+    name = command.__name__.rpartition(".")[2]
+    with pytest.raises(SystemExit):
+        run([name, "--help"])
+    flags = set(re.findall(r"\[--([\w-]+)", capsys.readouterr().out)) - {"config"}
+    command.register(commands := ArgumentParser().add_subparsers())
+
+    names = {one.replace("_", "-") for one in setting_names(commands.choices[name])}
+    assert names == flags | {"address" if command is join else "run-file"}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_file_from_windows(parsed, tmp_path, encoding):
     (path := tmp_path / "config.toml").write_bytes('\r\n[Peer]\r\nMax-Disk = "1 GB"\r\n'.encode(encoding))
@@ -156,7 +198,9 @@ def test_a_config_file_from_windows(parsed, tmp_path, encoding):
     [
         ('[peer]\nmax_uplaod = "1Mbit"', "Did you mean max_upload?"),
         ('max_upload = "1Mbit"', "under [peer]"),
-        ("[peer]\nmax_upload = 10", "needs a unit"),
+        ("[peer]\nmax_upload = 10", "config.toml: max_upload is not valid: '10' needs a unit"),
+        ("[peer]\nmax_disk = '--'", "one value"),
+        ("[peer]\nrun = 'a'", "no setting 'run'"),
         ("[peer]\njson = 'perhaps'", "true or false"),
         ("[peer]\nname = ['a']", "one value"),
         ("[peer]\ntensorboard = true", "takes a value"),
