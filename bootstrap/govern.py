@@ -3,7 +3,8 @@
 import argparse
 import json
 
-from distro_swarm.console.flags import add_home, add_json, short_name, whole_number
+from distro_swarm.console.flags import add_home, add_json, short_name
+from distro_swarm.console.units import seconds, whole_number
 from distro_swarm.protocol.limits import MAX_ROUNDS
 
 _COMMANDS = {
@@ -28,7 +29,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         if command != "invite":
             parser.add_argument(
                 "--wait",
-                type=whole_number(0, 10**8),
+                type=seconds(0, 10**8),
                 metavar="SECONDS",
                 help="how long to wait for the order to take effect (default: three rounds)",
             )

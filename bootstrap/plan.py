@@ -47,7 +47,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--round-seconds",
         type=seconds(1, 20_000),
         metavar="N",
-        help="of compute (default: fits the model)",
+        help="how long a peer trains for one update (default: fits the model)",
     )
     add_json(parser)
     parser.set_defaults(run=run)

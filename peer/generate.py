@@ -15,7 +15,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="write text, or draw pictures, with the newest weights",
         description="Continues a prompt with the newest weights in this home, or draws pictures with them.",
     )
-    parser.add_argument("prompt", nargs="?", default="", metavar="PROMPT")
+    parser.add_argument("prompt", nargs="?", default="", metavar="PROMPT", help="the text to continue")
     parser.add_argument("--chat", action="store_true", help="reply to the prompt, through the chat template")
     parser.add_argument(
         "--max-tokens", type=whole_number(1, 10**6), default=200, metavar="N", help="default: %(default)s"

@@ -15,7 +15,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser = commands.add_parser(
         "status", help="show how a run is going", description="Asks a node about its run, without joining."
     )
-    parser.add_argument("addresses", nargs="+", metavar="ADDR")
+    parser.add_argument("addresses", nargs="+", metavar="ADDR", help="any node of the run")
     add_invite(parser)
     add_transport(parser)
     add_json(parser)

@@ -22,12 +22,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
-    from distro_swarm.console.credit_table import check_writable, write_credits
+    from distro_swarm.console.credit_table import write_credits
+    from distro_swarm.console.new_files import check_new
     from distro_swarm.console.progress import showing_progress
     from distro_swarm.node.replay import verify
 
-    if args.csv:
-        check_writable(args.csv)
+    check_new(args.csv, "--csv")
     with showing_progress() as progress:
         found = verify(args.home, args.device, progress)
     if args.csv:
