@@ -26,11 +26,11 @@ def run(args: argparse.Namespace) -> None:
     import asyncio
 
     from distro_swarm.console.descriptions import describe_needs
-    from distro_swarm.node.enquiry import enquire
     from distro_swarm.node.resources.budget import needs_of
     from distro_swarm.protocol.address import parse_addresses
     from distro_swarm.protocol.admission import Token
     from distro_swarm.protocol.identity import peer_id
+    from distro_swarm.transport.first_contact import enquire
 
     token = Token.from_text(args.invite) if args.invite else None
     manifest, head, statuses = asyncio.run(enquire(parse_addresses(args.addresses), token, args.transport))

@@ -6,7 +6,6 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,23 +13,22 @@ from typing import Literal
 import torch
 
 from ..core.config import Config
-from ..node.enquiry import enquire, ignore_stream
 from ..node.resources.budget import disk_room, fit
 from ..node.resources.hardware import device_name, memory_room, room_for
 from ..optim.backend import use_kernels
-from ..protocol.address import Address, Endpoint
+from ..protocol.address import Address
 from ..protocol.admission import Token
 from ..protocol.errors import FormatError, UserError
+from ..protocol.identity import Identity
 from ..protocol.limits import GIB
 from ..protocol.manifest import Manifest
-from ..store.home import Home, explaining_disk_errors
+from ..store.home import explaining_disk_errors
 from ..train.compute.cards import first_card, remedy_for_unseen
 from ..train.compute.device import pick_device
 from ..train.compute.memory import DeviceMemory
 from ..train.requirements import check_can_train
 from ..train.spec import TaskSpec
-from ..transport.choice import open_transport
-from ..transport.listen import Placement, claim_port
+from ..transport.first_contact import enquire, temporary_transport
 from .descriptions import describe_needs
 from .units import size
 
@@ -93,11 +91,9 @@ class _Checkup:
         )
 
     def network(self) -> tuple[str, str]:
-        async def start_a_daemon(home: Home) -> None:
-            placement = Placement(claim_port(Endpoint("127.0.0.1", 0), "--listen"))
-            transport = open_transport(None, home.identity(), home.identity_path, placement)
-            await transport.start(ignore_stream)
-            await transport.close()
+        async def start_a_daemon() -> None:
+            async with temporary_transport(Identity()):
+                pass
 
         if self._seeds:
             self.manifest, head, _ = asyncio.run(enquire(self._seeds, self._token))
@@ -105,8 +101,7 @@ class _Checkup:
                 f"reached the run {self.manifest.name!r} at round {head.round:,}; no open port is needed",
                 "",
             )
-        with tempfile.TemporaryDirectory() as folder, closing(Home(Path(folder))) as home:
-            asyncio.run(start_a_daemon(home))
+        asyncio.run(start_a_daemon())
         return "the network daemon starts; give an address to check that a run is in reach", ""
 
     def run(self) -> tuple[str, str]:

@@ -53,7 +53,9 @@ def test_the_readme_leads_to_every_page():
 def test_every_source_file_and_folder_that_a_page_names_exists(page):
     folders = "|".join(path.name for path in (*ROOT.iterdir(), *(ROOT / "distro_swarm").iterdir()))
     named = re.findall(rf"`((?:{folders})/(?:[\w/]*/|[\w/]+\.py)?)`", prose(page))
-    assert [one for one in named if not ((ROOT / one).exists() or (ROOT / "distro_swarm" / one).exists())] == []
+    assert [
+        one for one in named if not ((ROOT / one).exists() or (ROOT / "distro_swarm" / one).exists())
+    ] == []
 
 
 def test_the_command_reference_is_up_to_date():
