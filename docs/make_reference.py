@@ -15,8 +15,9 @@ PAGE = Path(__file__).with_name("command-reference.md")
 INTRODUCTION = """\
 # Command reference
 
-This page is each command's `--help`, and `make docs` writes it. [Commands](commands.md) says how to write values, and what
-`--json` prints. The flags of `join` and `host` can also be [settings](volunteering.md#settings).
+This page is each command's `--help`, and `make docs` writes it. [Commands](commands.md) says how to
+write values, and what `--json` prints. The flags of `join` and `host` can also be
+[settings](volunteering.md#settings).
 """
 
 

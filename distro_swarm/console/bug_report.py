@@ -28,18 +28,19 @@ _HOST = (
     r"|(?:\[[\da-f:.]+\]|\b[\w-]{1,63}(?:\.[\w-]{1,63}){1,8})(?=:\d)"  # before a port
     r"|\b\d{1,3}(?:\.\d{1,3}){3}\b|\b(?:[\da-f]{0,4}:){3,7}[\da-f]{1,4}\b"
 )
-_RECORD = r"(\d{4}-\S+ [A-Z]+ ([\w.]+): )"
+_RECORD = r"\d{4}-\S+ [A-Z]+ ([\w.]+): (Stopped: )?"
 _TRACEBACK = r'\s+(Traceback |File ".*", line \d+, in \S+$|[\w.]+(Error|Exception)\b)'
 
 
 def _log_lines(home: Path) -> Iterator[str]:
-    """The training code's messages, and any exception's, may quote private data."""
+    """What the training code says, and any error's message, may quote private data."""
     for path in (home / name for name in LOG_FILES):
         if not os.access(path, os.R_OK):
             continue
         for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
             if record := re.match(_RECORD, line):
-                yield record[1] + LEFT_OUT if "train" in record[2].split(".") else line
+                may_quote_data = record[1].startswith("distro_swarm.train") or record[2]
+                yield record[0] + LEFT_OUT if may_quote_data else line
             elif traceback := re.match(_TRACEBACK, line):
                 yield traceback[0]
 
