@@ -7,7 +7,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from distro_swarm.console.flags import add_json, whole_number
+from distro_swarm.console.flags import add_json, add_log_level, whole_number
 from distro_swarm.console.units import size
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
@@ -24,6 +24,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--rounds", type=whole_number(1, 10**6), default=250, metavar="N", help="default: 250"
     )
     parser.add_argument("--home", type=Path, metavar="DIR", help="keep the nodes' homes in this new folder")
+    add_log_level(parser)
     add_json(parser)
     parser.set_defaults(run=run, interrupted_status=0)
 
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with output_for(as_json=args.json, trains=None) as output:
-            result = run_demo(folder, args.peers, args.rounds, output.report)
+            result = run_demo(folder, args.peers, args.rounds, args.log_level, output.report)
     finally:
         if not args.home:
             shutil.rmtree(folder, ignore_errors=True)

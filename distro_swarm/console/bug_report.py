@@ -15,9 +15,9 @@ from ..protocol.admission import TOKEN_PREFIX
 from ..protocol.errors import UserError
 from ..store.home import open_home
 from .checkup import Finding
+from .diagnostics import LOG_FILE
 
 REPORT_VERSION = 1
-LOG_FILES = ("diagnostic.log.1", "diagnostic.log")
 LEFT_OUT = "(left out)"
 
 _PACKAGES = r"distro.swarm|torch|triton|numba|numpy|hivemind|libp2p|msgspec|transformers|peft|diffusers"
@@ -34,7 +34,7 @@ _TRACEBACK = r'\s+(Traceback |File ".*", line \d+, in \S+$|[\w.]+(Error|Exceptio
 
 def _log_lines(home: Path) -> Iterator[str]:
     """What the training code says, and any error's message, may quote private data."""
-    for path in (home / name for name in LOG_FILES):
+    for path in (home / f"{LOG_FILE}.1", home / LOG_FILE):
         if not os.access(path, os.R_OK):
             continue
         for line in path.read_text(encoding="utf-8", errors="replace").splitlines():

@@ -95,7 +95,9 @@ def _write_run_file(path: Path, peers: int, rounds: int) -> None:
         ) from None
 
 
-def run_demo(folder: Path, peers: int, rounds: int, report: Callable[[reports.Report], None]) -> DemoResult:
+def run_demo(
+    folder: Path, peers: int, rounds: int, log_level: str, report: Callable[[reports.Report], None]
+) -> DemoResult:
     _write_run_file(run_file := folder / "demo.toml", peers, rounds)
     events: Events = queue.SimpleQueue()
     trainers: list[_Child] = []
@@ -103,7 +105,7 @@ def run_demo(folder: Path, peers: int, rounds: int, report: Callable[[reports.Re
     with ExitStack() as reaping, ExitStack() as stopping:
 
         def start(name: str, module: str, *arguments: str) -> _Child:
-            child = _Child(folder / name, module, list(arguments), events)
+            child = _Child(folder / name, module, [*arguments, "--log-level", log_level], events)
             reaping.callback(child.reap)
             stopping.callback(child.terminate)
             return child

@@ -2,8 +2,8 @@
 
 import base64
 import json
+import logging
 import shutil
-import traceback
 
 import base58
 import pytest
@@ -11,7 +11,9 @@ import torch
 
 from distro_peer.main import main
 from distro_swarm.console import checkup
+from distro_swarm.console.diagnostics import LOG_FILE, diagnostic_log
 from distro_swarm.protocol.admission import Token
+from distro_swarm.protocol.errors import UserError
 from tests.homes import command, host, join, quick_run
 
 DIARY = "Dear diary, the xylophone is under the stairs. "
@@ -30,10 +32,7 @@ def no_daemon(monkeypatch):
 
 
 def failure_that_quotes(text):
-    try:
-        raise KeyError(text)
-    except KeyError:
-        return "".join(f"    {line}\n" for line in traceback.format_exc().splitlines())
+    raise KeyError(text)
 
 
 def test_a_report_has_the_facts_and_no_secret(tmp_path, monkeypatch):
@@ -45,15 +44,16 @@ def test_a_report_has_the_facts_and_no_secret(tmp_path, monkeypatch):
     host(home, tmp_path / "run.toml").succeeded()
     token = command("invite", "attic", "--home", home).succeeded().stdout.strip()
     joined = join(home, "--invite", token, "--data", data).succeeded()
-    when = "2026-01-02T03:04:05+0000"
-    (home / "diagnostic.log.1").write_text(
-        f"{when} INFO core.core: Dropped 12D3KooWabc: it went silent\n"
-        f"{when} INFO core.core: Dialled /ip4/203.0.113.7/tcp/1, /dns/me.example/tcp/2 and [2001:db8::7]:3\n"
-        f"{when} INFO node.node: Given {token}\n"
-        f"{when} WARNING train.data.notes: Left out 'diagnosis' in 'tuesday.jsonl'\n"
-        f"{when} INFO node.node: Stopped: {data}/tuesday.jsonl, line 3: {DIARY}\n"
-        f"{when} ERROR node.node: The loop failed\n{failure_that_quotes(DIARY)}"
-    )
+    assert "tuesday" in (home / LOG_FILE).read_text()  # in a warning about the unused field
+    (home / LOG_FILE).rename(home / f"{LOG_FILE}.1")
+    with pytest.raises(UserError), diagnostic_log(home, "info"):
+        log = logging.getLogger("distro_swarm.core.core")
+        log.info("Dropped 12D3KooWabc: it went silent")
+        log.info("Dialled /ip4/203.0.113.7/tcp/1, /dns/me.example/tcp/2, [2001:db8::7]:3 and 2001:db8::8")
+        log.info("Given %s, and %s/tuesday.jsonl", token, data)
+        raise UserError(f"Line 3 is not JSON: {DIARY}", "Correct it.")
+    with pytest.raises(KeyError), diagnostic_log(home, "info"):
+        failure_that_quotes(f"{DIARY}\n{DIARY}")
     (tmp_path / "config.toml").write_text(
         f"[peer]\ninvite = '{token}'\ndata = '{data}'\ntrain_if = 'login hunter2'\nmax_upload = '8Mbit'\n"
         "address = '/dns/me.example/tcp/2/p2p/12D3KooW'\nname = 'Alice Smith'"
@@ -69,7 +69,8 @@ def test_a_report_has_the_facts_and_no_secret(tmp_path, monkeypatch):
     assert report["settings"]["max_upload"] == "1000000.0" and report["settings"]["invite"] == "(left out)"
     assert report["run"]["id"] == joined.events("joined")[0]["run"]
     assert report["run"]["round"] == 4 and report["run"]["rules"]["invite_only"]
-    assert report["log"][0] == f"{when} INFO core.core: Dropped 12D3KooWabc: it went silent"
+    assert "Started distro-swarm" in report["log"][0] and "train.data.notes: (left out)" in text
+    assert "INFO distro_swarm.core.core: Dropped 12D3KooWabc: it went silent" in text
     assert "in failure_that_quotes" in text and "    KeyError" in report["log"]
 
     keys = [(home / name).read_bytes()[-64:][:32] for name in ("identity.key", "run.key")]
