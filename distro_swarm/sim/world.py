@@ -6,6 +6,7 @@ from random import Random
 
 from ..core.config import Config
 from ..core.events import Ordered
+from ..net.catch_up import Weights
 from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.reports import RoundDone
@@ -17,6 +18,7 @@ from .network import Network
 
 FIRST_STATE = bytes(32)
 SHARD_BYTES = 2_000
+WITHOUT_WEIGHTS = (Weights.ARCHIVING, Weights.MISSING, Weights.DOUBTED)
 
 
 class BrokenPromise(AssertionError):
@@ -120,6 +122,8 @@ class World:
             view = (
                 machine.core.view() if machine.core and machine.is_honest and machine.paused is None else None
             )
+            if view and (view.position is None) != (view.catch_up.weights in WITHOUT_WEIGHTS):
+                raise BrokenPromise(f"{machine.name} wrongly takes its weights to be {view.catch_up.weights}")
             if not (view and view.position):
                 self._moved.pop(machine, None)
                 continue
