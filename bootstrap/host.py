@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from distro_swarm.console.flags import add_home, add_json, add_limits, add_log_level, add_network
-from distro_swarm.console.watching import add_watching, watch_from
+from distro_swarm.console.flags import add_node
+from distro_swarm.console.watching import watch_from
 from distro_swarm.protocol.errors import UserError
 
 
@@ -25,12 +25,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser.add_argument(
         "--join", nargs="+", default=[], metavar="ADDR", help="serve a run that exists already"
     )
-    add_home(parser, "bootstrap")
-    add_network(parser, "0.0.0.0:31337")
-    add_watching(parser, "bootstrap")
-    add_limits(parser)
-    add_log_level(parser)
-    add_json(parser)
+    add_node(parser, "bootstrap", "0.0.0.0:31337")
     parser.set_defaults(run=run, interrupted_status=0)
 
 

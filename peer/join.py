@@ -5,17 +5,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distro_swarm.console.flags import (
-    add_device,
-    add_home,
-    add_json,
-    add_limits,
-    add_log_level,
-    add_network,
-    one_of,
-)
+from distro_swarm.console.flags import add_device, add_node, one_of
 from distro_swarm.console.units import parse_hours, parse_size
-from distro_swarm.console.watching import add_watching, watch_from
+from distro_swarm.console.watching import watch_from
 from distro_swarm.protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -50,10 +42,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         metavar="KIND",
         help="auto, triton or plain: what compresses and applies updates (default: the fastest that works)",
     )
-    add_home(parser)
-    add_network(parser, "a free port on every interface")
-    add_watching(parser, "peer")
-    limits = add_limits(parser)
+    limits = add_node(parser, "peer", "a free port on every interface")
     limits.add_argument("--max-memory", type=parse_size, metavar="SIZE", help="of the training device")
     limits.add_argument(
         "--hours",
@@ -64,8 +53,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--pause-file", type=Path, metavar="PATH", help="pause while it exists (default: HOME/pause)"
     )
     limits.add_argument("--train-if", metavar="COMMAND", help="pause while this shell command fails")
-    add_log_level(parser)
-    add_json(parser)
     parser.set_defaults(run=run, interrupted_status=0)
 
 

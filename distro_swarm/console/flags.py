@@ -8,6 +8,7 @@ from ..protocol.limits import MAX_NAME_CHARS
 from .settings import default_config
 from .units import parse_rate, parse_size, seconds
 from .units import whole_number as whole_number
+from .watching import add_watching
 
 
 def one_of(*names: str) -> Callable[[str], str]:
@@ -69,7 +70,9 @@ def add_log_level(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_network(parser: argparse.ArgumentParser, listen_help: str) -> None:
+def add_node(parser: argparse.ArgumentParser, role: str, listen_help: str) -> argparse._ArgumentGroup:
+    """The flags of a command that runs a node. Returns the group of its limits."""
+    add_home(parser, role)
     add_invite(parser)
     add_transport(parser)
     parser.add_argument(
@@ -95,10 +98,9 @@ def add_network(parser: argparse.ArgumentParser, listen_help: str) -> None:
         help="how long a first join keeps trying an unreachable address (default: %(default)s)",
     )
     parser.add_argument("--no-port-map", action="store_true", help="do not ask the router to open a port")
-
-
-def add_limits(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    """Also lets the environment and the config file set every flag of this command."""
+    add_watching(parser, role)
+    add_log_level(parser)
+    add_json(parser)
     parser.add_argument("--config", metavar="FILE", help=f"settings, as TOML (default: {default_config()})")
     group = parser.add_argument_group("limits")
     group.add_argument("--max-upload", type=parse_rate, metavar="RATE", help="such as 5Mbit or 1MB/s")

@@ -12,7 +12,7 @@ from ..protocol.identity import key_of
 from ..protocol.limits import MAX_ROUNDS
 from ..protocol.standing import Order, OrderKind
 from ..store.home import open_home
-from ..store.issuer import Issuer, issued_orders, not_applied, verdicts
+from ..store.issuer import Issuer, issued_invitations, issued_orders, not_applied, verdicts
 
 POLL_SECONDS = 0.1
 WAITED_ROUNDS = 3  # the batch in progress, the one that carries the order, and its seal
@@ -28,8 +28,8 @@ def _issuer(folder: Path) -> Iterator[Issuer]:
 
 def _live(issuer: Issuer, name: str) -> list[Invitation]:
     revoked = {order.target for order in issuer.waiting_orders()} | issuer.head().standing.bar_on.keys()
-    same_name = (one for one in issuer.invitations() if one.name.casefold() == name.strip().casefold())
-    return [invitation for invitation in same_name if invitation.key not in revoked]
+    live = (one for one in issued_invitations(issuer.home) if one.key not in revoked)
+    return [one for one in live if one.name.casefold() == name.strip().casefold()]
 
 
 def invite(folder: Path, name: str) -> Token:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 from types import MappingProxyType
-from typing import Any
 
 from ..ledger.ledger import Ledger, Refusal
 from ..ledger.standing import goes_on
@@ -123,10 +122,6 @@ class Core:
         self._wake_at, self._served_at = math.inf, -math.inf
         self._finished_at: bytes | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        """Until the benchmarks use only `handle` and `view`."""
-        return object.__getattribute__(self, f"_{name}")
-
     def handle(self, event: events.Event, now: float) -> list[Action]:
         """`now` is a monotonic clock's. The actions are to be performed in order."""
         self._now = now
@@ -231,7 +226,7 @@ class Core:
                 self._served_at = now
                 if blob:
                     self._checkpoints.lease(blob, now)
-                self._neighbours.send(peer, Answer(message, self.answer))
+                self._neighbours.send(peer, Answer(message, self._answer))
             case messages.Data():
                 self._fetcher.on_data(peer, message, now)
             case messages.Missing(id_):
@@ -263,7 +258,7 @@ class Core:
             case messages.Unknown():
                 _log.debug("Skipped a message of an unknown kind from %s", peer_id(peer))
 
-    def answer(self, id_: bytes) -> messages.Message:
+    def _answer(self, id_: bytes) -> messages.Message:
         if part := self._gossip.streamed(id_):
             return messages.Data(part)
         return answer(id_, self._log, self._blobs)

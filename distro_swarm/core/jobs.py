@@ -7,7 +7,6 @@ from ..ledger.credit import Credits
 from ..ledger.standing import last_round
 from ..optim.contribution import Contribution
 from ..protocol.manifest import Rules
-from ..protocol.records import Update
 from ..protocol.standing import Evidence, Finding
 from ..store.log import Log
 
@@ -20,18 +19,6 @@ class Position:
     state: bytes
     checkpoint: bytes | None  # the newest at or before it; None while one is due
     credits: Credits
-
-
-def _staleness(block: Block, update: Update) -> int:
-    base = block.base_round(update)
-    return block.round - 1 - (max(0, update.slot - 2) if base is None else base)
-
-
-def shares(block: Block, log: Log, rules: Rules) -> list[Contribution]:
-    return [
-        Contribution(log.payload(one), counted_tokens(one, rules), _staleness(block, one))
-        for one in block.updates
-    ]
 
 
 @dataclass(frozen=True)
@@ -51,9 +38,12 @@ def next_round(before: Block, log: Log, rules: Rules, undo_depth: int) -> tuple[
     """The log's round after `before`, and the job that applies it. Raises `FormatError` if it is invalid."""
     block = extend(before, *log.read(before.round + 1), rules)
     block.forget_beyond(rules.staleness + 1 + undo_depth)
-    return block, Apply(
-        block.round, shares(block, log, rules), undo_depth, last_round(before.standing, rules)
-    )
+    shares = []
+    for update in block.updates:
+        base = block.base_round(update)
+        staleness = before.round - (max(0, update.slot - 2) if base is None else base)
+        shares.append(Contribution(log.payload(update), counted_tokens(update, rules), staleness))
+    return block, Apply(block.round, shares, undo_depth, last_round(before.standing, rules))
 
 
 @dataclass(frozen=True)

@@ -76,47 +76,44 @@ class Issuer:
         if problem := home.run_key_problem():
             raise problem
         assert home.manifest is not None
-        self._home, self.manifest = home, home.manifest
+        self.home, self.manifest = home, home.manifest
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with filelock.FileLock(self._home.folder / "office.lock"):
+        with filelock.FileLock(self.home.folder / "office.lock"):
             yield
 
     def head(self) -> Block:
-        with self._home.log.transaction():
-            self._home.log.refresh()
-            return self._home.log.recent_chain(self.manifest.rules)[-1]
-
-    def invitations(self) -> list[Invitation]:
-        return issued_invitations(self._home)
+        with self.home.log.transaction():
+            self.home.log.refresh()
+            return self.home.log.recent_chain(self.manifest.rules)[-1]
 
     def waiting_orders(self) -> list[Order]:
         """Those that the chain has yet to apply, with any that only the other nodes remembered."""
         applied = self.head().standing.orders
-        orders = (*issued_orders(self._home, applied), *heard_orders(self._home.log))
+        orders = (*issued_orders(self.home, applied), *heard_orders(self.home.log))
         return list({order.sequence: order for order in orders if order.sequence > applied}.values())
 
     def _store(self, folder: str, name: str, record: Record) -> None:
-        make_folder(self._home.folder / folder)
-        write_atomically(self._home.folder / folder / f"{name}.bin", record.encode())
+        make_folder(self.home.folder / folder)
+        write_atomically(self.home.folder / folder / f"{name}.bin", record.encode())
 
     def invite(self, name: str) -> Token:
         """The token's secret is not kept."""
-        if len(self.invitations()) >= MAX_INVITATIONS:
+        if len(issued_invitations(self.home)) >= MAX_INVITATIONS:
             raise UserError(
                 f"A run has at most {MAX_INVITATIONS:,} invitations.",
                 "Export its weights, and start a new run from them with [model] weights.",
             )
-        token = Token.issue(self.manifest, self._home.run_key(), name, secrets.token_bytes(32))
+        token = Token.issue(self.manifest, self.home.run_key(), name, secrets.token_bytes(32))
         self._store("invitations", token.invitation.key.hex(), token.invitation)
         return token
 
     def order(self, kind: OrderKind, rounds: int = 0, target: bytes | None = None) -> Order:
-        own = {one.sequence for one in issued_orders(self._home)}
-        others = {one.sequence for one in heard_orders(self._home.log)} - own
+        own = {one.sequence for one in issued_orders(self.home)}
+        others = {one.sequence for one in heard_orders(self.home.log)} - own
         last = max([self.head().standing.orders, *others])
         sequence = next(at for at in count(last + 1) if at not in own)  # a gap would hold up all later ones
-        order = self._home.run_key().sign(Order(self.manifest.id, sequence, kind, rounds, target))
+        order = self.home.run_key().sign(Order(self.manifest.id, sequence, kind, rounds, target))
         self._store("orders", f"{sequence:012}", order)
         return order

@@ -1,6 +1,5 @@
 """The log: the head chain's seals, updates and payloads, and the checkpoints on it, in one SQLite file."""
 
-import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,17 +9,17 @@ from typing import TypeVar
 from ..ledger.chain import Block, block_at
 from ..ledger.tree import Switch, window
 from ..protocol.codec import Record
-from ..protocol.errors import FormatError, VersionError
+from ..protocol.errors import FormatError
 from ..protocol.limits import HOME_VERSION, MAX_SEALS_PER_MESSAGE, MAX_UPDATES_PER_SEAL
 from ..protocol.manifest import Rules
 from ..protocol.records import Checkpoint, Seal, Totals, Update, split_payload
 from ..protocol.standing import Standing
 from .checkpoints import CheckpointFiles
+from .database import Database
 
 R = TypeVar("R", bound=Record)
 
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA = """
 CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE seals (
     round INTEGER PRIMARY KEY, id BLOB NOT NULL UNIQUE, body BLOB NOT NULL,
@@ -35,8 +34,6 @@ CREATE INDEX pieces_by_hash ON pieces (hash);
 CREATE TABLE standings (round INTEGER PRIMARY KEY, body BLOB NOT NULL); -- only where it changed
 CREATE TABLE checkpoints (
     id BLOB PRIMARY KEY, round INTEGER NOT NULL, body BLOB NOT NULL, whole INTEGER NOT NULL);
-PRAGMA user_version = {HOME_VERSION};
-COMMIT;
 """
 
 
@@ -59,39 +56,21 @@ class Kept:
     whole: bool  # its weights are all on this disk
 
 
-class Log:
-    """Every change is one transaction, so a crash leaves a valid chain. For use from one thread."""
+class Log(Database):
+    """Every change is one transaction, so a crash leaves a valid chain."""
 
     def __init__(self, path: Path | str, copies: CheckpointFiles | None = None) -> None:
         self._copies = copies
-        self._db = sqlite3.connect(path, isolation_level=None)
+        settings = "PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 16777216;"
         try:
-            self._open()
-        except BaseException as error:
-            self._db.close()  # or Windows would not let the file be moved away
-            if isinstance(error, UnicodeDecodeError):  # SQLite's own message quotes the damage
-                raise LogDamaged("its schema is malformed") from None
-            raise
-
-    def _open(self) -> None:
-        version = self._one("PRAGMA user_version")
-        if version not in (0, HOME_VERSION):
-            raise VersionError("the log", version, HOME_VERSION)
-        self._db.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;"
-            "PRAGMA journal_size_limit = 16777216;"
-        )
-        if version == 0:
-            self._db.executescript(_SCHEMA)
-        self.refresh()
+            super().__init__(path, "the log", HOME_VERSION, _SCHEMA, settings)
+        except UnicodeDecodeError:  # SQLite's own message quotes the damage
+            raise LogDamaged("its schema is malformed") from None
 
     def refresh(self) -> None:
         """For a reader, since the node may have moved the root."""
         body = self.fact("root")
         self._root = _decode(Checkpoint, body) if body else None
-
-    def close(self) -> None:
-        self._db.close()
 
     def _one(self, query: str, *arguments: object) -> object:
         row = self._db.execute(query, arguments).fetchone()
@@ -100,13 +79,6 @@ class Log:
     def _bytes(self, query: str, *arguments: object) -> bytes | None:
         value = self._one(query, *arguments)
         return value if isinstance(value, bytes) else None
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Also gives a reader one consistent view while a node writes."""
-        self._db.execute("BEGIN")
-        with self._db:
-            yield
 
     @contextmanager
     def synced(self) -> Iterator[None]:

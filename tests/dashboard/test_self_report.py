@@ -23,7 +23,7 @@ def trainer(tmp_path, monkeypatch):
 def test_it_is_training_during_its_first_batch(trainer):
     scene, report = trainer
     assert report.status(scene.core.view()).activity == "waiting"
-    scene.core._scheduler.job = object.__new__(jobs.Train)
+    scene.core._scheduler._start(jobs.Train(b"", 1, ()), None)
     assert report.status(scene.core.view()).activity == "training"
 
 

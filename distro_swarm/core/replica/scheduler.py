@@ -47,9 +47,7 @@ class Scheduler:
         self._checkpoints, self._shard_cache, self.publisher = checkpoints, shard_cache, publisher
         self._comparison = Comparison(manifest.rules, context.identity.key)
         self.at: Position | None = None
-        self.job: jobs.Job | None = None
-        self._then: Then | None = None
-        self._beside: tuple[jobs.Job, Then] | None = None  # during a `Train`
+        self._running: list[tuple[jobs.Job, Then]] = []  # a second is an `Apply` beside a `Train`
         self._base: Position | None = None  # of the last `Train`
         self._applies_while_training, undo_bytes = config.applies_while_training, config.undo_bytes
         undo_depth = max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters))) if undo_bytes else 0
@@ -60,37 +58,32 @@ class Scheduler:
         self._deaf_rounds = manifest.rules.staleness
 
     @property
+    def job(self) -> jobs.Job | None:
+        return self._running[0][0] if self._running else None
+
+    @property
     def is_at_rest(self) -> bool:
         return self.job is None and self.at is not None and self.at.block.id == self._ledger.head.id
 
     def _start(self, job: jobs.Job, then: Then) -> None:
         _log.debug("Job: %s", type(job).__name__)
-        if self.job:
-            self._beside = job, then
-        else:
-            self.job, self._then = job, then
+        self._running.append((job, then))
         self._act(job)
 
     def on_outcome(self, outcome: jobs.Outcome, now: float) -> None:
-        then, beside, self._beside = self._then, self._beside, None
-        if beside and isinstance(outcome, jobs.Moved):
-            then = beside[1]
-        else:
-            self.job, self._then = beside or (None, None)
-        assert then is not None
+        _, then = self._running.pop(-1 if isinstance(outcome, jobs.Moved) else 0)
         then(outcome, now)
 
     def advance(self, now: float, *, may_train: bool) -> float:
         """Starts the next job, if it can. Returns when to be called again."""
-        if isinstance(self.job, jobs.Train):
-            at, head = self.at, self._ledger.head
-            is_next_sealed = at is self._base and at and at.block.round < head.round and self._is_on_chain(at)
-            if at and is_next_sealed and self._applies_while_training and not self._beside:
+        running, at, head = self.job, self.at, self._ledger.head
+        if isinstance(running, jobs.Train):
+            has_room = self._applies_while_training and len(self._running) == 1
+            if has_room and at and at is self._base and at.block.round < head.round and self._is_on_chain(at):
                 self._apply(at, now)
-            return self._watch_training(self.job.slot, now)
-        if self.job:
+            return self._watch_training(running.slot, now)
+        if running:
             return math.inf
-        at, head = self.at, self._ledger.head
         if at is None:
             is_doubted = self._catch_up.state.weights is Weights.DOUBTED
             if not (self._shard_cache.lacking_assets or (is_doubted and self._checkpoints.is_fetching(now))):
@@ -232,16 +225,11 @@ class Scheduler:
         self._start(job, on_trained)
 
     def _watch_training(self, slot: int, now: float) -> float:
-        assert self._base is not None
-        if self._is_wrapping_up:
+        base, head = self._base, self._ledger.head
+        if self._is_wrapping_up or base is None:
             return math.inf
-        head = self._ledger.head
         due = self._ledger.closing_since(slot, now) + self._rules.grace_seconds / 4
-        if (
-            now < due
-            and head.round < slot
-            and (head.id == self._base.block.id or self._is_on_chain(self._base))
-        ):
+        if now < due and head.round < slot and (head.id == base.block.id or self._is_on_chain(base)):
             return due
         self._is_wrapping_up = True
         self._act(jobs.WrapUp())

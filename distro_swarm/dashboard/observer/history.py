@@ -1,14 +1,13 @@
 """What a dashboard remembers, in one SQLite file of bounded size: old rounds are merged into spans."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from ...protocol.errors import VersionError
+from ...store.database import Database
 from ..stats import Curve, Event, PeerState, Role, Rounds
 
 HISTORY_VERSION = 1
@@ -19,8 +18,7 @@ MAX_CREDIT_MARKS = 128
 MAX_EVENTS = 4_096
 _KEY_BYTES = _COUNT_BYTES = 8
 
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA = """
 CREATE TABLE facts (name TEXT PRIMARY KEY, value NOT NULL);
 -- Sums over `rounds` rounds, up to `round`. The last three columns cover only the rounds that were timed.
 CREATE TABLE spans (
@@ -36,8 +34,6 @@ CREATE TABLE events (
     number INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, round INTEGER NOT NULL, peer TEXT,
     undone INTEGER NOT NULL);
 CREATE INDEX events_by_peer ON events (peer);
-PRAGMA user_version = {HISTORY_VERSION};
-COMMIT;
 """
 
 
@@ -69,34 +65,14 @@ def _curve(rows: list[tuple[int, float]]) -> Curve:
     return Curve([round_ for round_, _ in rows], [value for _, value in rows])
 
 
-class History:
-    """For use from one thread."""
-
+class History(Database):
     def __init__(self, path: Path | str) -> None:
-        self._db = sqlite3.connect(path, isolation_level=None)
-        try:
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version not in (0, HISTORY_VERSION):
-                raise VersionError("the dashboard's history", version, HISTORY_VERSION)
-            self._db.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304;"
-            )
-            if version == 0:
-                self._db.executescript(_SCHEMA)
-            if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-                raise sqlite3.DatabaseError("it is damaged")
-        except BaseException:
-            self._db.close()
-            raise
+        settings = "PRAGMA journal_size_limit = 4194304;"
+        super().__init__(path, "the dashboard's history", HISTORY_VERSION, _SCHEMA, settings)
 
-    def close(self) -> None:
-        self._db.close()
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self._db.execute("BEGIN")
-        with self._db:
-            yield
+    def refresh(self) -> None:
+        if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("it is damaged")
 
     def fact(self, name: str) -> float | None:
         row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
