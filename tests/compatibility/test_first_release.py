@@ -83,3 +83,9 @@ def test_its_saved_optimizers_train_on_as_they_would_have(swarm, released, tmp_p
         assert distance(model) < whole_step / 10  # rounding may change a few of the chosen coefficients
         optimizer.load_state_dict(optimizer.state_dict())
         assert saved_optimizer.train(model, optimizer, 10) < loss / 2
+
+
+def test_its_peer_is_told_which_release_a_newer_kind_of_run_needs(swarm, released):
+    host = swarm.host(small_run(10).replace("[model]\n", "[model]\nheads = 2\nkv_heads = 1\n"))
+
+    assert "distro-swarm 0.2" in swarm.peer("old", host.address, prepare=released).refusal()
