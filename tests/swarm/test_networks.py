@@ -1,5 +1,7 @@
 """Partitions and home routers, in network namespaces."""
 
+from functools import partial
+
 import pytest
 
 from benchmarks.swarm import relay
@@ -21,7 +23,7 @@ def test_splits_heal_into_one_chain(internet, swarm):
     host = swarm.host(small_run(ENDLESS), namespace=(at_host := internet.public_host()))
     places = [internet.public_host() for _ in range(4)]
     peers = [
-        swarm.peer(f"peer{n}", host.address, namespace=place, prepare=faults.paced)
+        swarm.peer(f"peer{n}", host.address, namespace=place, prepare=partial(faults.paced, 0.25))
         for n, place in enumerate(places)
     ]
     healed = agreed_round(peers)

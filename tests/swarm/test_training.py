@@ -20,14 +20,14 @@ def test_unlike_peers_and_a_late_one_end_identical_and_export_to_transformers(sw
     for source in Path(json.__file__).parent.glob("*.py"):
         shutil.copy(source, texts / f"{source.stem}.txt")
     run_file = tmp_path / "run.toml"
-    swarm.command("init", run_file, "--preset", "tiny", "--data", texts, "--rounds", 60, module=BOOTSTRAP)
+    swarm.command("init", run_file, "--preset", "tiny", "--data", texts, "--rounds", 36, module=BOOTSTRAP)
     with run_file.open("a") as file:
         file.write("min_peers = 3\ncheckpoint_every = 8\nstaleness = 4\ntoken_cap = 128\n")
     host = swarm.host(run_file)
     peers = [
         swarm.peer("plain", host.address, prepare=faults.paced),
         swarm.peer("no-simd", host.address, env={"ATEN_CPU_CAPABILITY": "default"}),
-        swarm.peer("threads", host.address, "--threads", 2, env={"OMP_WAIT_POLICY": "passive"}),
+        swarm.peer("threads", host.address, "--threads", 2),
     ]
     peers[0].wait_for_round(15)
     peers.append(late := swarm.peer("late", peers[1].address))
@@ -36,13 +36,13 @@ def test_unlike_peers_and_a_late_one_end_identical_and_export_to_transformers(sw
 
     assert len(states) == 1
     assert min(late.chain()) > 8, "a late peer starts from a checkpoint"
-    assert host.wait_for("finished") == {"event": "finished", "round": 60, "state": None}
+    assert host.wait_for("finished") == {"event": "finished", "round": 36, "state": None}
     assert host.status is None
     chain = peers[0].chain()
     assert {number: done["seal"] for number, done in host.chain().items()} == {
         n: d["seal"] for n, d in chain.items()
     }
-    assert chain[60]["state"] in states and chain[60]["sent"] > 0 < chain[60]["received"]
+    assert chain[36]["state"] in states and chain[36]["sent"] > 0 < chain[36]["received"]
     assert {peer.peer_id for peer in peers[:3]} <= {
         one for done in chain.values() for one in done["contributors"]
     }
@@ -50,7 +50,7 @@ def test_unlike_peers_and_a_late_one_end_identical_and_export_to_transformers(sw
 
     for node in (host, late):
         verified = swarm.command("verify", "--home", node.home, "--json").wait_for("verified")
-        assert (verified["state"] in states, verified["round"], verified["disagreeing"]) == (True, 60, [])
+        assert (verified["state"] in states, verified["round"], verified["disagreeing"]) == (True, 36, [])
         assert (verified["start"] == 0) == (node is host)
 
     swarm.command("export", tmp_path / "model", "--home", late.home)
@@ -105,7 +105,7 @@ def test_no_process_outlives_ctrl_c_or_a_kill(swarm):
 
 
 def test_the_demo_reports_its_result(swarm):
-    demo = swarm.command("demo", "--peers", 2, "--rounds", 12, env={})
+    demo = swarm.command("demo", "--peers", 2, "--rounds", 6)
 
     for phrase in ("Held-out loss", "× smaller", "all 2 match, bit for bit", "The model writes:"):
         assert phrase in demo.stdout

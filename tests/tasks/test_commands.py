@@ -17,13 +17,18 @@ from benchmarks.tasks.swarms import toml, train
 from distro_peer.main import main
 from distro_swarm.train.runfile import load_run_file
 from examples.diffusion.draw_shapes import draw_shapes
-from tests.harness import BOOTSTRAP
+from tests.harness import BOOTSTRAP, preload
 from tests.train.small_models import save_model
 
 ROOT = Path(__file__).parents[2]
 CHAT_EXAMPLE = load_run_file(ROOT / "examples/chat/run.toml")
 CONVERSATIONS = CHAT_EXAMPLE.resolve(CHAT_EXAMPLE.data.path[0])
 QUICK = {"min_peers": 2, "round_seconds": 1, "patience_seconds": 2}
+
+
+@pytest.fixture(autouse=True)
+def libraries_imported_once():
+    preload("transformers.models.llama.modeling_llama", "peft", "diffusers.models.unets.unet_2d")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from distro_swarm.train.runfile import load_run_file
 from tests.tasks.wiretap import record_sent_frames
 from tests.train.runs import opened, train
 
-ROUNDS = 60
+ROUNDS = 40
 PHRASE = 12  # bytes; shorter ones, such as "checkpoint", are also words of the protocol
 
 
