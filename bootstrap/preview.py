@@ -32,7 +32,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
-    from distro_swarm.console.progress import showing_progress
+    from distro_swarm.console.bars import showing_progress
     from distro_swarm.train.runfile import load_run_file
 
     run_file = load_run_file(args.run_file)

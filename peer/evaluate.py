@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from distro_swarm.console.flags import add_device, add_home, add_json, whole_number
-from distro_swarm.console.progress import showing_progress
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
 
@@ -62,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _loss(learner: "Learner", args: argparse.Namespace) -> dict[str, Any]:
+    from distro_swarm.console.bars import showing_progress
     from distro_swarm.train.tasks.language import LanguageObjective
 
     with showing_progress() as progress:

@@ -22,9 +22,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def run(args: argparse.Namespace) -> None:
+    from distro_swarm.console.bars import showing_progress
     from distro_swarm.console.credit_table import write_credits
     from distro_swarm.console.new_files import check_new
-    from distro_swarm.console.progress import showing_progress
     from distro_swarm.node.replay import verify
 
     check_new(args.csv, "--csv")

@@ -1,5 +1,8 @@
 """Labelled progress bars."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -21,3 +24,11 @@ class Bars:
         self.view.update(self._tasks[key or label], description=printable(label), completed=done, total=total)
         if done == total and key is None:
             self.view.remove_task(self._tasks.pop(label))
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[[str, int, int | None], None]]:
+    """On standard error, for commands that print one result."""
+    bars = Bars(Console(stderr=True))
+    with nullcontext() if bars.view.disable else bars.view:
+        yield bars.show

@@ -22,7 +22,7 @@ from ..protocol.errors import FormatError, UserError
 from ..protocol.identity import Identity
 from ..protocol.limits import GIB
 from ..protocol.manifest import Manifest
-from ..store.home import explaining_disk_errors
+from ..store.disk_errors import explaining_disk_errors
 from ..train.compute.cards import first_card, remedy_for_unseen
 from ..train.compute.device import pick_device
 from ..train.compute.memory import DeviceMemory

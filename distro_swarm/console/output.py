@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Protocol
 
 import msgspec
@@ -22,15 +22,10 @@ ENERGY_LINE_SECONDS = 600.0
 class Output(Protocol):
     def report(self, report: reports.Report) -> None: ...
 
-    def close(self) -> None: ...
-
 
 class JsonLines:
     def report(self, report: reports.Report) -> None:
         print(json.dumps(msgspec.to_builtins(report)), flush=True)
-
-    def close(self) -> None:
-        pass
 
 
 class PlainLines:
@@ -70,22 +65,15 @@ class PlainLines:
         if line := self._line(report):
             print(line, flush=True)
 
-    def close(self) -> None:
-        pass
-
 
 @contextmanager
 def output_for(*, as_json: bool, trains: bool | None) -> Iterator[Output]:
-    output: Output
     if as_json:
-        output = JsonLines()
+        yield JsonLines()
     elif sys.stdout.isatty():
         from .live import LiveView
 
-        output = LiveView(trains)
+        with closing(LiveView(trains)) as view:
+            yield view
     else:
-        output = PlainLines(trains)
-    try:
-        yield output
-    finally:
-        output.close()
+        yield PlainLines(trains)
