@@ -22,7 +22,7 @@ WAITED_ROUNDS = 3  # the batch in progress, the one that carries the order, and 
 def _issuer(folder: Path) -> Iterator[Issuer]:
     with open_home(folder, writing=False) as home:
         issuer = Issuer(home)
-        with issuer.locked():
+        with issuer.lock:
             yield issuer
 
 

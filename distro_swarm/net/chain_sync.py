@@ -180,11 +180,8 @@ class ChainSync:
 
     def tick(self, now: float) -> None:
         for peer, pull in list(self._pulls.items()):
-            lacking = (
-                (id_ for id_ in pull.seals[0].updates if id_ not in self._ledger.pool.updates)
-                if pull.seals
-                else ()
-            )
+            needed = pull.seals[0].updates if pull.seals else ()
+            lacking = (id_ for id_ in needed if id_ not in self._ledger.pool.updates)
             if self._idle_seconds(pull, now) > 4 * self._rules.patience_seconds:
                 self._fail(peer, "it has stalled", now)
             elif not all(map(self._gossip.is_coming, lacking)):

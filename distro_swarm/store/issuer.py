@@ -1,8 +1,8 @@
 """A founder's invitations and orders. They are issued beside a running node, under their own lock."""
 
 import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
 from typing import TypeVar
 
@@ -77,11 +77,7 @@ class Issuer:
             raise problem
         assert home.manifest is not None
         self.home, self.manifest = home, home.manifest
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with filelock.FileLock(self.home.folder / "office.lock"):
-            yield
+        self.lock = filelock.FileLock(home.folder / "office.lock")
 
     def head(self) -> Block:
         with self.home.log.transaction():

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from ...core.view import View
 from ...ledger.tree import Switch
@@ -10,21 +9,15 @@ from ...net.statuses import status_seconds
 from ...protocol.identity import peer_id
 from ...store.log import Log
 from ..stats import Event, EventKind, Phase
+from ..tensorboard import TensorBoardLog
 from .chain import CreditBook, RoundRecorder
 from .clock import LIVE_ROUNDS, RoundClock, rounds_behind
-from .history import History, RoundRecord
+from .history import History
 from .orders import changes, plan_of
 from .peers import Roster
 from .reports import HeldOutPoll
 
 SLICE_SECONDS = 0.01  # of catching up, before the node's loop gets its turn
-
-
-class Sink(Protocol):
-    def add_round(self, record: RoundRecord) -> None:
-        """A round that comes again undoes all from there on."""
-
-    def add_held_out(self, round_: int, loss: float) -> None: ...
 
 
 class Observer:
@@ -39,7 +32,7 @@ class Observer:
         log: Log,
         history: History,
         now: float,
-        sink: Sink | None = None,
+        sink: TensorBoardLog | None = None,
         wall: Callable[[], float] = time.time,
     ) -> None:
         self._rules, self.history, self.wall, self._sink = view.manifest.rules, history, wall, sink
