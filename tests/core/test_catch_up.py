@@ -88,29 +88,41 @@ def test_a_download_that_outlasts_many_checkpoints_is_not_started_again():
     world, _ = world_of(2, 10**6, staleness=4, checkpoint_every=4, sizes={"weight_bytes": 2 * MIB})
     world.run(lambda: world.round >= 12)
     joiner = world.add(Hardware(download=70_000), kind=Logged)
-    world.run(lambda: said(joiner, reports.Landed))
+    world.run(lambda: said(joiner, reports.Landed), 120)
 
     assert world.round > 12 + 2 * 8
     assert joiner.path("chain") == ["jumping", "jumped", "following"]
 
 
-def test_a_node_that_loses_its_links_says_why_and_waits_before_it_trains_alone():
+def test_a_node_that_loses_its_links_says_why_and_waits_before_it_seals_alone():
     world, _ = world_of(1, 10**6)
     peer = world.add(kind=Logged)
     world.run(lambda: said(peer, reports.Landed))
     world.network.split({peer: 1})
     world.run(lambda: peer.core.view().catch_up.links is Links.ALONE)
-    world.run_for(2)  # the batch in progress ends
-    started = len(peer.jobs)
-    world.run_for(6)
-    assert (jobs.Train, True) not in peer.jobs[started:]
+    alone_at = peer.round
+    world.run_for(8)
+    assert peer.round == alone_at
     world.run_for(4)
 
-    assert (jobs.Train, True) in peer.jobs[started:]
+    assert peer.round > alone_at
     assert peer.path("links") == ["synced", "alone", "synced"]
     assert f"links: alone -> synced, because {Trigger.WAITED}" in peer.lines
     for other in list(world.machines.values())[:2]:
         assert f"Dropped {other.identity.peer_id}: it went silent" in peer.lines
+
+
+def test_a_node_that_starts_alone_waits_before_it_trains():
+    world, (peer,) = world_of(1, 10**6, checkpoint_every=1000)
+    world.run(lambda: peer.core.view().position)
+    peer.crash()
+    peer.published.clear()
+    world.network.split({peer: 1})
+    peer.start()
+    world.run_for(9)
+    assert peer.core.view().position and not peer.published
+    world.run_for(4)
+    assert peer.published
 
 
 def test_an_outvoted_replica_rebuilds():
