@@ -19,15 +19,14 @@ def links_of(machine):
     return machine.core.view().neighbours
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_two_nodes_that_dial_each_other_at_once_both_keep_the_lower_keys_link(seed):
-    world = World(seed, RULES)
-    host, other = world.add(trains=False), world.add(trains=False)
-    for one, target in ((host, other), (other, host)):
+@pytest.mark.parametrize("step", [1, -1])
+def test_two_nodes_that_dial_each_other_at_once_both_keep_the_lower_keys_link(step):
+    world = World(1, RULES)
+    low, high = sorted((world.add(trains=False) for _ in range(2)), key=lambda one: one.identity.key)
+    for one, target in ((low, high), (high, low))[::step]:
         one.perform(Dial(target.identity.key, ()))
     world.run_for(1)
 
-    low, high = sorted((host, other), key=lambda one: one.identity.key)
     assert [link.outbound for one in (low, high) for link in links_of(one).values()] == [True, False]
 
 
