@@ -87,7 +87,8 @@ def test_nobody_leaves_the_others_behind_when_the_grace_time_is_too_short(hubs, 
     world.run(is_over)
 
     assert max(leads) < rules.staleness
-    assert share_landed(peers, world.finish()) > 2 / 3  # with no hub, it is 0.73 to 0.97 by seed
+    least = 2 / 3 if overlap and not hubs else 0.85  # that case lands 0.73 to 0.97, by seed
+    assert share_landed(peers, world.finish()) > least
 
 
 class Observed(Machine):
