@@ -37,7 +37,7 @@ COMMANDS = [
     "audits --rounds 3 --peers 3 --honest-seeds 3",
     "swarm.quality --rounds 3 --lr 1e-3",
     "swarm.caps --megabits 5 --seconds 1",
-    "swarm.large_model --preset tiny --threads 1 --rounds 2",
+    "swarm.large_model --preset tiny --threads 1 --rounds 30",
     "tasks.preparation --megabytes 1",
     "optimizer.train toy distro-857 --lr 3e-3 --results {scratch}/toy.jsonl",
     "optimizer.speed step --preset tiny",
@@ -45,7 +45,7 @@ COMMANDS = [
     "optimizer.suite --only crowd --results {scratch}/results.jsonl",
     "optimizer.report --plot {scratch}/results.svg",
     "swarm.sizes 3",
-    "dashboard --peers 1 --rounds 2 --repeats 1",
+    "dashboard --peers 1 --rounds 100 --repeats 1",
 ]
 
 
