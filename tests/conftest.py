@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -29,7 +28,6 @@ FIRST = [
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [item.nodeid.startswith(one) for one in FIRST], reverse=True)
-    gc.freeze()  # the collector need not walk the imported libraries again and again
 
 
 def pytest_configure(config):

@@ -111,7 +111,7 @@ def test_mixed_precision_gives_nearly_the_same_loss(tmp_path, monkeypatch, model
     save_model(tmp_path, "llama")
     run = build(tmp_path, model, swarm="token_cap = 64")
     exact = compute(opened(*run)).loss
-    for module in ("precision", "tasks.catalog"):
+    for module in ("compute.precision", "tasks.catalog"):
         monkeypatch.setattr(f"distro_swarm.train.{module}.has_bfloat16", lambda device: True)
     learner = opened(*run)
     assert exact != compute(learner).loss == pytest.approx(exact, abs=0.02)
