@@ -119,7 +119,8 @@ def main():
     failed = []
     for name, arguments, limit in parts(device, "tiny" if args.toy else "llama-1.2b", args.toy):
         results[name] = run_part(arguments, max(0, min(limit, deadline - time.monotonic())))
-        failed += [name] * (results[name]["passed"] is False)
+        if results[name]["passed"] is False or (args.toy and not results[name]["passed"]):
+            failed.append(name)
         print(name, json.dumps(results[name]), flush=True)
         args.out.write_text(json.dumps(results, indent=2) + "\n")
     print(f"Wrote {args.out}. It names this machine's hardware and software, and nothing else of yours.")

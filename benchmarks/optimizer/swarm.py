@@ -47,6 +47,6 @@ def distro(
 
 
 def whitening_in_bf16(problem: Problem, lr: float, **settings) -> float:
-    """As a GPU could do it, in about half the time."""
+    """As a GPU's tensor cores could do it."""
     with mock.patch("distro_swarm.optim.compressor.whiten", lambda talls: whiten(talls.bfloat16()).float()):
         return distro(problem, lr, **settings)

@@ -22,7 +22,8 @@ STEPS = (
 def whiten(talls: Tensor) -> Tensor:
     """(matrices, lines, width), each of norm at most 1 → the same, each block's columns near orthonormal.
 
-    Give it fp32 on every device. In bf16, rounding errors are lifted along with the weak directions.
+    Every device gives it fp32. bf16 trains no worse, but needs twice the operations, and lifts its own
+    rounding errors in a gradient of low rank.
     """
     matrices, lines, width = talls.shape
     count = -(-width // MAX_BLOCK)
