@@ -103,7 +103,9 @@ class Ledger:
                 return [*decisions, self._switch(tip, "stranded", now)]
             if tip in self._refused:
                 continue
-            is_full = tip.is_full(self.rules)
+            # Its sealers may have finished and left, so a rival for the last round would reach nobody.
+            judged = [tip, tip.parent] if tip.parent and tip.is_last(self.rules) else [tip]
+            is_full = any(block.is_full(self.rules) for block in judged)
             omitted = self._omitted_by(tip) if is_full else []
             if is_full and not omitted:
                 return [*decisions, self._switch(tip, "better chain", now)]

@@ -21,6 +21,11 @@ def test_random_faults_break_no_promise_and_most_work_lands(first):
     assert min(shares) > 0.35 and statistics.fmean(shares) > 0.85, shares
 
 
+@pytest.mark.parametrize("seed", [pytest.param(535, id="a peer returns as the others finish")])
+def test_a_seed_that_once_failed(seed):
+    assert Scenario(seed).play().share_landed > 0.8
+
+
 def test_a_seed_replays_exactly():
     command = [sys.executable, "-m", "distro_swarm.sim", "--trace", "17"]
     first, second = (subprocess.check_output(command, env={"PYTHONHASHSEED": seed}) for seed in "12")
