@@ -152,7 +152,7 @@ def index(
     return (last_mark // CHUNK_BITS + 1) * (found == count), (last_mark + 1 - count << low_bits) + lows
 
 
-@_compiled
+@partial(_compiled, inline="always")  # a call would count references to its arrays
 def _add_pattern(flat: Floats, position: int, patterns: Floats, amount: np.float32) -> None:
     """`patterns` is one basis: (coefficient, place)."""
     segment, pattern = np.uint64(position & -SEGMENT), np.uint64(position & SEGMENT - 1)
