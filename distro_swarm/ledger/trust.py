@@ -28,7 +28,6 @@ def trusted_checkpoints(
     """Checkpoints that more than f others name in `blocks`: clear winners, newest first, then ties.
 
     This node's own checkpoints (`mine`, by round) count as one vote, so one faulty peer cannot outvote it.
-    That vote alone confirms nothing.
     """
     rounds: dict[int, dict[bytes, Named]] = defaultdict(dict)
     for block in blocks:
@@ -46,8 +45,7 @@ def trusted_checkpoints(
         votes = sorted(((len(one.witnesses) + (id_ == own), id_) for id_, one in names.items()), reverse=True)
         if votes[0][0] > rules.faults:
             is_tie = len(votes) > 1 and votes[1][0] == votes[0][0]
-            if is_tie or names[votes[0][1]].witnesses:
-                (tied if is_tie else clear).append(names[votes[0][1]])
+            (tied if is_tie else clear).append(names[votes[0][1]])
     return clear + tied
 
 

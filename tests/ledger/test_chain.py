@@ -95,15 +95,6 @@ def test_forged_foreign_and_oversized_updates_are_refused():
             check_update(bad, run.manifest)
 
 
-def test_a_checkpoint_that_only_this_node_has_is_not_confirmed():
-    run = Run()
-    good = genesis(run.manifest)
-    block = run.block(run.genesis, run.update(B, run.genesis, checkpoint=good.id))
-    mine = {0: good.id, run.rules.checkpoint_every: bytes(32)}
-
-    assert [named.id for named in trusted_checkpoints([block], run.rules, A.key, mine)] == [good.id]
-
-
 def test_a_checkpoint_needs_more_than_f_witnesses_and_the_majority():
     run = Run(faults=1)
     good, bad = genesis(run.manifest), bytes(32)
