@@ -27,26 +27,26 @@ def trusted_checkpoints(
 ) -> list[Named]:
     """Checkpoints that more than f others name in `blocks`: clear winners, newest first, then ties.
 
-    This node's own checkpoints (`mine`, by round) count as one vote, so one faulty peer cannot outvote it.
+    A replica in doubt passes its own (`mine`, by round), which count as one vote. It gets only clear winners
+    with two votes or more, since any one replica may be the corrupt one.
     """
     rounds: dict[int, dict[bytes, Named]] = defaultdict(dict)
     for block in blocks:
         for update in block.updates:
             if update.author != me and (base := block.base_round(update)) is not None:
                 at = base - base % rules.checkpoint_every
-                if update.checkpoint not in rounds[at]:
-                    rounds[at][update.checkpoint] = Named(at, update.checkpoint)
-                rounds[at][update.checkpoint].witnesses.setdefault(update.author, update)
+                named = rounds[at].setdefault(update.checkpoint, Named(at, update.checkpoint))
+                named.witnesses.setdefault(update.author, update)
     clear: list[Named] = []
     tied: list[Named] = []
     for at, names in sorted(rounds.items(), reverse=True):
         if own := (mine or {}).get(at):
             names.setdefault(own, Named(at, own))
         votes = sorted(((len(one.witnesses) + (id_ == own), id_) for id_, one in names.items()), reverse=True)
-        if votes[0][0] > rules.faults:
+        if votes[0][0] > max(rules.faults, bool(mine)):
             is_tie = len(votes) > 1 and votes[1][0] == votes[0][0]
             (tied if is_tie else clear).append(names[votes[0][1]])
-    return clear + tied
+    return clear if mine else clear + tied
 
 
 def is_witnessed(

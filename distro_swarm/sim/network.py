@@ -74,6 +74,10 @@ class Network:
                 for _ in end.inbox:
                     self._clock.at(max(end.arrival, self._clock.now + RETRANSMIT_SECONDS), self._deliver, end)
 
+    @property
+    def is_split(self) -> bool:
+        return bool(self._sides)
+
     def _reaches(self, one: Machine, other: Machine) -> bool:
         return self._sides.get(one, 0) == self._sides.get(other, 0)
 

@@ -54,8 +54,9 @@ class Scenario:
         self._gone: list[Machine] = []
         for _ in range(random.randint(1, 4)):
             self._join(trains=True)
-        if random.random() < 0.15:
-            self.world.add(self._hardware(), kind=Withholder)
+        self._withholder = (
+            self.world.add(self._hardware(), kind=Withholder) if random.random() < 0.15 else None
+        )
 
     def _hardware(self) -> Hardware:
         random = self._random
@@ -112,18 +113,24 @@ class Scenario:
             machine.start()
 
     def _corrupt(self, victim: Machine) -> None:
-        """Only where witnesses enough are working beside it: a lone replica has nothing to compare with."""
-        view, rules = victim.core and victim.core.view(), self.world.manifest.rules
-        if view and view.position and len({key for key, _ in view.head.claims}) > 2 + rules.faults:
+        """Only where witnesses enough work beside it, with time to repair it before the next fault."""
+        world, rules = self.world, self.world.manifest.rules
+        view = victim.core and victim.core.view()
+        if not (view and view.position) or victim.paused is not None:
+            return
+        authors = [world.machines[key] for key in dict(view.head.claims)]
+        witnesses = [one for one in authors if one in world.running and one.paused is None]
+        if len(witnesses) > 2 + rules.faults and not world.network.is_split:
             victim.model.state = digest(b"a flipped bit" + victim.model.state)
-            self.world.run_for(
-                10 * rules.round_seconds if self.world.round < rules.rounds - CALM_ROUNDS - 10 else 0
-            )
+            until = min(world.round + 10, rules.rounds - CALM_ROUNDS)
+            world.run(lambda: world.round >= until)
 
     def _calm(self) -> None:
         world = self.world
         world.trace(None, "CALM")
         world.network.split({})
+        if self._withholder and not world.manifest.rules.faults:
+            self._withholder.crash()  # with no fault allowed for, it is the other side of a split
         trainers = [machine for machine in self._members if machine.config.trains]
         if self._host_returns:
             self._gone = [

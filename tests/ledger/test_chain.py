@@ -109,6 +109,23 @@ def test_a_checkpoint_needs_more_than_f_witnesses_and_the_majority():
     )
 
 
+@pytest.mark.parametrize(
+    ("others", "mine", "confirmed"),
+    [("x", "", ""), ("x", "m", ""), ("mxx", "m", ""), ("m", "m", "m"), ("xx", "m", "x"), ("mx", "m", "m")],
+)
+def test_a_replica_in_doubt_takes_no_checkpoint_on_one_replicas_word(others, mine, confirmed):
+    run = Run()
+    updates = [
+        run.update(one, run.genesis, checkpoint=name.encode() * 32)
+        for one, name in zip((A, B, C), others, strict=False)
+    ]
+    own = {0: mine.encode() * 32} if mine else {100: bytes(32)}
+
+    trusted = trusted_checkpoints([run.block(run.genesis, *updates)], run.rules, b"me", own)
+
+    assert "".join(chr(named.id[0]) for named in trusted) == confirmed
+
+
 @pytest.mark.parametrize(("states", "outvoted"), [("mm", False), ("mx", False), ("xx", True), ("x", True)])
 def test_a_replica_doubts_itself_unless_most_agree(states, outvoted):
     run = Run()

@@ -21,7 +21,16 @@ def test_random_faults_break_no_promise_and_most_work_lands(first):
     assert min(shares) > 0.35 and statistics.fmean(shares) > 0.85, shares
 
 
-@pytest.mark.parametrize("seed", [pytest.param(535, id="a peer returns as the others finish")])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(535, id="a peer returns as the others finish"),
+        pytest.param(554, id="a flipped bit near a split"),
+        pytest.param(1308, id="a withholder outlives the others"),
+        pytest.param(1369, id="a flipped bit near a pause"),
+        pytest.param(1450, id="three flipped bits in a row"),
+    ],
+)
 def test_a_seed_that_once_failed(seed):
     assert Scenario(seed).play().share_landed > 0.8
 
