@@ -97,6 +97,11 @@ def add_node(parser: argparse.ArgumentParser, role: str, listen_help: str) -> ar
         metavar="SECONDS",
         help="how long a first join keeps trying an unreachable address (default: %(default)s)",
     )
+    parser.add_argument(
+        "--use-hugging-face",
+        action="store_true",
+        help="download a fine-tune's base model from the Hugging Face Hub, and not from other nodes",
+    )
     parser.add_argument("--no-port-map", action="store_true", help="do not ask the router to open a port")
     add_watching(parser, role)
     add_log_level(parser)

@@ -32,6 +32,7 @@ def network_from(args: argparse.Namespace, addresses: list[str]) -> Network:
         token=Token.from_text(args.invite) if args.invite else None,
         transport=chosen_transport(args.transport),
         hub={"on": True, "off": False}.get(args.hub),
+        uses_hugging_face=args.use_hugging_face,
     )
 
 

@@ -14,13 +14,10 @@ class Config:
     seeds: tuple[Address, ...] = ()
     admission: Pass | None = None
     hub: bool = False  # offers to stream every update to its neighbours
-    log_bytes: int | None = None  # the log is cut back to a checkpoint beyond this
+    log_bytes: int | None = None  # of history: the log is cut back to a checkpoint beyond this
+    log_limit: int = 2**60  # the log never takes more bytes
     shard_bytes: int = 2 * GIB  # a trainer's cache
     mirror_bytes: int = 256 * MIB  # how much of it to fill unasked, so that data outlives the bootstrap
     leases: int = 4  # old checkpoints kept for neighbours that are still downloading them
     undo_bytes: int = 512 * MIB  # one copy of the weights at least; with 0, undoing a round replays the log
     applies_while_training: bool = False  # the host has time to, while a GPU computes
-
-    @property
-    def log_budget(self) -> int:
-        return self.log_bytes or (1 if self.trains else 16) * GIB

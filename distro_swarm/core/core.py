@@ -14,7 +14,7 @@ from ..net.catch_up import CatchUp, Links, Trigger
 from ..net.chain_sync import ChainSync
 from ..net.context import Context
 from ..net.fetch.blobs import Downloads
-from ..net.fetch.replies import answer, seals_after
+from ..net.fetch.replies import Replies, seals_after
 from ..net.fetch.requests import BULK_STALL_SECONDS, Fetcher
 from ..net.gossip.gossip import Gossip
 from ..net.gossip.routing import Routing
@@ -26,15 +26,19 @@ from ..protocol import messages
 from ..protocol.admission import Pass
 from ..protocol.errors import FormatError
 from ..protocol.identity import Identity, peer_id
+from ..protocol.limits import MIB
 from ..protocol.manifest import Manifest
+from ..protocol.packing import unpack_chunk
 from ..protocol.records import Checkpoint
 from ..protocol.reports import Finished, Linked, Report
 from ..store.blobs import BlobStore
 from ..store.log import Log
-from . import events, jobs
+from . import chores, events, jobs
 from .admission import AdmissionControl
 from .config import Config
+from .replica.archiver import Archiver
 from .replica.checkpoints import Checkpoints
+from .replica.log_budget import LogBudget, capacity_of
 from .replica.publisher import Publisher
 from .replica.scheduler import Scheduler
 from .replica.shard_cache import ShardCache
@@ -56,13 +60,20 @@ class WakeAt:
     at: float
 
 
-Action = WakeAt | Leave | LinkAction | jobs.Job | jobs.WrapUp | Report | Switch
+Action = WakeAt | Leave | LinkAction | jobs.Job | jobs.WrapUp | chores.Chore | Report | Switch
 
 LINGER_SECONDS = 2.0  # a finished peer stays while others still fetch from it
 MAX_LINGER_SECONDS = 600.0
 CROSSED_SECONDS = 5.0  # two links this close in time came from both sides dialling at once
+HUB_CACHE_BYTES = 128 * MIB
+SWEEP_SECONDS = 0.02
 
 _log = logging.getLogger(__name__)
+
+
+def _changes_nothing(event: events.Event) -> bool:
+    """A request for data is only answered. A hub gets thousands a second."""
+    return isinstance(event, events.Received) and isinstance(event.message, messages.Want)
 
 
 class Core:
@@ -95,30 +106,38 @@ class Core:
         self._neighbours = links = Neighbours(act, manifest.release)
         self._fetcher = fetcher = Fetcher(links, stall_seconds=min(max(rules.grace_seconds, 0.25), 5.0))
         stall_seconds = max(rules.patience_seconds, 2 * BULK_STALL_SECONDS)
-        self._downloads = downloads = Downloads(blobs, fetcher, stall_seconds)
+        with_origin = (origin.blob for origin in manifest.origins)
+        self._downloads = downloads = Downloads(
+            blobs, fetcher, stall_seconds, with_origin, lambda blob: act(chores.Recreate(blob))
+        )
         context = Context(manifest, identity, log, blobs, random, ledger, links, catch_up, act)
         self._routing = routing = Routing(context, fetcher, offers_hub=config.hub)
-        self._gossip = gossip = Gossip(context, fetcher, routing)
-        self._checkpoints = checkpoints = Checkpoints(context, config, fetcher, downloads, self._jumped, now)
+        self._gossip = gossip = Gossip(context, fetcher, routing, capacity_of(manifest, config))
+        self._replies = Replies(
+            log, blobs, gossip, HUB_CACHE_BYTES if config.hub and routing.uses_hubs else 0
+        )
+        self._budget = budget = LogBudget(context, config)
+        self._checkpoints = checkpoints = Checkpoints(
+            context, config, fetcher, downloads, budget, self._jumped, now
+        )
         blobs.sweep(sparing=(*checkpoints.blobs_in_use, *manifest.assets, *manifest.shards))
         self._shard_cache = shard_cache = ShardCache(context, config, downloads, now)
         self._seeds = frozenset(seed.key for seed in config.seeds)
         self._sync = ChainSync(context, gossip, checkpoints, trusted=self._seeds)
-        self._overlay = Overlay(
-            context, config.name, config.seeds, now, trains=config.trains, seeks_hubs=routing.uses_hubs
-        )
+        self._overlay = Overlay(context, config.name, config.seeds, now, trains=config.trains)
         self._statuses, self._orders = StatusBook(context), OrderBook(context)
         self._admission = AdmissionControl(context, config.admission, self._orders)
         self._reporter = reporter = Reporter(context, downloads, reported_round)
         self._scheduler = None
+        self._archiver = None if config.trains else Archiver(context, checkpoints, act)
         if config.trains:
-            publisher = Publisher(context, config.admission, gossip, self._orders)
+            publisher = Publisher(context, config.admission, gossip, self._orders, act)
             self._scheduler = Scheduler(context, config, checkpoints, shard_cache, publisher, reporter, act)
         self._idleness = Idleness(rules.round_seconds)
         self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
         self._heartbeat_seconds = min(max(rules.patience_seconds / 3, 1.0), 10.0)
         self._silence_seconds = max(10.0, 3 * self._heartbeat_seconds)
-        self._now = self._tick_at = self._chores_at = self._heartbeat_at = now
+        self._now = self._tick_at = self._tidy_at = self._heartbeat_at = now
         self._wake_at, self._served_at = math.inf, -math.inf
         self._finished_at: bytes | None = None
 
@@ -128,6 +147,8 @@ class Core:
         self._take(event, now)
         if now >= self._tick_at:
             self._tick(now)
+        elif _changes_nothing(event):
+            return self._take_actions()
         expected = self._agree(now)
         wake_at = min(self._tick_at, at if (at := self._ledger.seal_time(now)) > now else math.inf)
         if scheduler := self._scheduler:
@@ -135,11 +156,16 @@ class Core:
             wake_at = min(wake_at, scheduler.advance(now, may_train=may_train))
             is_waiting = scheduler.job is None and self._gossip.is_exchanging
             self._idleness.note(is_waiting if may_train and scheduler.at else None, now)
+        elif self._archiver:
+            wake_at = min(wake_at, self._archiver.advance(now))
         wake_at = min(wake_at, self._gossip.flush(now))
         self._fetcher.flush(now)
         if wake_at < self._wake_at:
             self._wake_at = wake_at
             self._actions.append(WakeAt(wake_at))
+        return self._take_actions()
+
+    def _take_actions(self) -> list[Action]:
         actions = self._actions.copy()
         self._actions.clear()
         return actions
@@ -207,6 +233,14 @@ class Core:
                 self._shard_cache.need(blobs, now)
             case events.OwnStatus(status, asks_others):
                 self._statuses.share(status, now, asks_others=asks_others)
+            case chores.Recreated(blob):
+                self._downloads.on_recreated(blob, now)
+            case chores.Replayed():
+                assert self._archiver is not None
+                self._archiver.on_replayed(event, now)
+            case chores.Synced():
+                assert self._scheduler is not None
+                self._scheduler.publisher.on_synced(now)
             case _:
                 assert self._scheduler is not None and not isinstance(event, events.Input)
                 self._scheduler.on_outcome(event, now)
@@ -218,6 +252,7 @@ class Core:
             case messages.Fresh():
                 self._gossip.on_fresh(peer, message, now)
             case messages.Hub():
+                self._neighbours.by_key[peer].serves = True
                 self._routing.on_hub(peer)
             case messages.Head():
                 self._neighbours.by_key[peer].head = message
@@ -226,11 +261,19 @@ class Core:
                 self._served_at = now
                 if blob:
                     self._checkpoints.lease(blob, now)
-                self._neighbours.send(peer, Answer(message, self._answer))
+                features = self._neighbours.by_key[peer].features
+                packs = blob and features and "packed" in features.kinds
+                self._neighbours.send(
+                    peer, Answer(message, self._replies.packed if packs else self._replies.plain)
+                )
+            case messages.Packed(body):
+                self._receive(peer, messages.Data(unpack_chunk(body)), now)
             case messages.Data():
-                self._fetcher.on_data(peer, message, now)
+                if self._fetcher.on_data(peer, message, now):
+                    self._downloads.note_delivery(peer, now)
             case messages.Missing(id_):
-                self._fetcher.on_missing(peer, id_, now)
+                if blob := self._fetcher.on_missing(peer, id_, now):
+                    self._downloads.note_missing(peer, blob)
             case messages.GetSeals(known):
                 self._neighbours.send(peer, seals_after(known, self._log))
             case messages.Seals(seals):
@@ -257,11 +300,6 @@ class Core:
                 self._overlay.on_contacts(peer, contacts, now)
             case messages.Unknown():
                 _log.debug("Skipped a message of an unknown kind from %s", peer_id(peer))
-
-    def _answer(self, id_: bytes) -> messages.Message:
-        if part := self._gossip.streamed(id_):
-            return messages.Data(part)
-        return answer(id_, self._log, self._blobs)
 
     def _jumped(self, checkpoint: Checkpoint, now: float) -> None:
         self._sync.jumped_to(checkpoint, now)
@@ -372,7 +410,7 @@ class Core:
         self._routing.announce(left_out, self._neighbours.by_key)
 
     def _tick(self, now: float) -> None:
-        self._tick_at = now + self._tick_seconds
+        self._tick_at = now + (SWEEP_SECONDS if self._log.sweep() else self._tick_seconds)
         self._fetcher.tick(now)
         self._gossip.tick(now)
         self._downloads.tick(now)
@@ -384,8 +422,8 @@ class Core:
         checkpoints.tick(position, now)
         self._reporter.waiting(checkpoints.downloading, self._shard_cache.lacking_assets, position, now)
         self._finish(now)
-        if now >= self._chores_at:
-            self._chores_at = now + 2 * self._tick_seconds
+        if now >= self._tidy_at:
+            self._tidy_at = now + 2 * self._tick_seconds
             self._tend_links(now)
             self._tidy(now)
 
@@ -414,7 +452,8 @@ class Core:
             self._checkpoints.check_disk()
             self._shard_cache.check_disk(now)
             self._reporter.found_damage()
-        if not (self._scheduler and isinstance(self._scheduler.job, jobs.Save | jobs.Load)):
+        is_saving = self._scheduler and isinstance(self._scheduler.job, jobs.Save | jobs.Load)
+        if not (is_saving or self._downloads.recreating or (self._archiver and self._archiver.is_replaying)):
             self._checkpoints.collect(now)
         dropped = self._ledger.prune(
             now,
@@ -422,6 +461,7 @@ class Core:
             last_slot=self._gossip.last_slot,
             cursors=self._sync.cursors,
             awaited=self._sync.awaited,
+            is_short=self._budget.is_short,
         )
         if dropped:
             self._log.discard_pending(dropped)

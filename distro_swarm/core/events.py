@@ -6,11 +6,12 @@ from ..protocol.address import Address
 from ..protocol.messages import Contact, Hello, Message
 from ..protocol.standing import Order
 from ..protocol.status import Status
+from .chores import Result
 from .jobs import Outcome
 
 
 class Input(msgspec.Struct, frozen=True):
-    """Any event but a job's outcome."""
+    """Any event but a job's outcome or a chore's result."""
 
 
 class Tick(Input, frozen=True):
@@ -69,4 +70,4 @@ class OwnStatus(Input, frozen=True):
     asks_others: bool
 
 
-Event = Input | Outcome
+Event = Input | Outcome | Result

@@ -1,5 +1,6 @@
 """The slow work that the core hands to a model, one job at a time, and what comes back."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..ledger.chain import Block, counted_tokens, extend
@@ -8,7 +9,7 @@ from ..ledger.standing import last_round
 from ..optim.contribution import Contribution
 from ..protocol.manifest import Rules
 from ..protocol.standing import Evidence, Finding
-from ..store.log import Log
+from ..store.log import Log, StoredPayload
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,19 @@ class Load:
 
 
 @dataclass(frozen=True)
+class StoredShares:
+    """A round's contributions. Whoever iterates reads and checks them, and may get `LogDamaged`."""
+
+    parts: list[tuple[StoredPayload, int, int]]  # with the tokens and the staleness
+
+    def __iter__(self) -> Iterator[Contribution]:
+        return (Contribution(stored.read(), tokens, staleness) for stored, tokens, staleness in self.parts)
+
+
+@dataclass(frozen=True)
 class Apply:
     round: int
-    shares: list[Contribution]
+    shares: Iterable[Contribution]
     undo_depth: int  # how many earlier weights to keep, counting those that this replaces
     rounds: int  # the length of the run, which sets the step size
 
@@ -38,12 +49,12 @@ def next_round(before: Block, log: Log, rules: Rules, undo_depth: int) -> tuple[
     """The log's round after `before`, and the job that applies it. Raises `FormatError` if it is invalid."""
     block = extend(before, *log.read(before.round + 1), rules)
     block.forget_beyond(rules.staleness + 1 + undo_depth)
-    shares = []
+    parts = []
     for update in block.updates:
         base = block.base_round(update)
         staleness = before.round - (max(0, update.slot - 2) if base is None else base)
-        shares.append(Contribution(log.payload(update), counted_tokens(update, rules), staleness))
-    return block, Apply(block.round, shares, undo_depth, last_round(before.standing, rules))
+        parts.append((log.payload(update), counted_tokens(update, rules), staleness))
+    return block, Apply(block.round, StoredShares(parts), undo_depth, last_round(before.standing, rules))
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,14 @@ class WrapUp:
 @dataclass(frozen=True)
 class Moved:
     state: bytes  # the weights' checksum after a `Load`, `Apply` or `Rewind`
+    shares: Sequence[Contribution] = ()  # of an `Apply`, as they were read
+
+
+@dataclass(frozen=True)
+class NotApplied:
+    """A payload could not be read, and the weights are as they were. The log may have let go of the round."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -114,4 +133,4 @@ class Unreadable:
     is_invalid: bool = False  # it is whole, so fetching it again would not help
 
 
-Outcome = Moved | Saved | Measured | Trained | Skipped | Unreadable
+Outcome = Moved | NotApplied | Saved | Measured | Trained | Skipped | Unreadable

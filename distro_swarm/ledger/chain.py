@@ -65,6 +65,12 @@ class Block:
     def is_last(self, rules: Rules) -> bool:
         return self.round >= last_round(self.standing, rules)
 
+    def is_checkpointed(self, rules: Rules) -> bool:
+        """Whether every replica writes a checkpoint here, and names it in its updates."""
+        every, updates = rules.checkpoint_updates, self.totals.updates
+        has_grown = every and updates // every > (updates - len(self.claims)) // every
+        return self.round % rules.checkpoint_every == 0 or bool(has_grown) or self.is_last(rules)
+
     def base_round(self, update: Update) -> int | None:
         """The round that one of this block's updates was computed on, unless a rival seal replaced it."""
         since = self.ancestry(self.round - update.slot + 3)

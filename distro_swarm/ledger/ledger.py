@@ -1,9 +1,11 @@
 """One node's view of the agreement: when to adopt a chain, when to seal, and when the run is over."""
 
 import math
+from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from statistics import median
 
 from ..protocol.codec import digest
 from ..protocol.identity import Identity
@@ -38,11 +40,12 @@ class Ledger:
             for update in block.updates:
                 self.pool.updates[update.id], self.pool.since[update.id] = update, now
         self._best_weight = self.head.totals.weight
-        self._gained_at = self.head_since = now
+        self._gained_at = self._grew_at = self.head_since = now
         self._contenders: list[Block] = []  # those that beat the head
         self._refused: set[Block] = set()
         self._unspread: set[bytes] = set()  # own updates that no neighbour has yet
         self._expected = self._regulars()
+        self._round_lengths: deque[float] = deque(maxlen=5)  # in seconds, lately
 
     @property
     def head(self) -> Block:
@@ -135,6 +138,9 @@ class Ledger:
     def _switch(self, tip: Block, reason: str, now: float) -> Switch:
         switch = self.tree.switch(tip, reason, now)
         self.pool.follow(switch, tip, now)
+        if len(switch.added) > len(switch.undone):
+            self._round_lengths.append(now - self._grew_at)
+            self._grew_at = now
         self.head_since = now
         self._expected = self._regulars()
         self._drop_dead_contenders()
@@ -174,7 +180,7 @@ class Ledger:
         if not arrivals or (due := self.closing_since(slot, now) + self.rules.grace_seconds) == math.inf:
             return math.inf
         if not self._held_back(slot):
-            due = min(due, self._idle_since(slot))
+            due = min(due, self._idle_since(slot), self._straggling_since(slot), self._batch_since(slot, now))
             if self._expected and self._expected <= arrivals.keys():
                 due = min(due, max(arrivals[author] for author in self._expected))
         due = max(due, self.head_since)
@@ -205,6 +211,20 @@ class Ledger:
         needed = max(len(voters) // 2, self.rules.faults) + 1
         return ahead[needed - 1] if len(ahead) >= needed else math.inf
 
+    def _straggling_since(self, slot: int) -> float:
+        """Half a round after most regulars had delivered: sealing must be over before they are idle."""
+        if not self.rules.overlap or len(self._round_lengths) < 3:
+            return math.inf
+        times = [at for author, at in self.pool.arrivals[slot].items() if author in self._expected]
+        needed = max(len(self._expected) // 2, self.rules.faults) + 1
+        return times[needed - 1] + median(self._round_lengths) / 2 if len(times) >= needed else math.inf
+
+    def _batch_since(self, slot: int, now: float) -> float:
+        """When the run's `batch_tokens` had arrived, in updates enough to seal."""
+        if self.pool.batch_since == math.inf:
+            return math.inf
+        return max(self.pool.batch_since, self.closing_since(slot, now))
+
     def _turn(self, authors: Collection[bytes], slot: int) -> int:
         """Nodes seal in an order drawn afresh each round, so that usually only the first has to."""
         if self._identity.key not in authors:
@@ -222,13 +242,29 @@ class Ledger:
         )
         return self.add_seal(self._identity.sign(Seal(self.head.id, ids)), now, now)
 
+    def forget_before(self, round_: int) -> None:
+        """For a log that is cut back to that round. The head chain's earlier updates are no longer held."""
+        self._prune_tree(round_, -math.inf, ())
+        named = {update.id for block in self.tree.blocks.values() for update in block.updates}
+        self.pool.forget(self.pool.updates.keys() - self.pool.pending.keys() - named)
+
+    def _prune_tree(self, floor: int, seen_before: float, cursors: Sequence[Block]) -> None:
+        self.tree.prune(floor=floor, seen_before=seen_before, pinned=cursors)
+        self._drop_dead_contenders()
+
     def prune(
-        self, now: float, *, floor: int, last_slot: int, cursors: Sequence[Block], awaited: Iterable[bytes]
+        self,
+        now: float,
+        *,
+        floor: int,
+        last_slot: int,
+        cursors: Sequence[Block],
+        awaited: Iterable[bytes],
+        is_short: bool = False,
     ) -> list[bytes]:
         """Bounds memory, sparing what downloads build on. Returns the updates that were dropped."""
-        self.tree.prune(floor=floor, seen_before=now - 2 * self.rules.patience_seconds, pinned=cursors)
-        self._drop_dead_contenders()
+        self._prune_tree(floor, now - 2 * self.rules.patience_seconds, cursors)
         pinned = {*awaited, *(update.id for block in self.tree.branches for update in block.updates)}
-        dropped = self.pool.prune(last_slot, pinned)
+        dropped = self.pool.prune(last_slot, pinned, is_short=is_short)
         self._unspread.intersection_update(self.pool.updates)
         return dropped

@@ -1,7 +1,8 @@
 """What the log's authors say about weights: which checkpoints to believe, and whether to doubt one's own."""
 
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..protocol.manifest import Rules
@@ -11,6 +12,7 @@ from .chain import Block
 from .standing import bar_against
 
 REPAIR_ROUNDS = 8
+MAX_DEAF_ROUNDS = 4_096
 
 
 @dataclass
@@ -31,10 +33,13 @@ def trusted_checkpoints(
     with two votes or more, since any one replica may be the corrupt one.
     """
     rounds: dict[int, dict[bytes, Named]] = defaultdict(dict)
+    checkpointed = [0]
     for block in blocks:
+        if block.is_checkpointed(rules):
+            checkpointed.append(block.round)
         for update in block.updates:
             if update.author != me and (base := block.base_round(update)) is not None:
-                at = base - base % rules.checkpoint_every
+                at = max(base - base % rules.checkpoint_every, checkpointed[bisect(checkpointed, base) - 1])
                 named = rounds[at].setdefault(update.checkpoint, Named(at, update.checkpoint))
                 named.witnesses.setdefault(update.author, update)
     clear: list[Named] = []
@@ -64,11 +69,13 @@ def is_witnessed(
 
 
 class Comparison:
-    """Compares this replica's checksums with those that others' updates carry."""
+    """Compares this node's checksums, or its checkpoints' ids, with those that others' updates carry."""
 
-    def __init__(self, rules: Rules, me: bytes) -> None:
-        self._rules = rules
-        self._me = me
+    def __init__(
+        self, rules: Rules, me: bytes, carried: Callable[[Update], bytes] = lambda update: update.state
+    ) -> None:
+        self._rules, self._me, self._carried = rules, me, carried
+        self._deaf_rounds = rules.staleness
         self._states: dict[bytes, tuple[int, bytes]] = {}  # by seal: its round and this replica's checksum
         self._verdicts: dict[bytes, tuple[int, bool]] = {}  # by author: as of which round, whether it agreed
         self._dissent: dict[bytes, tuple[int, int]] = {}  # by author: since which round, and how many updates
@@ -78,9 +85,9 @@ class Comparison:
         for update in block.updates:
             at, own = self._states.get(update.base, (-1, b""))
             if update.author != self._me and at > self._deaf_until:
-                self._verdicts[update.author] = at, update.state == own
+                self._verdicts[update.author] = at, self._carried(update) == own
                 since, count = self._dissent.pop(update.author, (at, 0))
-                if update.state != own:
+                if self._carried(update) != own:
                     self._dissent[update.author] = since, count + 1
         self._states[block.id] = block.round, state
         oldest = block.round - self._rules.staleness
@@ -105,7 +112,10 @@ class Comparison:
         against = sum(not agreed for _, agreed in self._verdicts.values())
         return against > max(self._rules.faults, len(self._verdicts) - against)
 
-    def restart(self, deaf_until: int) -> None:
-        """Ignores checksums up to that round: their authors may be repairing too."""
+    def restart(self, round_: int, *, was_right: bool) -> None:
+        """Ignores checksums for a while, since their authors may be repairing too. Longer if it was right."""
+        self._deaf_rounds = (
+            min(2 * self._deaf_rounds, MAX_DEAF_ROUNDS) if was_right else self._rules.staleness
+        )
         self._verdicts.clear()
-        self._deaf_until = deaf_until
+        self._deaf_until = round_ + self._deaf_rounds

@@ -16,10 +16,11 @@ ever.
 
 `Weights` says how the replica gets to the head. It loads its newest checkpoint and applies rounds. If it
 stays far behind, it fetches a later checkpoint. If the other replicas outvote it, it starts again from a
-checkpoint that they confirm, and replays up to the round at which it was outvoted.
+checkpoint that they confirm, and replays up to the round at which it was outvoted. A bootstrap has no
+replica. It works out each checkpoint from the last, and fetches one only if that fails or is too slow.
 
-`ChainSync`, `Checkpoints` and `Scheduler` fire a trigger when they see its cause, and read the state to
-decide what to do. A trigger leaves a part alone if that part's state has no row for it.
+`ChainSync`, `Checkpoints`, `Scheduler` and `Archiver` fire a trigger when they see its cause, and read the
+state to decide what to do. A trigger leaves a part alone if that part's state has no row for it.
 """
 
 import logging
@@ -42,7 +43,8 @@ class Chain(StrEnum):
 
 
 class Weights(StrEnum):
-    ARCHIVING = "archiving"  # a bootstrap, for good: it has no replica, and fetches every checkpoint
+    ARCHIVING = "archiving"  # a bootstrap: it has no replica, and replays from checkpoint to checkpoint
+    FETCHING = "fetching"  # a bootstrap that cannot replay, or not fast enough
     MISSING = "missing"
     LOADED = "loaded"
     BEHIND = "behind"
@@ -65,6 +67,8 @@ class Trigger(StrEnum):
     NEAR = "the replica is near the head"
     OUTVOTED = "the other replicas have different weights"
     REBUILT = "the replay has reached the doubted round"
+    OUTRUN = "replaying failed, or is slower than the run"
+    STORED = "a newer checkpoint is on disk"
 
 
 TRANSITIONS: dict[tuple[StrEnum, Trigger], StrEnum] = {
@@ -80,6 +84,8 @@ TRANSITIONS: dict[tuple[StrEnum, Trigger], StrEnum] = {
     (Chain.JUMPING_AGAIN, Trigger.DOWNLOADED): Chain.JUMPED,
     (Chain.JUMPING_AGAIN, Trigger.GAVE_UP): Chain.JUMPED,
     (Chain.JUMPING_AGAIN, Trigger.LEVEL): Chain.JUMPING,
+    (Weights.ARCHIVING, Trigger.OUTRUN): Weights.FETCHING,
+    (Weights.FETCHING, Trigger.STORED): Weights.ARCHIVING,
     (Weights.MISSING, Trigger.LOADED): Weights.LOADED,
     (Weights.LOADED, Trigger.FAR): Weights.BEHIND,
     (Weights.LOADED, Trigger.UNLOADED): Weights.MISSING,

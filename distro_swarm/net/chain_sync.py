@@ -13,13 +13,13 @@ from ..protocol.identity import peer_id
 from ..protocol.limits import MAX_ROUNDS
 from ..protocol.messages import GetCheckpoint, GetSeals, Head, Offer
 from ..protocol.records import Checkpoint, Seal
-from .catch_up import JUMPED, Links, Trigger, Weights
+from ..protocol.reports import Notice
+from .catch_up import JUMPED, Links, Trigger
 from .context import Context
-from .gossip.gossip import Gossip
+from .gossip.gossip import CLOSE_ROUNDS, Gossip
 from .neighbours import Misbehaviour
 
 MAX_DISTRUST_SECONDS = 60.0
-CLOSE_ROUNDS = 2
 
 _log = logging.getLogger(__name__)
 
@@ -32,26 +32,31 @@ class Jumper(Protocol):
     def is_jumping(self, now: float) -> bool:
         """Whether such a download is making progress."""
 
+    def is_jump_cheaper(self, rounds: int, updates: int) -> bool: ...
+
 
 @dataclass
 class _Pull:
     progress_at: float
     asked: type[GetSeals | GetCheckpoint] | None = None
     asked_for_checkpoint: bool = False
+    may_decline: bool = False  # the checkpoint, since seals would do too
     cursor: Block | None = None  # the last of the neighbour's blocks that this node has
     seals: deque[Seal] = field(default_factory=deque)
+    required: int = 0  # of those, from the first on: their updates are being fetched
     seen_at: float = 0.0
 
 
 class ChainSync:
     def __init__(self, context: Context, gossip: Gossip, jumper: Jumper, trusted: frozenset[bytes]) -> None:
         self._manifest, self._rules, self._ledger = context.manifest, context.manifest.rules, context.ledger
-        self._neighbours, self._catch_up = context.neighbours, context.catch_up
+        self._neighbours, self._catch_up, self._report = context.neighbours, context.catch_up, context.report
         self._gossip, self._jumper, self._trusted = gossip, jumper, trusted
         self._stall_seconds = 2 * self._rules.grace_seconds
         self._pulls: dict[bytes, _Pull] = {}
         self._distrust: dict[bytes, tuple[float, float]] = {}  # until when, and for how long it was
         self._last_jump: Block | None = None
+        self._has_outgrown = False
 
     @property
     def _jump(self) -> Block | None:
@@ -124,20 +129,26 @@ class ChainSync:
                 self._catch_up.fire(Trigger.LEVEL, now)
             return False
         usable = [
-            (rank, peer)
+            (self._serves_history(peer), rank, peer)
             for rank, peer in news
             if peer not in self._pulls and self._distrust.get(peer, (now, 0))[0] <= now
         ]
         if usable:
-            _, peer = max(usable)
-            self._pulls[peer] = pull = _Pull(now)
-            self._ask(peer, pull, now, for_checkpoint=self._is_too_far(self._head(peer)))
+            *_, peer = max(usable)
+            self._pulls[peer] = pull = _Pull(now, may_decline=self._is_too_far(self._head(peer)))
+            self._ask(peer, pull, now, for_checkpoint=pull.may_decline)
         return bool(usable)
 
+    def _serves_history(self, peer: bytes) -> bool:
+        return self._neighbours.by_key[peer].serves and not self.is_close(self._head(peer).round)
+
     def _is_too_far(self, head: Head) -> bool:
-        wants_history = self._catch_up.state.weights is Weights.ARCHIVING
-        is_far = head.round - self._ledger.head.round > self._rules.checkpoint_every + self._rules.staleness
-        return is_far and not (wants_history or self._jump)
+        is_far = head.round - self._ledger.head.round > self._rules.staleness
+        return is_far and not self._jump and self._is_jump_cheaper(head.round, head.updates)
+
+    def _is_jump_cheaper(self, round_: int, updates: int) -> bool:
+        own = self._ledger.head
+        return self._jumper.is_jump_cheaper(round_ - own.round, updates - own.totals.updates)
 
     def _ask(self, peer: bytes, pull: _Pull, now: float, *, for_checkpoint: bool = False) -> None:
         if for_checkpoint and pull.asked_for_checkpoint:
@@ -171,16 +182,42 @@ class ChainSync:
                 except FormatError as error:
                     raise Misbehaviour(peer, error) from None
                 pull.progress_at = now
-            pull.cursor = blocks[pull.seals.popleft().id]
+            pull.cursor, pull.required = blocks[pull.seals.popleft().id], max(0, pull.required - 1)
         if not self._is_news(self._head(peer)):
             self.forget(peer)
-        elif not pull.seals and pull.asked is None:
+        elif pull.seals:
+            self._require(peer, pull, now)
+        elif pull.asked is None:
             limit = ledger.head.round + 4 * window(self._rules)
             self._ask(peer, pull, now, for_checkpoint=pull.cursor is not None and pull.cursor.round > limit)
 
+    def _require(self, peer: bytes, pull: _Pull, now: float) -> None:
+        """Fetches the seals' updates, as far ahead as the log has room."""
+        while pull.required < len(pull.seals):
+            if not self._gossip.require(
+                pull.seals[pull.required].updates, peer, now, is_next=not pull.required
+            ):
+                break
+            pull.required += 1
+        if pull.required:
+            return
+        if not self._gossip.can_hold_round(len(pull.seals[0].updates)):
+            if not self._has_outgrown:
+                message = (
+                    f"A round of {len(pull.seals[0].updates):,} updates does not fit this node's share "
+                    "of the disk, so it cannot follow the swarm. Raise --max-disk, or free some space."
+                )
+                self._report(Notice("disk_limit", message))
+            self._has_outgrown = True
+        elif pull.cursor in self._ledger.tree.branches:  # a rival chain, too long to hold beside this one
+            pull.seals.clear()
+            self._ask(peer, pull, now, for_checkpoint=True)
+        else:
+            pull.progress_at = now  # the replica is making room
+
     def tick(self, now: float) -> None:
         for peer, pull in list(self._pulls.items()):
-            needed = pull.seals[0].updates if pull.seals else ()
+            needed = pull.seals[0].updates if pull.required else ()
             lacking = (id_ for id_ in needed if id_ not in self._ledger.pool.updates)
             if self._idle_seconds(pull, now) > 4 * self._rules.patience_seconds:
                 self._fail(peer, "it has stalled", now)
@@ -210,23 +247,22 @@ class ChainSync:
         elif (last := blocks.get(seals[-1].id)) and pull.cursor and last.round <= pull.cursor.round:
             self._fail(peer, "it sent no new seal", now)
         else:
+            if not all(seal.id in blocks or seal.is_authentic for seal in seals):
+                raise FormatError("it sent a seal whose signature is wrong")
             pull.seals.extend(seals)
             pull.seen_at = pull.progress_at = now
-            for seal in seals:
-                if seal.id not in blocks:
-                    if not seal.is_authentic:
-                        raise FormatError("it sent a seal whose signature is wrong")
-                    self._gossip.require(seal.updates, peer, now)
 
     def on_offer(self, peer: bytes, offer: Offer, now: float) -> None:
         if not (pull := self._answered(peer, GetCheckpoint)):
             return
-        checkpoint = offer.checkpoint
+        checkpoint, may_decline, pull.may_decline = offer.checkpoint, pull.may_decline, False
         check_checkpoint(checkpoint, self._manifest)
         for witness in offer.witnesses:
             check_update(witness, self._manifest)
         if known := self._ledger.tree.blocks.get(checkpoint.seal):
             pull.cursor = known
+        elif may_decline and not self._is_jump_cheaper(checkpoint.round, checkpoint.totals.updates):
+            pull.asked_for_checkpoint = False
         elif (
             peer in self._trusted
             or is_witnessed(checkpoint, offer.witnesses, self._rules, self._ledger.head.standing)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ..protocol import limits, messages
 from ..protocol.limits import CHUNK_BYTES, MAX_IDS_PER_MESSAGE, PIECE_BYTES
-from ..protocol.messages import Data, Have, Head, Message, Missing, Offer, Want
+from ..protocol.messages import Data, Have, Head, Message, Missing, Offer, Packed, Want
 from .neighbours import Answer, Pace
 
 SLICE_BYTES = 16_384  # the most that is read at once, or written at once under a cap
@@ -35,7 +35,7 @@ def wire_bytes(size: int) -> float:
 
 def work_of(message: Message) -> float:
     match message:
-        case Data() | Missing():
+        case Data() | Packed() | Missing():
             return 0.1  # asked for, or else the end of the link
         case Have(ids) | Want(ids):
             return 1 + len(ids) / 4
@@ -168,7 +168,7 @@ class LinkSchedule:
 
     def book_message(self, message: Message, now: float) -> float:
         """The seconds to wait after a whole message. A demanding neighbour is simply read more slowly."""
-        if isinstance(message, Data | Missing | Offer):
+        if isinstance(message, Data | Packed | Missing | Offer):
             self._replies_due = max(0, self._replies_due - 1)
             if not self._replies_due:
                 self.frame_limit = limits.MAX_UNASKED_BYTES

@@ -68,6 +68,7 @@ class Neighbour:
     admission: Pass | None = None
     head: Head | None = None
     features: Features | None = None  # until it answers; the first release never does
+    serves: bool = False  # a bootstrap or a hub, which has the upload to spare for checkpoints and history
 
 
 @dataclass

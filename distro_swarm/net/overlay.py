@@ -15,7 +15,7 @@ from .neighbours import Dial
 
 DEGREE = 8  # links that a node opens itself
 MAX_LINKS = {"trainer": 32, "bootstrap": 256}
-SOUGHT_BOOTSTRAPS = 3  # for their hubs, among the links that a node opens
+SOUGHT_BOOTSTRAPS = 3  # for their upload, among the links that a node opens
 MAX_DIALS = 8
 EXCHANGE_SECONDS = 15.0
 PROBE_SECONDS = 30.0  # two halves of a healed network, each with links enough, meet through probes
@@ -47,18 +47,11 @@ class _Known:
 
 class Overlay:
     def __init__(
-        self,
-        context: Context,
-        name: str,
-        seeds: Sequence[Address],
-        now: float,
-        *,
-        trains: bool,
-        seeks_hubs: bool,
+        self, context: Context, name: str, seeds: Sequence[Address], now: float, *, trains: bool
     ) -> None:
         self._manifest, self._identity, self._log = context.manifest, context.identity, context.log
         self._neighbours, self._random = context.neighbours, context.random
-        self._name, self._seeks_hubs = name, seeks_hubs
+        self._name = name
         self._role: Literal["trainer", "bootstrap"] = "trainer" if trains else "bootstrap"
         self._known: dict[bytes, _Known] = {}
         self._unreferred: set[bytes] = set()
@@ -137,6 +130,7 @@ class Overlay:
     def on_contacts(self, peer: bytes, contacts: Iterable[Contact], now: float) -> None:
         """Referrals wait for a newcomer's contact, so that two who come at once still meet."""
         self.learn(contacts, now, peer)
+        self._neighbours.by_key[peer].serves |= self._is_bootstrap(peer)
         if peer in self._unreferred:
             self._unreferred.remove(peer)
             self._neighbours.send(peer, self.referrals())
@@ -182,9 +176,8 @@ class Overlay:
         else:
             due.sort(key=lambda key: min(self._known[key].failures, 2))
         given = [key for key in due if self._known[key].given]
-        if self._seeks_hubs:
-            lacking = SOUGHT_BOOTSTRAPS - sum(map(self._is_bootstrap, (*links, *self._dialling)))
-            given += [key for key in due if key not in given and self._is_bootstrap(key)][: max(0, lacking)]
+        lacking = SOUGHT_BOOTSTRAPS - sum(map(self._is_bootstrap, (*links, *self._dialling)))
+        given += [key for key in due if key not in given and self._is_bootstrap(key)][: max(0, lacking)]
         others = [key for key in due if key not in given][: max(0, room - len(given))]
         for key in (*given, *others[: max(0, MAX_DIALS - len(self._dialling))]):
             self._dialling.add(key)
@@ -198,8 +191,7 @@ class Overlay:
         """The oldest link that this node opened, once a probe has made one too many."""
         opened = [key for key, link in self._neighbours.by_key.items() if link.outbound]
         spare = [key for key in opened if not self._known[key].given]
-        if self._seeks_hubs:
-            spare.sort(key=self._is_bootstrap)
+        spare.sort(key=self._is_bootstrap)
         return spare[0] if len(opened) > DEGREE + 1 and spare else None
 
     def tick(self, now: float) -> None:

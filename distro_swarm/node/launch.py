@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..core.config import Config
 from ..net.link_scheduler import LinkScheduler
@@ -16,6 +17,7 @@ from ..store.home import Home
 from ..transport.choice import open_transport
 from ..transport.listen import Placement, claim_port, default_listen
 from .node import Extras, Node
+from .worker.chores import Chores
 from .worker.interface import Worker
 
 BOOTSTRAP_PORT = 31337
@@ -34,6 +36,7 @@ class Network:
     token: Token | None = None
     transport: str | None = None  # hivemind or libp2p
     hub: bool | None = None  # by default, a bootstrap with no upload cap
+    uses_hugging_face: bool = False
 
 
 def place(home: Home, network: Network, *, is_bootstrap: bool) -> Placement:
@@ -95,6 +98,7 @@ def build_node(
     config = replace(config, admission=_admission(home, network.token), hub=hub)
     transport = open_transport(network.transport, home.identity(), home.identity_path, placement)
     traffic = LinkScheduler(network.max_upload, network.max_download)
-    return Node(
-        home, config, placement, transport, worker, report, traffic, network.wait_seconds, extras or Extras()
-    )
+    extras = extras or Extras()
+    if network.uses_hugging_face:
+        extras = replace(extras, chores=partial(Chores, uses_hugging_face=True))
+    return Node(home, config, placement, transport, worker, report, traffic, network.wait_seconds, extras)

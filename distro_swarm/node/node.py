@@ -5,13 +5,14 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from random import Random
 from typing import Any, Protocol
 
 import msgspec
 
-from ..core import events, jobs
+from ..core import chores, events, jobs
 from ..core.config import Config
 from ..core.core import Core, Leave, WakeAt
 from ..core.view import View
@@ -35,6 +36,7 @@ from ..transport.interface import Stream, Transport
 from ..transport.listen import Placement
 from .resources.budget import Room, fit
 from .status import Hardware, SelfReport
+from .worker.chores import Chores, Stopped
 from .worker.interface import SwarmBlobs, Worker
 
 FAREWELL_SECONDS = 0.1
@@ -70,6 +72,7 @@ class Extras:
     hardware: Hardware = dataclasses.field(default_factory=Hardware)
     find_room: Callable[[], Room] | None = None  # without it, the config is taken as it is
     watch: Callable[["Node"], Watcher] | None = None  # called once the node has a view
+    chores: Callable[[Home, Callable[[reports.Report], None]], Chores] = Chores
 
 
 class Node:
@@ -91,6 +94,7 @@ class Node:
         self._transport, self._worker, self._output, self._extras = transport, worker, report, extras
         self._first_contact = FirstContact(config.seeds, wait_seconds, self._report, config.admission)
         self._identity = home.identity()
+        self._chores, self._chore_threads = extras.chores(home, self.post), ThreadPoolExecutor(4, "chore")
         self._discovery = Discovery(self.view, placement, transport, self._dispatch, self._report)
         # These four need the run's manifest, which a joiner gets only once it runs.
         self._core: Core | None = None
@@ -146,12 +150,14 @@ class Node:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._chores.stop.set()
         await self._transport.close()
         if self._watcher:
             await self._watcher.close()
         if self._worker and self._blobs:
             self._blobs.closed.set()
             await asyncio.to_thread(self._worker.close)
+        await asyncio.to_thread(self._chore_threads.shutdown)
 
     def _fail(self, error: BaseException) -> None:
         if self._ended.is_set():
@@ -258,6 +264,8 @@ class Node:
                     self._timer = self._loop.call_later(max(0.001, action.at - time.monotonic()), self._wake)
                 elif isinstance(action, reports.Report):
                     self._pass_on(action)
+                elif isinstance(action, chores.Chore):
+                    self._chore_threads.submit(self._do_chore, action)
                 elif isinstance(action, Leave):
                     self._fail(turned_away(action.reason))
                 elif isinstance(action, Switch):
@@ -269,6 +277,14 @@ class Node:
                     self._worker.submit(action)
         except Exception as error:
             self._fail(error)
+
+    def _do_chore(self, chore: chores.Chore) -> None:
+        try:
+            self.post(self._chores.perform(chore))
+        except Stopped:
+            pass
+        except BaseException as error:
+            self.post(error)
 
     def _wake(self) -> None:
         self._dispatch(events.Tick())

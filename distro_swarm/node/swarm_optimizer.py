@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from torch import Tensor, nn
 
 from ..core import jobs
@@ -108,7 +109,10 @@ def _found(home: Home, model: nn.Module, rules: Rules, recipe: Recipe) -> None:
         manifest = assemble("loop", rules, TaskSpec(LoopSpec()), recipe, model, home.blobs)
         home.blobs.sync()  # until a peer joins, this is the only copy
         home.adopt(home.run_key().sign(manifest))
-    elif (home.manifest.rules, home.manifest.optimizer) != (rules, recipe.to_wire()):
+        return
+    between = rules.checkpoint_updates or home.manifest.rules.checkpoint_updates
+    rules = msgspec.structs.replace(rules, checkpoint_updates=between)
+    if (home.manifest.rules, home.manifest.optimizer) != (rules, recipe.to_wire()):
         raise UserError(
             f"{home.folder} already holds a run with other settings.",
             "To start a new run, set DISTRO_HOME, or home=, to a new folder.",

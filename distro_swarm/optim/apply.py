@@ -1,7 +1,8 @@
 """The shared half of the optimizer: a round's payloads become the same step everywhere."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +11,55 @@ from torch import Tensor
 from .backend import CPU, backend_for
 from .basis import PATTERN_NORM
 from .contribution import Contribution
-from .layout import Layout
+from .layout import Layout, Region
 from .steps import MAX_CONTRIBUTIONS, MAX_WEIGHT, SMALLEST, Ballot, Move
 
 FRESH_ROUNDS = 4  # staler updates count for less
+
+
+class Step(NamedTuple):
+    """What a round does to the weights. It can be made on some of them at a time, to the same bits."""
+
+    layout: Layout
+    ballots: list[Ballot]
+    keep: float
+    unit: float
+
+    @torch.no_grad()
+    def make(self, parts: Iterable[tuple[Region, Tensor]]) -> None:
+        """The tensors are contiguous, and in the order of their regions."""
+        moves = [
+            Move(
+                region,
+                weights,
+                range(region.lines),
+                _fp32(self.keep if region.is_matrix else 1),
+                _fp32(self.unit * region.gain),
+            )
+            for region, weights in parts
+        ]
+        backend_for(moves[0].weights.device, self.layout.parameters).step(moves, self.ballots)
+
+
+def step_of(layout: Layout, contributions: Sequence[Contribution], rate: float) -> Step | None:
+    """None if no payload is valid."""
+    if len(contributions) > MAX_CONTRIBUTIONS:
+        raise ValueError(f"a round holds at most {MAX_CONTRIBUTIONS} contributions, not {len(contributions)}")
+    if not 0 <= rate < math.inf:
+        raise ValueError(f"the rate must be finite and not negative, not {rate}")
+    indexed = backend_for(CPU, layout.parameters).index(layout.code, [c.payload for c in contributions])
+    valid = [(c, one) for c, one in zip(contributions, indexed, strict=True) if one]
+    if not valid:
+        return None
+    most = max(1, *(c.tokens for c, _ in valid))
+    shares = [_share(c.tokens, most) for c, _ in valid]
+    ballots = [
+        Ballot(one, _discounted(share, c.staleness)) for (c, one), share in zip(valid, shares, strict=True)
+    ]
+    # Payloads are nearly orthogonal, so their sum grows as the root of the sum of squares.
+    energy = layout.code.count * sum(share * share for share in shares)
+    unit = rate * math.sqrt(layout.parameters / energy) / PATTERN_NORM
+    return Step(layout, ballots, max(0.5, 1 - rate * layout.recipe.weight_decay), unit)
 
 
 @torch.no_grad()
@@ -25,38 +71,12 @@ def apply_round(
     Any bytes are accepted: a malformed or empty payload is left out. No payload can move the weights
     further than an honest one does, which alone is a step of RMS `rate` × each parameter's gain.
     """
-    if len(contributions) > MAX_CONTRIBUTIONS:
-        raise ValueError(f"a round holds at most {MAX_CONTRIBUTIONS} contributions, not {len(contributions)}")
-    if not 0 <= rate < math.inf:
-        raise ValueError(f"the rate must be finite and not negative, not {rate}")
     dense = {region.name: weights[region.name].contiguous() for region in layout.regions}
     for region in layout.regions:
         region.check(dense[region.name])
-    indexed = backend_for(CPU, layout.parameters).index(layout.code, [c.payload for c in contributions])
-    valid = [(c, one) for c, one in zip(contributions, indexed, strict=True) if one]
-    if not valid:
+    if not (step := step_of(layout, contributions, rate)):
         return
-
-    most = max(1, *(c.tokens for c, _ in valid))
-    shares = [_share(c.tokens, most) for c, _ in valid]
-    ballots = [
-        Ballot(one, _discounted(share, c.staleness)) for (c, one), share in zip(valid, shares, strict=True)
-    ]
-    # Payloads are nearly orthogonal, so their sum grows as the root of the sum of squares.
-    energy = layout.code.count * sum(share * share for share in shares)
-    unit = rate * math.sqrt(layout.parameters / energy) / PATTERN_NORM
-    keep = max(0.5, 1 - rate * layout.recipe.weight_decay)
-    moves = [
-        Move(
-            region,
-            dense[region.name],
-            range(region.lines),
-            _fp32(keep if region.is_matrix else 1),
-            _fp32(unit * region.gain),
-        )
-        for region in layout.regions
-    ]
-    backend_for(moves[0].weights.device, layout.parameters).step(moves, ballots)
+    step.make((region, dense[region.name]) for region in layout.regions)
     torch.autograd.graph.increment_version(dense.values())  # autograd cannot see a kernel's writes
     for name, tensor in dense.items():
         if tensor is not weights[name]:

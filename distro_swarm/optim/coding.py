@@ -94,7 +94,7 @@ class Code:
     def _fields(self, payload: bytes, first: int, end: int) -> Integers:
         """The sign and low bits of those entries."""
         start, stop = self.unary_start(first), self.unary_start(end)
-        padded = payload[start >> 3 : (stop >> 3) + 1] + bytes(8)
+        padded = bytes(payload[start >> 3 : (stop >> 3) + 1]) + bytes(8)  # it may be a mapped file
         words: Integers = np.ndarray(len(padded) - 7, "<i8", padded, strides=(1,))  # one at every byte
         bits = np.arange(start & 7, stop - (start & -8), self.low_bits + 1)
         fields: Integers = words[bits >> 3] >> (bits & 7) & (2 << self.low_bits) - 1

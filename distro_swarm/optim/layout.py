@@ -52,6 +52,17 @@ class Region:
         """This parameter's multiple of the step size. IEEE 754 fixes the result of `/` and `sqrt`."""
         return math.sqrt(REFERENCE_WIDTH / max(self.width, REFERENCE_WIDTH))
 
+    def parts(self, elements: int) -> list["Region"]:
+        """Regions of about that size that follow each other in memory. A transposed one cannot be cut."""
+        step = max(1, elements // (SEGMENT * self.width)) * SEGMENT
+        if self.transposed or step >= self.lines:
+            return [self]
+        cuts = [(first, min(step, self.lines - first)) for first in range(0, self.lines, step)]
+        return [
+            Region(self.name, (lines, self.width), lines, self.width, False, self.start + first * self.width)
+            for first, lines in cuts
+        ]
+
     def check(self, tensor: Tensor) -> None:
         if tensor.shape != self.shape:
             raise ValueError(f"{self.name} has shape {tuple(tensor.shape)}, and the layout says {self.shape}")

@@ -1,7 +1,7 @@
 """Format versions and size limits. Changing a version needs a migration and a new sample in the tests."""
 
 WIRE_VERSION = 1  # the hello and the framing of a link
-HOME_VERSION = 1  # a home folder's layout and its log database
+HOME_VERSION = 2  # a home folder's layout and its log database; 2 moved payloads into files
 
 KIB = 1024
 MIB = 1024 * KIB

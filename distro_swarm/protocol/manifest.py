@@ -17,6 +17,7 @@ from .limits import (
     MAX_STALENESS,
     MAX_UPDATES_PER_SEAL,
 )
+from .origin import Origin
 from .release import FIRST_RELEASE, Release
 
 _RELEASE_INDEX = 15  # in every manifest that has one, so that an older release can find it
@@ -40,6 +41,9 @@ class Rules(Struct, frozen=True):
     overlap: bool = True  # compute the next update while this one travels
     invite_only: bool = False
     audits: bool = False  # peers check each other's updates, and exclude who fails
+    # K: a round is also checkpointed if it takes the chain's updates past a multiple of this.
+    checkpoint_updates: Annotated[int, Meta(ge=0, le=2**40), Release(0, 2)] = 0
+    batch_tokens: Annotated[int, Meta(ge=0, le=2**48), Release(0, 2)] = 0  # the size of a step; 0 is any
 
     def __post_init__(self) -> None:
         if self.patience_seconds < self.round_seconds + 2 * self.grace_seconds:
@@ -64,6 +68,7 @@ class Manifest(Signed, frozen=True, tag="manifest/1"):
     author: Key = NOBODY
     signature: Signature = b""
     release: Annotated[Release, Release(0, 2)] = FIRST_RELEASE  # whose rules and records the run keeps
+    origins: Annotated[tuple[Origin, ...], Meta(max_length=2), Release(0, 2)] = ()  # of weights and an asset
 
     def __post_init__(self) -> None:
         force_setattr(self, "release", max(self.release, release_of(self)))

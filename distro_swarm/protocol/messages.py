@@ -123,6 +123,12 @@ class Data(Struct, frozen=True, tag="data"):
     payload: bytes = b""  # with an update of one piece, saving a round trip
 
 
+class Packed(Struct, frozen=True, tag="packed"):
+    """In place of `Data` for a blob's chunk, to a neighbour that knows this kind."""
+
+    body: bytes
+
+
 class Missing(Struct, frozen=True, tag="missing"):
     id: Hash
 
@@ -184,7 +190,7 @@ _FirstMessage = (
     | Offer
     | Contacts
 )
-_KnownMessage = _FirstMessage | Features
+_KnownMessage = _FirstMessage | Features | Packed
 Message = _KnownMessage | Unknown
 
 FEATURES = Features(THIS_RELEASE, tuple(kind.__struct_config__.tag for kind in get_args(_KnownMessage)))

@@ -19,15 +19,13 @@ from .limits import (
     MAX_UPDATES_PER_SEAL,
     PIECE_BYTES,
 )
+from .release import Release
 from .standing import Finding, Order, Round, Standing
 
 
-def split_payload(payload: bytes) -> list[bytes]:
-    return [payload[start : start + PIECE_BYTES] for start in range(0, len(payload), PIECE_BYTES)]
-
-
 def piece_hashes(payload: bytes) -> tuple[bytes, ...]:
-    return tuple(map(digest, split_payload(payload)))
+    view = memoryview(payload)
+    return tuple(digest(view[start : start + PIECE_BYTES]) for start in range(0, len(view), PIECE_BYTES))
 
 
 class Update(Signed, frozen=True, tag="update/1"):
@@ -48,6 +46,8 @@ class Update(Signed, frozen=True, tag="update/1"):
     findings: Annotated[tuple[Finding, ...], Meta(max_length=MAX_FINDINGS_PER_UPDATE)] = ()
     author: Key = NOBODY
     signature: Signature = b""
+    # In a run with batch_tokens: how long its author trained for it.
+    seconds: Annotated[float, Meta(ge=0, le=86_400), Release(0, 2)] = 0.0
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.loss):

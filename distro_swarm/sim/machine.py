@@ -7,7 +7,7 @@ from functools import partial
 from random import Random
 from typing import Protocol
 
-from ..core import events, jobs
+from ..core import chores, events, jobs
 from ..core.config import Config
 from ..core.core import Action, Core, Leave, WakeAt
 from ..ledger.chain import genesis
@@ -22,7 +22,7 @@ from ..protocol.manifest import Manifest
 from ..store.blobs import BlobMissing
 from ..store.log import Log
 from .clock import Clock
-from .model import History, MemoryBlobs, Model
+from .model import FIRST_STATE, History, MemoryBlobs, Model, put_weights, replay
 
 MICRO_BATCHES = 8
 SLOTS_ON_A_SHARD = 4
@@ -166,6 +166,15 @@ class Machine:
             self._wrap_up = False
             self.executor.begin(action)
             self._find_data(action, self.now + self.world.manifest.rules.round_seconds)
+        elif isinstance(action, chores.Sync):
+            self.log.sync()
+            self.later(0, self.handle, chores.Synced())
+        elif isinstance(action, chores.Recreate):
+            put_weights(self.blobs, FIRST_STATE, self.world.weight_bytes)
+            self.later(self.hardware.apply_seconds, self.handle, chores.Recreated(action.blob))
+        elif isinstance(action, chores.Replay):
+            seconds = self.hardware.apply_seconds * len(action.rounds)
+            self.later(seconds, lambda: self.handle(replay(self.executor, action)))
         elif isinstance(action, Switch):
             self.round = action.start.round + len(action.added)
         else:

@@ -2,13 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from random import Random
 
+from ..core import chores, jobs
+from ..node.worker.executor import Executor
 from ..optim.contribution import Contribution
 from ..protocol.codec import digest, pack
 from ..protocol.limits import CHUNK_BYTES
 from ..protocol.manifest import Manifest
 from ..store.blobs import BlobStore
+
+FIRST_STATE = bytes(32)
+_FILLING = Random(0).randbytes(CHUNK_BYTES)
 
 History = dict[bytes, tuple[bytes, list[bytes]]]  # by state: the state before it, and the payloads between
 
@@ -31,14 +38,30 @@ class MemoryBlobs(BlobStore):
     def delete_chunk(self, chunk: bytes) -> None:
         self._chunks.pop(chunk, None)
 
+    def _discard(self, chunks: set[bytes]) -> None:
+        for chunk in chunks:
+            self.delete_chunk(chunk)
+
     def all_chunks(self) -> Iterator[bytes]:
         return iter(self._chunks)
 
 
 def put_weights(blobs: BlobStore, state: bytes, size: int) -> bytes:
-    """No two chunks are equal, as in real weights."""
+    """No two chunks are equal, and none can be packed."""
     starts = range(0, size, CHUNK_BYTES)
-    return blobs.put((state + at.to_bytes(8)).ljust(min(CHUNK_BYTES, size - at), b"\0") for at in starts)
+    heads = ((state + at.to_bytes(8), min(CHUNK_BYTES, size - at)) for at in starts)
+    return blobs.put(head + _FILLING[len(head) : length] for head, length in heads)
+
+
+def replay(executor: Executor, chore: chores.Replay) -> chores.Replayed:
+    """A bootstrap's chore, done as jobs."""
+    steps: list[jobs.Load | jobs.Apply] = [jobs.Load(chore.weights)]
+    for job in steps + [replace(job, undo_depth=0) for job in chore.rounds]:
+        if not isinstance(outcome := executor.perform(job), jobs.Moved):
+            return chores.Replayed(None, str(outcome))
+    saved = executor.perform(jobs.Save())
+    assert isinstance(saved, jobs.Saved)
+    return chores.Replayed(saved.weights)
 
 
 class Model:

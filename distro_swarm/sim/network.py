@@ -24,6 +24,8 @@ def size_of(message: messages.Message) -> int:
     match message:
         case messages.Data(body, payload):
             return OVERHEAD_BYTES + len(body) + len(payload)
+        case messages.Packed(body):
+            return OVERHEAD_BYTES + len(body)
         case messages.Have(ids) | messages.Want(ids) | messages.GetSeals(ids):
             return OVERHEAD_BYTES + 34 * len(ids)
         case messages.Seals(seals):

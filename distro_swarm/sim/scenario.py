@@ -9,6 +9,7 @@ from ..protocol.codec import digest
 from ..protocol.limits import CHUNK_BYTES, PIECE_BYTES
 from ..protocol.manifest import Rules
 from ..protocol.reports import Notice
+from ..store.log import stored_bytes
 from .faulty import Withholder
 from .machine import Hardware, Machine
 from .world import SHARD_BYTES, BrokenPromise, World, share_landed
@@ -38,6 +39,8 @@ class Scenario:
             faults=random.choice([0, 0, 1]),
             overlap=random.random() < 0.8,
             invite_only=seed % 4 == 3,
+            checkpoint_updates=(0, 0, 0, 7, 25)[seed % 5],
+            batch_tokens=1_500 * (seed % 7 == 6),
         )
         self.world = World(
             seed,
@@ -45,9 +48,11 @@ class Scenario:
             payload_bytes=random.choice([200] * 7 + [PIECE_BYTES + 500]),
             weight_bytes=random.choice([1_000] * 7 + [2 * CHUNK_BYTES + 1_000]),
             shards=6 * (seed % 3 == 2),
+            is_seeded=seed % 11 < 4,
             print_trace=print_trace,
         )
         self.world.trace(None, rules)
+        self._log_limit = stored_bytes(self.world.manifest.payload_bytes) * (64 if seed % 13 < 3 else 10**6)
         self._host_returns = random.random() < 0.7
         self._host = self.world.add(trains=False)
         self._members = [self._host]
@@ -76,6 +81,7 @@ class Scenario:
             trains,
             hub=not trains,
             log_bytes=self._random.choice([None, None, 1]),
+            log_limit=self._log_limit,
             shard_bytes=self._random.choice([2, 100]) * SHARD_BYTES,
             applies_while_training=self._random.random() < 0.5,
         )

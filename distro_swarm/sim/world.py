@@ -6,19 +6,20 @@ from random import Random
 
 from ..core.config import Config
 from ..core.events import Ordered
+from ..core.replica.log_budget import capacity_of
 from ..net.catch_up import Weights
 from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest, Rules
+from ..protocol.origin import Origin
 from ..protocol.reports import RoundDone
 from ..protocol.standing import Order, OrderKind
 from .clock import Clock
 from .machine import Hardware, Machine
-from .model import History, MemoryBlobs, put_weights
+from .model import FIRST_STATE, History, MemoryBlobs, put_weights
 from .network import Network
 
-FIRST_STATE = bytes(32)
 SHARD_BYTES = 2_000
-WITHOUT_WEIGHTS = (Weights.ARCHIVING, Weights.MISSING, Weights.DOUBTED)
+WITHOUT_WEIGHTS = (Weights.ARCHIVING, Weights.FETCHING, Weights.MISSING, Weights.DOUBTED)
 
 
 class BrokenPromise(AssertionError):
@@ -34,6 +35,7 @@ class World:
         payload_bytes: int = 200,
         weight_bytes: int = 1_000,
         shards: int = 0,
+        is_seeded: bool = False,
         print_trace: Callable[[str], None] | None = None,
     ) -> None:
         self.random, self.clock = Random(seed), Clock()
@@ -43,6 +45,7 @@ class World:
         self.machines: dict[bytes, Machine] = {}
         self.network = Network(self.clock, self.random, self.machines)
         self.founder = Identity(self.random.randbytes(32))
+        weights = put_weights(MemoryBlobs(), FIRST_STATE, weight_bytes)
         self.manifest = self.founder.sign(
             Manifest(
                 name="simulation",
@@ -52,10 +55,11 @@ class World:
                 optimizer={},
                 parameters=max(1, weight_bytes // 4),
                 payload_bytes=payload_bytes,
-                weights=put_weights(MemoryBlobs(), FIRST_STATE, weight_bytes),
+                weights=weights,
                 assets=(),
                 shards=tuple(map(MemoryBlobs().put, self._shards)),
                 shard_bytes=shards * SHARD_BYTES,
+                origins=(Origin(weights, ()),) * is_seeded,
             )
         )
         self._orders = 0
@@ -122,6 +126,10 @@ class World:
             view = (
                 machine.core.view() if machine.core and machine.is_honest and machine.paused is None else None
             )
+            if machine.log.updates > capacity_of(self.manifest, machine.config) + rules.staleness:  # its own
+                raise BrokenPromise(
+                    f"{machine.name}'s log holds {machine.log.updates} updates, over its limit"
+                )
             if view and (view.position is None) != (view.catch_up.weights in WITHOUT_WEIGHTS):
                 raise BrokenPromise(f"{machine.name} wrongly takes its weights to be {view.catch_up.weights}")
             if not (view and view.position):
@@ -158,6 +166,8 @@ class World:
         if len(states) != 1:
             raise BrokenPromise(f"the weights of {list(states.values())} differ")
         state, applied = next(iter(states)), []
+        for bootstrap in self.running:
+            self.run(lambda one=bootstrap: self._holds(one, state), 10 * self.manifest.rules.patience_seconds)  # type: ignore[misc]
         for round_ in range(finished[0].log.last_round, 0, -1):
             if state not in self.history:
                 raise BrokenPromise(f"the weights at round {round_} do not follow from the log")
@@ -166,6 +176,14 @@ class World:
         if state != FIRST_STATE or len(set(applied)) != len(applied):
             raise BrokenPromise("an update or a round was applied twice")
         return applied
+
+    def _holds(self, bootstrap: Machine, state: bytes) -> bool:
+        """Whether it has the final weights, or has no checkpoint to work them out from."""
+        view = bootstrap.core.view() if bootstrap.core else None
+        usable = (
+            [one for one in view.checkpoints if bootstrap.log.round_of(one.seal) is not None] if view else []
+        )
+        return not usable or any(bootstrap.blobs.read(one.weights)[:32] == state for one in usable)
 
 
 def share_landed(machines: list[Machine], applied: list[bytes]) -> float:

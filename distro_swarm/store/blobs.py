@@ -1,7 +1,9 @@
 """Content-addressed storage: one file for each chunk, checked against its name whenever it is read."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +13,21 @@ from ..protocol.codec import digest
 from ..protocol.errors import FormatError
 from ..protocol.limits import CHUNK_BYTES
 from .files import once_free, remove, write_atomically
+
+
+def in_chunks(parts: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+    pending = bytearray()
+    for part in parts:
+        view = memoryview(part).cast("B") if len(part) else memoryview(b"")
+        while view:
+            room = CHUNK_BYTES - len(pending)
+            pending += view[:room]
+            view = view[room:]
+            if len(pending) == CHUNK_BYTES:
+                yield bytes(pending)
+                pending.clear()
+    if pending:
+        yield bytes(pending)
 
 
 class BlobMissing(Exception):
@@ -43,13 +60,24 @@ class BlobStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.has_met_damage = False  # set by a read that finds a torn chunk; a node clears it
+        self._unwanted: set[bytes] = set()  # chunks that count as deleted, and whose files are still there
+        self._lock, self._deleting = threading.Lock(), ThreadPoolExecutor(1, "deleting")
+
+    def _name(self, chunk: bytes) -> str:
+        """As text, since a checkpoint's 18,000 `Path`s would hold up the node."""
+        name = chunk.hex()
+        return f"{self._folder}{os.sep}{name[:2]}{os.sep}{name[2:]}"
 
     def _path(self, chunk: bytes) -> Path:
-        name = chunk.hex()
-        return self._folder / name[:2] / name[2:]
+        return Path(self._name(chunk))
+
+    def close(self) -> None:
+        self._deleting.shutdown()
 
     def put_chunk(self, data: bytes) -> bytes:
         chunk = digest(data)
+        with self._lock:
+            self._unwanted.discard(chunk)
         if self.chunk(chunk) is None:
             path = self._path(chunk)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,9 +93,11 @@ class BlobStore:
             os.sync()
 
     def has_chunk(self, chunk: bytes) -> bool:
-        return self._path(chunk).exists()
+        return chunk not in self._unwanted and os.access(self._name(chunk), os.F_OK)
 
     def chunk(self, chunk: bytes) -> bytes | None:
+        if chunk in self._unwanted:
+            return None
         try:
             data = once_free(self._path(chunk).read_bytes)
         except FileNotFoundError:
@@ -95,19 +125,10 @@ class BlobStore:
 
     def put(self, parts: bytes | Iterable[bytes | memoryview]) -> bytes:
         """Stores the concatenation of `parts`, a chunk at a time, and returns the blob's name."""
-        hashes, size, pending = bytearray(), 0, bytearray()
-        for part in [parts] if isinstance(parts, bytes) else parts:
-            view = memoryview(part).cast("B") if len(part) else memoryview(b"")
-            size += len(view)
-            while view:
-                room = CHUNK_BYTES - len(pending)
-                pending += view[:room]
-                view = view[room:]
-                if len(pending) == CHUNK_BYTES:
-                    hashes += self.put_chunk(bytes(pending))
-                    pending.clear()
-        if pending:
-            hashes += self.put_chunk(bytes(pending))
+        hashes, size = bytearray(), 0
+        for chunk in in_chunks([parts] if isinstance(parts, bytes) else parts):
+            hashes += self.put_chunk(chunk)
+            size += len(chunk)
         return self.put_chunk(BlobIndex(size, bytes(hashes)).encode())
 
     def index(self, blob: bytes) -> BlobIndex | None:
@@ -139,8 +160,18 @@ class BlobStore:
 
     def delete(self, blob: bytes, *, sparing: Iterable[bytes]) -> None:
         """Blobs may share chunks, so name the ones that must stay whole."""
-        for chunk in self._parts([blob]) - self._parts(sparing):
-            self.delete_chunk(chunk)
+        self._discard(self._parts([blob]) - self._parts(sparing))
+
+    def _discard(self, chunks: set[bytes]) -> None:
+        def delete_files() -> None:
+            for chunk in chunks:
+                with self._lock:
+                    if chunk in self._unwanted:
+                        self.delete_chunk(chunk)
+                        self._unwanted.remove(chunk)
+
+        self._unwanted.update(chunks)
+        self._deleting.submit(delete_files)
 
     def sweep(self, *, sparing: Iterable[bytes]) -> None:
         """Deletes every chunk that is not part of these blobs."""

@@ -11,11 +11,20 @@ from ..protocol.errors import VersionError
 class Database:
     """For use from one thread."""
 
-    def __init__(self, path: Path | str, what: str, version: int, schema: str, settings: str) -> None:
+    def __init__(
+        self,
+        path: Path | str,
+        what: str,
+        version: int,
+        schema: str,
+        settings: str,
+        older: tuple[int, ...] = (),
+    ) -> None:
+        """`older` are the versions that the subclass reads too."""
         with ExitStack() as on_failure:  # Windows would not let an open file be moved away
             self._db = db = on_failure.enter_context(closing(sqlite3.connect(path, isolation_level=None)))
             (found,) = db.execute("PRAGMA user_version").fetchone()
-            if found not in (0, version):
+            if found not in (0, version, *older):
                 raise VersionError(what, found, version)
             db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {settings}")
             if found == 0:

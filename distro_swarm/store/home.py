@@ -17,6 +17,7 @@ from .checkpoints import CheckpointFiles
 from .disk_errors import explaining_disk_errors as explaining_disk_errors
 from .files import make_folder, remove_partial_files, write_atomically
 from .log import Kept, Log, LogDamaged
+from .payloads import PayloadFiles
 from .rescue import rescue_weights
 
 LOCK_SECONDS = 0.2  # `has_node` holds the lock for a moment
@@ -40,17 +41,20 @@ class Home:
             if writing:
                 self._take_lock()
                 opened.callback(self._lock.release)
-                for place in ("*", "blobs/*/*", "checkpoints/*", "rescued/*"):
+                for place in ("*", "blobs/*/*", "checkpoints/*", "payloads/*", "rescued/*"):
                     remove_partial_files(self.folder, place)
             elif not any((self.folder / name).exists() for name in ("manifest.bin", "log.db", "checkpoints")):
                 raise self._no_run()
             try:
-                self.log = opened.enter_context(closing(Log(self.folder / "log.db", self._checkpoints)))
+                log = Log(self.folder / "log.db", self._checkpoints, PayloadFiles(self.folder / "payloads"))
+                self.log = opened.enter_context(closing(log))
                 self.manifest = self._read_manifest()
             except VersionError as error:
                 raise UserError(
                     f"{self.folder} was written by another release: {error}.", "Upgrade distro-swarm."
                 ) from None
+            if writing:
+                self.log.recover()
             if self.manifest is None:
                 if not writing:
                     raise self.lost_manifest() or self._no_run()
@@ -60,6 +64,7 @@ class Home:
             elif not self.log.fact("root"):  # only a node starts the log again
                 self.log = opened.enter_context(closing(Log(":memory:")))
                 self._start_log(self.manifest)
+            opened.callback(self.blobs.close)
             self._opened = opened.pop_all()
 
     def take_notices(self) -> list[Notice]:

@@ -1,6 +1,7 @@
 """Builds a run: a run file in, blobs and an unsigned manifest out."""
 
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -11,14 +12,17 @@ from ..optim import Layout, Recipe
 from ..protocol.errors import FormatError, UserError
 from ..protocol.limits import GIB, MAX_BLOB_BYTES, MAX_PAYLOAD_BYTES, MIB
 from ..protocol.manifest import Manifest, Rules
+from ..protocol.origin import Source
 from ..store.blobs import BlobStore
 from .data.downloads import CUT_SHORT, check_download
 from .data.notes import warned
 from .data.shards import encode_shard
 from .data.sources import Progress, no_progress
+from .origins import hub_sources, origin_of, seed_weights
 from .parameters import count_layers, fixed, freeze, trained
 from .run_data import encode, note_idle_settings, sources_of
 from .runfile import RunFile
+from .runfile.rules import updates_between_checkpoints
 from .spec import AssetName, TaskSpec
 from .tasks.catalog import draft_model
 from .tasks.objective import Draft
@@ -70,8 +74,9 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
         freeze=run_file.model.freeze,
     )
     progress("Storing the weights", 0, None)
+    shards = sharded.shards if sharded else ()
     manifest = assemble(
-        run_file.name, rules, spec, recipe, draft.model, blobs, sharded.shards if sharded else ()
+        run_file.name, rules, spec, recipe, draft.model, blobs, shards, _sources(run_file, draft)
     )
     progress("Storing the weights", 1, 1)
     return manifest
@@ -85,27 +90,43 @@ def assemble(
     model: nn.Module,
     blobs: BlobStore,
     shards: tuple[bytes, ...] = (),
+    sources: Mapping[str, Source] | None = None,
 ) -> Manifest:
     """Stores the model's weights, and names them with the rest in a manifest."""
     layout = _layout(model, recipe)
     assets: dict[AssetName, bytes] = dict(spec.assets)
+    weights = blobs.put(encode_tensors(trained(model), torch.float32))
+    origins = [origin_of(weights, trained(model), torch.float32, sources or {})]
     if frozen := fixed(model):
         assets["frozen"] = blobs.put(encode_tensors(frozen))
+        origins.append(origin_of(assets["frozen"], frozen, None, sources or {}))
+    between = rules.checkpoint_updates or updates_between_checkpoints(layout.parameters, layout.payload_bytes)
     return Manifest(
         name=name,
         nonce=secrets.token_bytes(32),
-        rules=rules,
+        rules=msgspec.structs.replace(rules, checkpoint_updates=between),
         task=msgspec.structs.replace(spec, assets=assets).to_wire(),
         optimizer=recipe.to_wire(),
         parameters=layout.parameters,
         payload_bytes=layout.payload_bytes,
-        weights=blobs.put(encode_tensors(trained(model), torch.float32)),
+        weights=weights,
         assets=tuple(assets.values()),
         shards=shards,
         release=spec.release,
         asset_bytes=blobs.size(assets.values()),
         shard_bytes=blobs.size(shards),
+        origins=tuple(filter(None, origins)),
     )
+
+
+def _sources(run_file: RunFile, draft: Draft) -> dict[str, Source]:
+    """Only the weights of a task of one's own, or of an earlier run, cannot be had in another way."""
+    section = run_file.model
+    if section.weights or section.task:
+        return {}
+    if not draft.pretrained:
+        return seed_weights(draft.model)
+    return hub_sources(run_file.folder_or_name(str(section.name)), trained(draft.model) | fixed(draft.model))
 
 
 def _recipe(run_file: RunFile, draft: Draft) -> Recipe:

@@ -5,7 +5,7 @@ The safetensors library works only on whole files or buffers, and does not promi
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 import torch
@@ -16,7 +16,7 @@ from ..protocol.limits import MIB
 
 MAX_HEADER_BYTES = 16 * MIB
 _STRIP = 1 << 20  # elements moved at a time
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -28,7 +28,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,27 +39,34 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
 
 def encode_tensors(tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> Iterator[bytes]:
     """A safetensors file in pieces. Equal tensors give equal bytes."""
-    # Widest first keeps every tensor aligned.
-    names = sorted(tensors, key=lambda name: (-(dtype or tensors[name].dtype).itemsize, name))
+    names = stored_order(tensors, dtype)
+    yield encode_header((name, dtype or tensors[name].dtype, tensors[name].shape) for name in names)
+    for name in names:
+        yield from encode_values(tensors[name], dtype)
+
+
+def stored_order(tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> list[str]:
+    """Widest first keeps every tensor aligned."""
+    return sorted(tensors, key=lambda name: (-(dtype or tensors[name].dtype).itemsize, name))
+
+
+def encode_header(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]]) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for name in names:
-        stored = dtype or tensors[name].dtype
-        end = offset + tensors[name].numel() * stored.itemsize
-        header[name] = {
-            "dtype": _DTYPE_NAMES[stored],
-            "shape": list(tensors[name].shape),
-            "data_offsets": [offset, end],
-        }
+    for name, dtype, shape in tensors:
+        end = offset + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": DTYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    for name in names:
-        flat = tensors[name].detach().reshape(-1)
-        for start in range(0, len(flat), _STRIP):
-            strip = flat[start : start + _STRIP].to("cpu", dtype or flat.dtype)
-            yield strip.view(torch.uint8).numpy().tobytes()
+    return len(text).to_bytes(8, "little") + text
+
+
+def encode_values(tensor: Tensor, dtype: torch.dtype | None = None) -> Iterator[bytes]:
+    flat = tensor.detach().reshape(-1)
+    for start in range(0, len(flat), _STRIP):
+        strip = flat[start : start + _STRIP].to("cpu", dtype or flat.dtype)
+        yield strip.view(torch.uint8).numpy().tobytes()
 
 
 class _Reader:
@@ -98,15 +105,28 @@ def _entries(reader: _Reader) -> list[tuple[str, _Entry]]:
     return sorted(entries.items(), key=lambda item: item[1].data_offsets)
 
 
+def open_weights(pieces: Iterable[bytes]) -> tuple[dict[str, tuple[int, ...]], Callable[[int], Tensor]]:
+    """A checkpoint's shapes, and a function that reads so many of its next values. Raises `FormatError`."""
+    reader = _Reader(pieces)
+    entries = _entries(reader)
+    shapes = {name: entry.shape for name, entry in sorted(entries, key=lambda item: item[0])}
+    stored = [(name, entry.dtype) for name, entry in entries if math.prod(entry.shape)]
+    if stored != [(name, "F32") for name, shape in shapes.items() if math.prod(shape)]:
+        raise FormatError("the weights are not fp32 tensors in the order of their names")
+    if not all(0 <= side < 2**48 for shape in shapes.values() for side in shape):
+        raise FormatError("a tensor's shape is not valid")
+    return shapes, lambda count: torch.frombuffer(reader.take(4 * count), dtype=torch.float32)
+
+
 def read_tensors(pieces: Iterable[bytes], size: int) -> dict[str, Tensor]:
     """Whatever a safetensors stream of `size` bytes holds. Raises `FormatError`."""
     reader, tensors = _Reader(pieces), {}
     entries = _entries(reader)
     for name, entry in entries:
-        size -= math.prod(entry.shape) * _DTYPES[entry.dtype].itemsize if entry.dtype in _DTYPES else size + 1
+        size -= math.prod(entry.shape) * DTYPES[entry.dtype].itemsize if entry.dtype in DTYPES else size + 1
         if size < 0 or not all(0 <= side < 2**48 for side in entry.shape):
             raise FormatError(f"{name!r:.200} does not fit the tensor file")
-        tensors[name] = torch.empty(entry.shape, dtype=_DTYPES[entry.dtype])
+        tensors[name] = torch.empty(entry.shape, dtype=DTYPES[entry.dtype])
     _fill(reader, entries, tensors)
     return tensors
 
@@ -130,14 +150,14 @@ def _fill(reader: _Reader, entries: list[tuple[str, _Entry]], into: Mapping[str,
             raise FormatError(
                 f"{name} has shape {entry.shape!s:.60} in the file and {tuple(into[name].shape)} in the model"
             )
-        if entry.dtype not in _DTYPES:
+        if entry.dtype not in DTYPES:
             raise FormatError(f"{name} has the unknown type {entry.dtype!r:.20}")
-        end = offset + math.prod(entry.shape) * _DTYPES[entry.dtype].itemsize
+        end = offset + math.prod(entry.shape) * DTYPES[entry.dtype].itemsize
         if entry.data_offsets != (offset, end):
             raise FormatError(f"{name} is misplaced in the tensor file")
         offset = end
     for name, entry in entries:
-        dtype, target = _DTYPES[entry.dtype], into[name]
+        dtype, target = DTYPES[entry.dtype], into[name]
         filled = target.contiguous()
         flat = filled.view(-1)
         for start in range(0, len(flat), _STRIP):

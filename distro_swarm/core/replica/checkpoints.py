@@ -5,24 +5,27 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...ledger.chain import check_checkpoint
+from ...ledger.chain import Block, check_checkpoint
 from ...ledger.tree import window
 from ...ledger.trust import Named, trusted_checkpoints
 from ...net.catch_up import BEHIND, JUMPING, Links, Trigger, Weights
 from ...net.context import Context
 from ...net.fetch.blobs import Downloads
 from ...net.fetch.requests import Fetcher
+from ...net.gossip.gossip import RECORD_BYTES
 from ...protocol.errors import FormatError
 from ...protocol.limits import MIB
 from ...protocol.messages import Data, Offer
 from ...protocol.records import Checkpoint
 from ...store.log import Kept
 from ..config import Config
+from .log_budget import LogBudget
 
 NEWEST_KEPT = 2
 MAX_PARTIAL = 3
 LEASE_SECONDS = 60.0
 HEADER_BYTES = 16 * MIB
+ROUNDS_PER_DOWNLOAD = 200  # that a CPU applies while a home link would fetch the weights
 
 _log = logging.getLogger(__name__)
 
@@ -41,14 +44,17 @@ class Checkpoints:
         config: Config,
         fetcher: Fetcher,
         downloads: Downloads,
+        budget: LogBudget,
         on_jump: Callable[[Checkpoint, float], None],
         now: float,
     ) -> None:
         self._manifest, self._me, self._ledger = context.manifest, context.identity.key, context.ledger
         self._log, self._blobs, self._catch_up = context.log, context.blobs, context.catch_up
         self._neighbours, self._config, self._fetcher = context.neighbours, config, fetcher
-        self._downloads, self._on_jump = downloads, on_jump
+        self._downloads, self._budget, self._on_jump = downloads, budget, on_jump
         self._kept = {kept.checkpoint.id: kept for kept in self._log.checkpoints()}
+        self._newest: Checkpoint | None = None
+        self._changes, self._newest_as_of = 0, (b"", 0)
         self._goal: _Goal | None = None
         self._last_jump: bytes | None = None  # kept until the head is on its chain
         self._tried_at: dict[bytes, float] = {}  # goals that stalled; infinity for those that are invalid
@@ -79,11 +85,35 @@ class Checkpoints:
         """Those that a replica can start from, oldest first."""
         return sorted(filter(self._is_on_chain, self.whole), key=lambda checkpoint: checkpoint.round)
 
+    @property
+    def newest(self) -> Checkpoint | None:
+        """Of the usable ones. It is asked for after every event, so it is worked out only after a change."""
+        if self._newest_as_of != (as_of := (self._ledger.head.id, self._changes)):
+            self._newest, self._newest_as_of = next(reversed(self.usable()), None), as_of
+        return self._newest
+
+    def is_extra_due(self, block: Block) -> bool:
+        return self.newest is not None and self._budget.wants_checkpoint(block, self.newest)
+
+    def is_jump_cheaper(self, rounds: int, updates: int) -> bool:
+        """Than fetching and applying so much of the log. A bootstrap wants as much history as it can keep."""
+        weights, log = 4 * self._manifest.parameters, updates * (self._manifest.payload_bytes + RECORD_BYTES)
+        if not self._config.trains:
+            return log > max(weights, self._budget.history_bytes)
+        if not (self.newest or self._can_recreate_root):  # it must download weights either way
+            return rounds > 0
+        return log + rounds * weights // ROUNDS_PER_DOWNLOAD > weights
+
+    @property
+    def _can_recreate_root(self) -> bool:
+        return any(origin.blob == self._log.root.weights for origin in self._manifest.origins)
+
     def add(self, checkpoint: Checkpoint, *, whole: bool = True) -> None:
         kept = Kept(checkpoint, whole)
         self._log.put_checkpoint(kept)
         self._kept.pop(checkpoint.id, None)  # of two for one round, the later one wins
         self._kept[checkpoint.id] = kept
+        self._changes += 1
 
     def mark_broken(self, checkpoint: Checkpoint, *, for_good: bool) -> None:
         _log.info("Gave up the checkpoint of round %d%s", checkpoint.round, " for good" * for_good)
@@ -114,12 +144,14 @@ class Checkpoints:
             self._catch_up.fire(Trigger.TRUSTED, now)
 
     def tick(self, position: int | None, now: float) -> None:
-        """An archive fetches each checkpoint. A replica replays, unless it has no weights or stays behind."""
+        """A node replays the log, unless it has no weights or stays behind."""
         head, rules, catch_up = self._ledger.head.round, self._ledger.rules, self._catch_up
         if position is not None:
             catch_up.fire(Trigger.FAR if head - position > window(rules) else Trigger.NEAR, now)
         links, _, weights = catch_up.state
-        if links is Links.ALONE or not self._neighbours.by_key or self.is_jumping(now):
+        if not self._neighbours.by_key or self.is_jumping(now):
+            return
+        if links is Links.ALONE and not self._budget.is_short:  # a full log must be applied to make room
             return
         if position is not None:
             if weights in BEHIND and catch_up.seconds_in(weights, now) > rules.patience_seconds:
@@ -127,8 +159,8 @@ class Checkpoints:
             elif head - position <= rules.checkpoint_every:
                 self._give_up(now)
         elif not self.is_fetching(now):
-            held = max((checkpoint.round for checkpoint in self.usable()), default=-1)
-            if held < 0 or (weights is Weights.ARCHIVING and head - held > rules.checkpoint_every):
+            held = self.newest.round if self.newest else -1
+            if held < 0 or weights is Weights.FETCHING:
                 self._seek(held, now)
 
     def _seek(self, after_round: int, now: float) -> None:
@@ -138,10 +170,12 @@ class Checkpoints:
         if self._goal:
             self._tried_at[self._goal.id] = now
         begun = [kept.checkpoint for kept in self._kept.values() if not kept.whole]
+        root = self._log.root.round, self._log.root.id
         options = [
             *((one.round, one.id) for one in reversed(begun) if self._is_on_chain(one)),
+            *[root] * self._can_recreate_root,
             *((named.round, named.id) for named in self._trusted()),
-            (self._log.root.round, self._log.root.id),
+            root,
         ]
         ids = [id_ for round_, id_ in options if round_ > after_round and self._tried_at.get(id_) != math.inf]
         if ids:
@@ -183,7 +217,7 @@ class Checkpoints:
             self._goal = None
             self._catch_up.fire(Trigger.GAVE_UP, now)
 
-    def _on_record(self, data: Data, now: float) -> None:
+    def _on_record(self, _: bytes, data: Data, now: float) -> None:
         goal = self._goal
         assert goal is not None
         try:
@@ -229,15 +263,15 @@ class Checkpoints:
             self._leases[blob] = now + LEASE_SECONDS
 
     def collect(self, now: float) -> None:
-        """Keeps the oldest checkpoint, to verify from, and the newest. Not to be called during a save."""
+        """Keeps the oldest checkpoint, to verify from, and the newest. Not while chunks are being written."""
         self._leases = {blob: until for blob, until in self._leases.items() if until > now}
-        if self._leases and self._log.size > 2 * self._config.log_budget:
-            self._leases.clear()  # a neighbour must not be able to fill this disk
         usable = self.usable()
-        recent = [one for one in usable[:-NEWEST_KEPT] if one.weights in self._leases] + usable[-NEWEST_KEPT:]
-        if recent and recent[0].round > self._log.root.round and self._log.size > self._config.log_budget:
-            self._log.trim(recent[0], self._ledger.pool.updates)
-            usable = recent
+        if root := self._budget.new_root(usable, [one for one in usable if one.weights in self._leases]):
+            _log.info("Cut the log back to round %d", root.round)
+            self._ledger.forget_before(root.round)
+            self._log.trim(root, self._ledger.pool.updates)
+            usable = self.usable()
+        recent = usable[-NEWEST_KEPT:]
         wanted = {one.id for one in (*usable[:1], *recent)} | {self._goal and self._goal.id}
         if self._last_jump not in {one.id for one in usable}:
             wanted.add(self._last_jump)

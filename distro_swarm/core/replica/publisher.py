@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ...ledger.chain import Block
 from ...ledger.standing import FINDING_ROUNDS
@@ -16,7 +16,7 @@ from ...protocol.limits import MAX_FINDINGS_PER_UPDATE, MIB
 from ...protocol.records import Update, piece_hashes
 from ...protocol.reports import Notice
 from ...protocol.standing import Evidence, Finding, Standing
-from .. import jobs
+from .. import chores, jobs
 from .own_updates import OwnUpdates
 
 MOST_EVIDENCE = 256
@@ -24,16 +24,28 @@ EVIDENCE_BYTES = 128 * MIB
 
 
 class Publisher:
-    def __init__(self, context: Context, admission: Pass | None, gossip: Gossip, orders: OrderBook) -> None:
+    def __init__(
+        self,
+        context: Context,
+        admission: Pass | None,
+        gossip: Gossip,
+        orders: OrderBook,
+        act: Callable[[chores.Sync], None],
+    ) -> None:
         manifest = context.manifest
         self._run, self._rules, self._identity = manifest.id, manifest.rules, context.identity
-        self._ledger, self._report = context.ledger, context.report
+        self._ledger, self._log, self._report, self._act = context.ledger, context.log, context.report, act
         self._admission, self._gossip, self._orders = admission, gossip, orders
         self.own = OwnUpdates(context)
         room = max(8, min(MOST_EVIDENCE, EVIDENCE_BYTES // manifest.payload_bytes))
         self._evidence: deque[Evidence] = deque(maxlen=room if manifest.rules.audits else 0)
         self._skips, self._rest_until = 0, -math.inf
         self._named = b""  # the checkpoint in its last update
+        self._unsynced: tuple[Update, bytes] | None = None
+
+    @property
+    def is_syncing(self) -> bool:
+        return self._unsynced is not None
 
     def witness(self, block: Block, shares: Sequence[Contribution]) -> None:
         """Keeps an applied round for the auditor."""
@@ -47,7 +59,7 @@ class Publisher:
         """For weights that are at the head."""
         head, key = self._ledger.head, self._identity.key
         slot = self._ledger.open_slot(now, self._orders.unapplied(head.standing))
-        if slot is None or now < self._rest_until or self._gossip.is_backed_up(now):
+        if slot is None or self.is_syncing or now < self._rest_until or self._gossip.is_backed_up(now):
             return None
         self.own.begin_batch()
         landed = tuple(self._evidence)
@@ -68,7 +80,7 @@ class Publisher:
             self._report(Notice(outcome.kind, outcome.reason))
 
     def publish(
-        self, trained: jobs.Trained, slot: int, at: jobs.Position, dissenters: Iterable[bytes], now: float
+        self, trained: jobs.Trained, slot: int, at: jobs.Position, dissenters: Iterable[bytes], seconds: float
     ) -> None:
         assert at.checkpoint is not None
         payload, standing = trained.payload, at.block.standing
@@ -91,9 +103,18 @@ class Publisher:
                 admission=self._admission if shows_pass else None,
                 orders=self._orders.unapplied(standing),
                 findings=self._unlogged(findings, standing, slot) if self._rules.audits else (),
+                seconds=min(seconds, self._rules.round_seconds) if self._rules.batch_tokens else 0.0,
             )
         )
-        self._gossip.publish(update, payload, now)
+        # A node that forgot its own update in a power cut would sign another for the same slot.
+        self._log.put_update(update, payload)
+        self._unsynced = update, payload
+        self._act(chores.Sync())
+
+    def on_synced(self, now: float) -> None:
+        assert self._unsynced is not None
+        (update, payload), self._unsynced = self._unsynced, None
+        self._gossip.spread(update, now)
         self.own.add(update, payload)
 
     def _unlogged(self, findings: Iterable[Finding], standing: Standing, slot: int) -> tuple[Finding, ...]:

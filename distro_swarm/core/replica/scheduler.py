@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
+from ...ledger.batch import batch_seconds
 from ...ledger.chain import Block, block_at
 from ...ledger.credit import credited, credits_at
 from ...ledger.trust import Comparison
@@ -14,6 +15,7 @@ from ...net.context import Context
 from ...protocol.errors import FormatError
 from ...protocol.records import Checkpoint
 from ...protocol.reports import HeldOut, Notice, Report
+from ...store.log import LogDamaged
 from .. import jobs
 from ..config import Config
 from ..jobs import Position
@@ -23,7 +25,6 @@ from .publisher import Publisher
 from .shard_cache import ShardCache
 
 MAX_UNDO = 4
-MAX_DEAF_ROUNDS = 4_096
 
 Then = Callable[[jobs.Outcome, float], None]
 
@@ -50,12 +51,13 @@ class Scheduler:
         self._running: list[tuple[jobs.Job, Then]] = []  # a second is an `Apply` beside a `Train`
         self._base: Position | None = None  # of the last `Train`
         self._applies_while_training, undo_bytes = config.applies_while_training, config.undo_bytes
-        undo_depth = max(1, min(MAX_UNDO, undo_bytes // (4 * manifest.parameters))) if undo_bytes else 0
+        # It takes two copies of the weights to undo more than one round at any time.
+        undo_depth = MAX_UNDO if undo_bytes >= 2 * 4 * manifest.parameters else min(1, undo_bytes)
         self._undo: deque[Position] = deque(maxlen=undo_depth)
         self._wants_measuring = False
-        self._is_wrapping_up = False
+        self._began_at = self._ends_at = 0.0  # the last `Train`
+        self._wrapped_up_at = math.inf
         self._outvoted: Position | None = None  # what the last repair compares its result with
-        self._deaf_rounds = manifest.rules.staleness
 
     @property
     def job(self) -> jobs.Job | None:
@@ -63,7 +65,8 @@ class Scheduler:
 
     @property
     def is_at_rest(self) -> bool:
-        return self.job is None and self.at is not None and self.at.block.id == self._ledger.head.id
+        is_idle = self.job is None and not self.publisher.is_syncing
+        return is_idle and self.at is not None and self.at.block.id == self._ledger.head.id
 
     def _start(self, job: jobs.Job, then: Then) -> None:
         _log.debug("Job: %s", type(job).__name__)
@@ -71,7 +74,7 @@ class Scheduler:
         self._act(job)
 
     def on_outcome(self, outcome: jobs.Outcome, now: float) -> None:
-        _, then = self._running.pop(-1 if isinstance(outcome, jobs.Moved) else 0)
+        _, then = self._running.pop(-1 if isinstance(outcome, jobs.Moved | jobs.NotApplied) else 0)
         then(outcome, now)
 
     def advance(self, now: float, *, may_train: bool) -> float:
@@ -90,7 +93,7 @@ class Scheduler:
                 self._load_newest(-1, now)
         elif at.block.id != head.id and not self._is_on_chain(at):
             self._go_back(now)
-        elif at.checkpoint is None:
+        elif at.checkpoint is None or self._checkpoints.is_extra_due(at.block):
             self._save(at)
         elif at.block.round < head.round:
             is_far = head.round - at.block.round > self._rules.checkpoint_every
@@ -99,7 +102,7 @@ class Scheduler:
         elif self._wants_measuring:
             self._measure(at)
         elif may_train and (job := self.publisher.next_job(now)):
-            self._train(at, job)
+            self._train(at, job, now)
             return self._watch_training(job.slot, now)
         return math.inf
 
@@ -159,12 +162,17 @@ class Scheduler:
             self._checkpoints.mark_broken(self._checkpoints.usable()[-1], for_good=True)
             self._unload(now)
             return
-        self.publisher.witness(block, job.shares)
         self._start(job, lambda outcome, now: self._on_applied(at, block, outcome, now))
 
     def _on_applied(self, before: Position, block: Block, outcome: jobs.Outcome, now: float) -> None:
+        if isinstance(outcome, jobs.NotApplied):
+            if self._log.round_of(block.id) is not None:
+                raise LogDamaged(outcome.reason)
+            self._undo.clear()
+            return
         assert isinstance(outcome, jobs.Moved)
-        is_due = block.round % self._rules.checkpoint_every == 0 or block.is_last(self._rules)
+        self.publisher.witness(block, outcome.shares)
+        is_due = block.is_checkpointed(self._rules)
         credits = credited(before.credits, [block], self._rules)
         self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint, credits))
         self._reporter.applied(block, outcome.state)
@@ -179,14 +187,12 @@ class Scheduler:
 
     def _end_repair(self, is_unchanged: bool, now: float) -> None:
         if is_unchanged:
-            self._deaf_rounds = min(2 * self._deaf_rounds, MAX_DEAF_ROUNDS)
             message = "Rebuilding gave the same weights, so the fault is most likely another peer's."
         else:
-            self._deaf_rounds = self._rules.staleness
             message = "The weights are rebuilt. If this recurs, check this machine's memory."
         self._act(Notice("repaired", message))
         self._catch_up.fire(Trigger.REBUILT, now)
-        self._comparison.restart(deaf_until=self._ledger.head.round + self._deaf_rounds)
+        self._comparison.restart(self._ledger.head.round, was_right=is_unchanged)
 
     def _save(self, at: Position) -> None:
         def on_saved(outcome: jobs.Outcome, now: float) -> None:
@@ -195,7 +201,8 @@ class Scheduler:
                 self._manifest.id, self._rules, outcome.weights, at.credits.values()
             )
             self._checkpoints.add(checkpoint)
-            self.at, self._wants_measuring = replace(at, checkpoint=checkpoint.id), True
+            if at.checkpoint is None:
+                self.at, self._wants_measuring = replace(at, checkpoint=checkpoint.id), True
 
         self._start(jobs.Save(), on_saved)
 
@@ -213,24 +220,27 @@ class Scheduler:
         self._wants_measuring = False
         self._start(jobs.Measure(), on_measured)
 
-    def _train(self, at: Position, job: jobs.Train) -> None:
+    def _train(self, at: Position, job: jobs.Train, now: float) -> None:
         def on_trained(outcome: jobs.Outcome, now: float) -> None:
             if isinstance(outcome, jobs.Skipped):
                 self.publisher.skip(outcome, now)
             else:
                 assert isinstance(outcome, jobs.Trained)
-                self.publisher.publish(outcome, job.slot, at, self._comparison.dissenters(), now)
+                # The time that it was given, so that what follows a batch does not lengthen the next.
+                seconds = min(now, self._wrapped_up_at) - self._began_at
+                self.publisher.publish(outcome, job.slot, at, self._comparison.dissenters(), seconds)
 
-        self._is_wrapping_up, self._base = False, at
+        self._base, self._began_at, self._wrapped_up_at = at, now, math.inf
+        self._ends_at = now + batch_seconds(at.block, self._rules) if self._rules.batch_tokens else math.inf
         self._start(job, on_trained)
 
     def _watch_training(self, slot: int, now: float) -> float:
         base, head = self._base, self._ledger.head
-        if self._is_wrapping_up or base is None:
+        if self._wrapped_up_at < math.inf or base is None:
             return math.inf
-        due = self._ledger.closing_since(slot, now) + self._rules.grace_seconds / 4
+        due = min(self._ledger.closing_since(slot, now) + self._rules.grace_seconds / 4, self._ends_at)
         if now < due and head.round < slot and (head.id == base.block.id or self._is_on_chain(base)):
             return due
-        self._is_wrapping_up = True
+        self._wrapped_up_at = now
         self._act(jobs.WrapUp())
         return math.inf

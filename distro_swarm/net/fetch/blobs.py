@@ -1,13 +1,12 @@
 """Downloads blobs, chunk by chunk, from every neighbour at once. What is on disk is never fetched twice."""
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
 from ...protocol.blob import BlobIndex
-from ...protocol.codec import digest
 from ...protocol.errors import FormatError
 from ...protocol.limits import CHUNK_BYTES
 from ...protocol.messages import Data
@@ -26,6 +25,7 @@ class Download:
     size: int | None = None
     lacking: deque[bytes] = field(default_factory=deque)
     asked: set[bytes] = field(default_factory=set)
+    lacked_by: set[bytes] = field(default_factory=set)  # neighbours that have said so
 
     @property
     def done(self) -> int:
@@ -33,8 +33,18 @@ class Download:
 
 
 class Downloads:
-    def __init__(self, blobs: BlobStore, fetcher: Fetcher, stall_seconds: float) -> None:
+    def __init__(
+        self,
+        blobs: BlobStore,
+        fetcher: Fetcher,
+        stall_seconds: float,
+        with_origin: Iterable[bytes] = (),
+        recreate: Callable[[bytes], None] = lambda blob: None,
+    ) -> None:
+        """A blob with an origin is handed to `recreate` once, and fetched only after `on_recreated`."""
         self._blobs, self._fetcher = blobs, fetcher
+        self._with_origin, self._recreate = set(with_origin), recreate
+        self.recreating: set[bytes] = set()
         self.stall_seconds = stall_seconds
         self.by_blob: dict[bytes, Download] = {}  # the first few are active
 
@@ -56,7 +66,24 @@ class Downloads:
 
     def is_stalled(self, blob: bytes, now: float) -> bool:
         download = self.by_blob.get(blob)
-        return download is not None and now - download.progress_at > self.stall_seconds
+        if download is None or blob in self.recreating:
+            return False
+        return now - download.progress_at > self.stall_seconds
+
+    def note_delivery(self, peer: bytes, now: float) -> None:
+        """A download that waits its turn behind others is not stalled, if this source may have it."""
+        for download in self.by_blob.values():
+            if peer not in download.lacked_by:
+                download.progress_at = now
+
+    def note_missing(self, peer: bytes, blob: bytes) -> None:
+        if download := self.by_blob.get(blob):
+            download.lacked_by.add(peer)
+
+    def on_recreated(self, blob: bytes, now: float) -> None:
+        self.recreating.discard(blob)
+        if download := self.by_blob.get(blob):
+            download.progress_at = now
 
     def resume(self, now: float) -> None:
         """Time without any neighbour is not held against a download."""
@@ -67,7 +94,7 @@ class Downloads:
         for blob, download in list(islice(self.by_blob.items(), MAX_ACTIVE)):
             if len(self.by_blob) > MAX_ACTIVE and download.asked and self.is_stalled(blob, now):
                 self.cancel(blob)  # to the back, so that what nobody has cannot block the rest
-                self.by_blob[blob] = Download(download.on_whole, download.progress_at, download.limit)
+                self.by_blob[blob] = replace(download, size=None, lacking=deque(), asked=set())
             elif not download.asked and blob in self.by_blob:
                 if download.size is None:
                     self._open(blob, download)
@@ -81,11 +108,16 @@ class Downloads:
         if index is None:
             download.lacking.append(blob)
         else:
-            self._plan(download, index)
+            self._plan(blob, download, index)
         self._ask(blob, download)
 
-    def _plan(self, download: Download, index: BlobIndex) -> None:
-        if index.size > download.limit:
+    def _plan(self, blob: bytes, download: Download, index: BlobIndex) -> None:
+        if index.size > download.limit or blob in self.recreating:
+            return
+        if blob in self._with_origin:
+            self._with_origin.remove(blob)
+            self.recreating.add(blob)
+            self._recreate(blob)
             return
         download.size = index.size
         download.lacking.extend(one for one in dict.fromkeys(index.chunks) if not self._blobs.has_chunk(one))
@@ -101,12 +133,11 @@ class Downloads:
             del self.by_blob[blob]
             download.on_whole(now)
 
-    def _on_chunk(self, blob: bytes, download: Download, data: Data, now: float) -> None:
+    def _on_chunk(self, blob: bytes, download: Download, chunk: bytes, data: Data, now: float) -> None:
         if self.by_blob.get(blob) is not download:
             return
-        chunk = digest(data.body)
         if chunk == blob:
-            self._plan(download, BlobIndex.decode(data.body))
+            self._plan(blob, download, BlobIndex.decode(data.body))
         elif len(data.body) > CHUNK_BYTES:
             raise FormatError("it sent an oversized chunk")
         self._blobs.put_chunk(data.body)

@@ -1,22 +1,54 @@
 """Answers to neighbours' requests."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
 
 from ...protocol.codec import digest
-from ...protocol.messages import Data, Missing, Seals
+from ...protocol.limits import CHUNK_BYTES, PIECE_BYTES
+from ...protocol.messages import Data, Missing, Packed, Seals
+from ...protocol.packing import pack_chunk
 from ...store.blobs import BlobStore
 from ...store.log import Log
+from ..gossip.gossip import Gossip
 
 
-def answer(id_: bytes, log: Log, blobs: BlobStore) -> Data | Missing:
+class Replies:
     """What this disk has damaged counts as missing: a neighbour would take it for an attack."""
-    if body := log.update_bytes(id_):
-        data = Data(body, log.sole_piece(id_))
-    elif body := log.piece(id_) or log.checkpoint_bytes(id_):
-        data = Data(body)
-    else:
-        return Missing(id_) if (body := blobs.chunk(id_)) is None else Data(body)
-    return data if digest(body) == id_ else Missing(id_)
+
+    def __init__(self, log: Log, blobs: BlobStore, gossip: Gossip, cache_bytes: int) -> None:
+        self._log, self._blobs, self._gossip = log, blobs, gossip
+        self._most_cached = cache_bytes // PIECE_BYTES
+        # A hub sends each piece to every neighbour, and must not read and hash it for each of them.
+        self._cached: OrderedDict[bytes, Data] = OrderedDict()
+
+    def plain(self, id_: bytes) -> Data | Missing:
+        if data := self._cached.get(id_):
+            return data
+        if part := self._gossip.streamed(id_):
+            return Data(part)
+        data = self._from_log(id_)
+        if data is None or digest(data.body) != id_:
+            return Missing(id_) if (chunk := self._blobs.chunk(id_)) is None else Data(chunk)
+        if len(data.body) <= PIECE_BYTES:
+            self._cached[id_] = data
+            if len(self._cached) > self._most_cached:
+                self._cached.popitem(last=False)
+        return data
+
+    def packed(self, id_: bytes) -> Data | Packed | Missing:
+        reply = self.plain(id_)
+        if isinstance(reply, Data) and not reply.payload and len(reply.body) <= CHUNK_BYTES:
+            packed = pack_chunk(reply.body)
+            return Packed(packed) if len(packed) < len(reply.body) else reply
+        return reply
+
+    def _from_log(self, id_: bytes) -> Data | None:
+        log = self._log
+        if body := log.piece(id_):
+            return Data(body)
+        if body := log.update_bytes(id_):
+            return Data(body, log.sole_piece(update=id_))
+        return Data(body) if (body := log.sole_piece(hash_=id_) or log.checkpoint_bytes(id_)) else None
 
 
 def seals_after(known: Iterable[bytes], log: Log) -> Seals:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ...protocol.codec import digest
 from ...protocol.errors import FormatError
-from ...protocol.limits import CHUNK_BYTES, MAX_IDS_PER_MESSAGE, MIB, PIECE_BYTES
+from ...protocol.limits import CHUNK_BYTES, KIB, MAX_IDS_PER_MESSAGE, MIB, PIECE_BYTES
 from ...protocol.messages import Data, Want
 from ..neighbours import Neighbours
 
@@ -17,9 +17,10 @@ HUB_DELAY_SECONDS = 4.0  # requests wait behind this node's own upload, and the 
 MAX_WINDOW_BYTES = 8 * MIB
 SPEED_MEMORY = 0.98  # for each answer
 USUAL_WAITS = 4  # before a piece is asked of another; a second copy only adds to a congestion
+LEAST_SERVER_SPEED = 128 * KIB  # bytes a second; below that, trainers are asked for blobs too
 MOST_STALLS = 6  # how far slow pieces can stretch the stall time
 
-Receiver = Callable[[Data, float], None]
+Receiver = Callable[[bytes, Data, float], None]  # with the hash of its body
 _Batches = dict[tuple[bytes, bytes | None], list[bytes]]  # by neighbour and blob
 
 
@@ -44,6 +45,10 @@ class _Lane:
     @property
     def has_room(self) -> bool:
         return not self.stalled and self.flying_bytes < self.window and len(self.flight) < MAX_IDS_PER_MESSAGE
+
+    @property
+    def speed(self) -> float | None:
+        return self.delivered_bytes / self.busy_seconds if self.busy_seconds else None
 
     def settle(self, id_: bytes, now: float) -> None:
         if id_ == next(iter(self.flight)):
@@ -93,8 +98,7 @@ class Fetcher:
 
     def speed_of(self, peer: bytes) -> float | None:
         """Bytes a second, while a round's traffic was asked of it."""
-        lane = self._urgent[peer]
-        return lane.delivered_bytes / lane.busy_seconds if lane.busy_seconds else None
+        return self._urgent[peer].speed
 
     def link_down(self, peer: bytes) -> None:
         for lane in (self._urgent.pop(peer), self._bulk.pop(peer)):
@@ -127,9 +131,10 @@ class Fetcher:
     def is_fetching(self, id_: bytes) -> bool:
         return id_ in self._requests
 
-    def on_data(self, peer: bytes, data: Data, now: float) -> None:
+    def on_data(self, peer: bytes, data: Data, now: float) -> bool:
+        """Returns whether it was part of a blob."""
         id_ = digest(data.body)
-        if id_ in (lane := self._bulk[peer]).flight:
+        if is_bulk := id_ in (lane := self._bulk[peer]).flight:
             is_quick = now - lane.flight[id_][1] < BULK_STALL_SECONDS / 2
             self._bulk_sources = max(
                 1, min(self._bulk_sources + (1 if is_quick else -1), len(self._bulk) + 1)
@@ -139,14 +144,17 @@ class Fetcher:
         self._settle(peer, id_, now)
         if request := self._requests.pop(id_, None):
             for receiver in request.receivers.values():
-                receiver(data, now)
+                receiver(id_, data, now)
+        return is_bulk
 
-    def on_missing(self, peer: bytes, id_: bytes, now: float) -> None:
+    def on_missing(self, peer: bytes, id_: bytes, now: float) -> bytes | None:
+        """Returns the blob that it is part of, if any."""
         lane = self._settle(peer, id_, now)
         if request := self._requests.get(id_):
             if request.blob:
                 lane.absent_until[request.blob] = now + ABSENT_SECONDS
             self._give_up_on(lane, id_, request)
+        return request.blob if request else None
 
     def _settle(self, peer: bytes, id_: bytes, now: float) -> _Lane:
         for lane in (self._urgent[peer], self._bulk[peer]):
@@ -187,8 +195,9 @@ class Fetcher:
                 for id_ in reversed(lane.flight):
                     if request := self._requests.get(id_):
                         self._requeue(id_, request)
+        has_bulk = any(lane.queue or lane.absent_until for lane in self._bulk.values())
         for lane in self._bulk.values():
-            if lane.queue or lane.absent_until:
+            if has_bulk:
                 lane.absent_until = {blob: at for blob, at in lane.absent_until.items() if at > now}
                 self._offer_blobs(lane)
 
@@ -215,12 +224,22 @@ class Fetcher:
             return
         lanes, self._changed = list(self._changed), {}
         batches: _Batches = defaultdict(list)
+        servers = self._working_servers() if any(lane is self._bulk[lane.peer] for lane in lanes) else []
         while lanes:
-            lanes = [lane for lane in lanes if self._ask_one(lane, batches, now)]
+            lanes = [lane for lane in lanes if self._ask_one(lane, batches, servers, now)]
         for (peer, blob), ids in batches.items():
             self._neighbours.send(peer, Want(tuple(ids), blob))
 
-    def _ask_one(self, lane: _Lane, batches: _Batches, now: float) -> bool:
+    def _working_servers(self) -> list[_Lane]:
+        lanes = [lane for peer, lane in self._bulk.items() if self._neighbours.by_key[peer].serves]
+        working = [lane for lane in lanes if not lane.stalled]
+        is_slow = all(lane.delivered_bytes > 4 * CHUNK_BYTES for lane in working) and (
+            sum(lane.speed or LEAST_SERVER_SPEED for lane in working) < LEAST_SERVER_SPEED
+        )
+        return [] if is_slow else working
+
+    def _ask_one(self, lane: _Lane, batches: _Batches, servers: list[_Lane], now: float) -> bool:
+        """A trainer is asked for part of a blob only while no server can send it."""
         if lane.queue and not lane.flight and lane is self._bulk[lane.peer]:
             sources = sum(bool(other.flight) and not other.stalled for other in self._bulk.values())
             if sources >= self._bulk_sources:
@@ -234,6 +253,9 @@ class Fetcher:
                 or lane.absent_until.get(request.blob, now) > now
                 or not all(other.stalled for other in request.asked)
             ):
+                continue
+            could_send = (one.absent_until.get(request.blob, now) <= now for one in servers)
+            if request.blob and lane not in servers and any(could_send):
                 continue
             request.asked.append(lane)
             if id_ not in lane.flight:  # else it was cancelled and wanted again, and the answer is on its way

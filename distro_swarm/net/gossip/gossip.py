@@ -2,12 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import nullcontext
 from functools import partial
 
-from ...ledger.chain import check_update
+from ...ledger.chain import Obstacle, check_update, obstacle
 from ...ledger.standing import is_welcome
-from ...protocol.codec import digest
 from ...protocol.errors import FormatError
 from ...protocol.limits import MAX_PENDING_BYTES, MAX_PENDING_UPDATES, MAX_PIECES, PIECE_BYTES
 from ...protocol.messages import Data, Fresh
@@ -20,6 +18,7 @@ from .routing import Routing
 MOST_RIVALS = 4  # for one author and slot; an honest peer redoes a slot only after a reorganisation
 RECORD_BYTES = 320
 MOST_UNSPREAD = 2
+CLOSE_ROUNDS = 2  # a node that is no further behind is taking part
 
 
 def most_pending(payload_bytes: int) -> int:
@@ -28,12 +27,16 @@ def most_pending(payload_bytes: int) -> int:
 
 
 class Gossip:
-    def __init__(self, context: Context, fetcher: Fetcher, routing: Routing) -> None:
+    def __init__(self, context: Context, fetcher: Fetcher, routing: Routing, capacity: int) -> None:
+        """`capacity` is the most updates that the log may hold."""
         self._manifest = manifest = context.manifest
-        self._me, self._ledger, self._log = context.identity.key, context.ledger, context.log
+        self._ledger, self._log, self._capacity = context.ledger, context.log, capacity
         self._neighbours, self._fetcher, self._routing = context.neighbours, fetcher, routing
         self._is_one_piece = manifest.payload_bytes <= PIECE_BYTES  # then the payload comes with the record
         self._incoming: dict[bytes, Incoming] = {}
+        self._awaited: set[bytes] = (
+            set()
+        )  # of those, the ones that a seal names. The log keeps room for them.
         self._parts: dict[bytes, bytes] = {}  # by hash: the records and pieces of unfinished updates
         self._size = min(manifest.payload_bytes, PIECE_BYTES) + RECORD_BYTES
         self._most_pending = most_pending(manifest.payload_bytes)
@@ -59,12 +62,29 @@ class Gossip:
         """A part of an update that is not yet whole, and so not in the log."""
         return self._parts.get(id_)
 
-    def publish(self, update: Update, payload: bytes, now: float, incoming: Incoming | None = None) -> None:
-        # A node that forgot its own update in a power cut would sign another for the same slot.
-        with self._log.synced() if update.author == self._me else nullcontext():
-            self._log.put_update(update, payload)
+    def spread(self, update: Update, now: float, incoming: Incoming | None = None) -> None:
+        """For an update that is in the log."""
         self._ledger.hold(update, now)
         self._routing.announce_whole(update, incoming, now)
+
+    def _keep(self, update: Update, payload: bytes, incoming: Incoming, now: float) -> None:
+        if incoming.awaited or self._has_disk():
+            self._log.put_update(update, payload)
+            self._routing.note_arrival(incoming, now)
+            self.spread(update, now, incoming)
+
+    def _has_disk(self) -> bool:
+        """For an update that no seal names yet."""
+        return self._room > 0 and len(self._ledger.pool.pending) < min(
+            self._most_pending, self._capacity // 4
+        )
+
+    @property
+    def _room(self) -> int:
+        return self._capacity - self._log.updates - len(self._awaited)
+
+    def can_hold_round(self, updates: int) -> bool:
+        return updates <= self._capacity // 4
 
     def flush(self, now: float) -> float:
         """Call it after each event. Returns when to be called again."""
@@ -89,10 +109,19 @@ class Gossip:
         self._ledger.note_spread(id_, now)
         self._routing.note_spread(id_)
 
-    def require(self, ids: Iterable[bytes], peer: bytes, now: float) -> None:
-        for id_ in ids:
-            if id_ not in self._ledger.pool.updates:
-                self._fetch_whole(id_, peer, now).awaited = True
+    def require(self, ids: Iterable[bytes], peer: bytes, now: float, *, is_next: bool) -> bool:
+        """Fetches a seal's updates from the neighbour that sent it. False if that must wait."""
+        if not is_next and len(self._awaited) >= self._most_pending // 4:
+            return False
+        lacking = [id_ for id_ in ids if id_ not in self._ledger.pool.updates]
+        if len(set(lacking) - self._awaited) > max(0, self._room):
+            return False
+        sources = [peer, *self._routing.hubs_past(self._ledger.head.round + CLOSE_ROUNDS, now)]
+        for id_ in lacking:
+            for source in dict.fromkeys(sources):
+                self._fetch_whole(id_, source, now).awaited = True
+        self._awaited.update(lacking)
+        return True
 
     def is_coming(self, id_: bytes) -> bool:
         one = self._incoming.get(id_)
@@ -115,13 +144,14 @@ class Gossip:
         head = self._neighbours.by_key[peer].head
         return id_ in self._incoming or not (
             (head is not None and head.round > self.last_slot)
-            or len(self._ledger.pool.pending) >= self._most_pending
+            or not self._has_disk()
             or self._opened[peer]
             >= self._routing.most_openings(peer, self._most_pending, len(self._incoming))
         )
 
     def _forget(self, id_: bytes) -> None:
         incoming = self._incoming.pop(id_)
+        self._awaited.discard(id_)
         for part in incoming.lacking(id_):
             self._fetcher.cancel(part, id_)
         for part in (id_, *incoming.pieces):
@@ -155,8 +185,9 @@ class Gossip:
         for part in incoming.lacking(id_, first, incoming.sources[peer]):
             self._fetcher.fetch(part, size, [peer], id_, receiver)
 
-    def _on_record(self, id_: bytes, data: Data, now: float) -> None:
+    def _on_record(self, id_: bytes, _: bytes, data: Data, now: float) -> None:
         incoming = self._incoming.pop(id_)
+        self._awaited.discard(id_)
         update = Update.decode(data.body)
         check_update(update, self._manifest)
         if incoming.awaited:
@@ -164,13 +195,13 @@ class Gossip:
         elif not self._is_worth_holding(update):
             return
         if update.carries(data.payload):
-            self.publish(update, data.payload, now, incoming)
+            self._keep(update, data.payload, incoming, now)
         else:
             incoming.update, incoming.progress_at = update, now
             self._incoming[id_], self._parts[id_] = incoming, data.body
+            self._awaited.update([id_] * incoming.awaited)
             for peer in incoming.sources:
                 self._ask(id_, incoming, peer)
-            self._routing.announce_part(id_, incoming)
 
     def _is_worth_holding(self, update: Update) -> bool:
         head, rules = self._ledger.head, self._ledger.rules
@@ -178,16 +209,17 @@ class Gossip:
             head.round - rules.staleness < update.slot <= self.last_slot
             and self._ledger.pool.rivals[update.claim] < MOST_RIVALS
             and is_welcome(head.standing, update, rules)
+            and obstacle(update, head, rules) is not Obstacle.REPEAT  # such as one that was cut from the log
         )
 
-    def _on_piece(self, id_: bytes, data: Data, now: float) -> None:
+    def _on_piece(self, id_: bytes, hash_: bytes, data: Data, now: float) -> None:
         incoming = self._incoming[id_]
         update = incoming.update
         assert update is not None
         if len(data.body) > PIECE_BYTES:
             self._forget(id_)
             raise FormatError("it sent an oversized piece of a payload")
-        incoming.add(hash_ := digest(data.body), data.body)
+        incoming.add(hash_, data.body)
         incoming.progress_at, self._parts[hash_] = now, data.body
         if incoming.awaited:
             self.awaited_progress_at = now
@@ -195,9 +227,8 @@ class Gossip:
             self._routing.announce_part(id_, incoming)
             return
         self._forget(id_)
-        payload = b"".join(incoming.pieces[piece] for piece in update.pieces)
-        if update.carries(payload):
-            self._routing.note_arrival(incoming, now)
-            self.publish(update, payload, now, incoming)
+        *whole, _ = pieces = [incoming.pieces[piece] for piece in update.pieces]
+        if all(len(piece) == PIECE_BYTES for piece in whole) and sum(map(len, pieces)) == update.size:
+            self._keep(update, b"".join(pieces), incoming, now)
         elif not self._routing.may_be_unchecked(incoming):
             raise FormatError("it sent a payload that does not match its update")

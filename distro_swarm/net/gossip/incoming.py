@@ -17,6 +17,7 @@ class Incoming:
     update: Update | None = None
     pieces: dict[bytes, bytes] = field(default_factory=dict)
     leading: int = 0  # pieces held, from the first on
+    announced: int = 0  # of those, by a hub
 
     def lacking(self, id_: bytes, first: int = 0, end: int | None = None) -> list[bytes]:
         if self.update is None:

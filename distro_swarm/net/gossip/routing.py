@@ -1,7 +1,7 @@
 """Whom a node tells of an update, uploads its own to, and fetches from.
 
 Without hubs, it tells every neighbour and fetches from any. With them, it uploads to one hub, which announces
-each piece as it comes; the other neighbours are told later, and are asked only if the hubs fail to deliver.
+its pieces as they come; the other neighbours are told later, and are asked only if the hubs fail to deliver.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...protocol.codec import digest
-from ...protocol.limits import MAX_IDS_PER_MESSAGE, MAX_PIECES, PIECE_BYTES
+from ...protocol.limits import KIB, MAX_IDS_PER_MESSAGE, MAX_PIECES, PIECE_BYTES
 from ...protocol.messages import Fresh, Have, Hub
 from ...protocol.records import Update
 from ..context import Context
@@ -18,6 +18,8 @@ from ..fetch.requests import Fetcher
 from ..neighbours import Pace
 from .incoming import Incoming
 
+LEAST_HUB_BYTES = 8 * KIB  # of a payload; a smaller one costs an uplink next to nothing
+MOST_UNANNOUNCED = 8  # pieces
 UPLOAD_LEAD = 1.6
 CROWD = 64  # updates that wait for a seal; with more, announcing each one alone would outweigh them
 NEARLY_AS_FAST = 0.5
@@ -40,8 +42,8 @@ class Routing:
         self._rules, self._payload_bytes = context.manifest.rules, context.manifest.payload_bytes
         self._me, self._pool, self._neighbours = context.identity.key, context.ledger.pool, context.neighbours
         self._fetcher = fetcher
-        self.uses_hubs = self._payload_bytes > PIECE_BYTES  # a smaller one costs an uplink next to nothing
-        self._is_hub = offers_hub and self.uses_hubs
+        self.uses_hubs = self._payload_bytes >= LEAST_HUB_BYTES
+        self._offers_hub, self._is_hub = offers_hub, offers_hub and self.uses_hubs
         self._hubs: dict[bytes, _Record] = {}
         self._gone: dict[bytes, _Record] = {}  # so that linking again wipes no record
         self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
@@ -52,7 +54,7 @@ class Routing:
         self._paces: dict[bytes, float | None] = {}
 
     def link_up(self, peer: bytes) -> None:
-        if self._is_hub:
+        if self._offers_hub:
             self._neighbours.send(peer, Hub())
         self.announce(self._pool.pending, [peer])
 
@@ -69,6 +71,10 @@ class Routing:
     def _working_hubs(self, now: float) -> list[bytes]:
         return [peer for peer, record in self._hubs.items() if record.ignored_until <= now]
 
+    def hubs_past(self, round_: int, now: float) -> list[bytes]:
+        heads = ((peer, self._neighbours.by_key[peer].head) for peer in self._working_hubs(now))
+        return [peer for peer, head in heads if head and head.round > round_]
+
     def _hub_for_upload(self, now: float) -> bytes | None:
         """Among the fastest, each node draws its own, which spreads a swarm over them."""
         speeds = {peer: self._fetcher.speed_of(peer) or 0 for peer in self._working_hubs(now)}
@@ -82,9 +88,13 @@ class Routing:
                 self._neighbours.send(peer, Have(listed[start : start + MAX_IDS_PER_MESSAGE]))
 
     def announce_part(self, id_: bytes, incoming: Incoming) -> None:
-        for peer in self._neighbours.by_key if self._is_hub else ():
-            if peer not in incoming.sources:
-                self._neighbours.send(peer, Fresh(id_, incoming.leading))
+        """In growing steps: the first piece starts the downloads, and each announcement costs a request."""
+        step = min(max(1, incoming.announced), MOST_UNANNOUNCED)
+        if self._is_hub and incoming.leading >= incoming.announced + step:
+            incoming.announced, fresh = incoming.leading, Fresh(id_, incoming.leading)
+            for peer in self._neighbours.by_key:
+                if peer not in incoming.sources:
+                    self._neighbours.send(peer, fresh)
 
     def announce_whole(self, update: Update, incoming: Incoming | None, now: float) -> None:
         skipped: set[bytes] = set()

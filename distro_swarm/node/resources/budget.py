@@ -11,11 +11,13 @@ from ...protocol.errors import UserError
 from ...protocol.limits import MIB
 from ...protocol.manifest import Manifest
 from ...protocol.reports import Needs
+from ...store.log import stored_bytes
 from ...train.compute.memory_modes import OFFLOADED, MemoryMode, mode_for
 
 PROCESS_BYTES = 500 * MIB  # Python, torch and the network daemon
 MIN_SHARD_BYTES = 128 * MIB
-MIN_LOG_PEERS = 8
+USUAL_PEERS, MANY_PEERS = 8, 32
+LEAST_UPDATES = 256
 RECORD_BYTES = 500
 SMALL_FILES_BYTES = 9 * MIB  # SQLite's write-ahead file, and the diagnostic log
 
@@ -39,9 +41,16 @@ def disk_room(home: Path, max_disk: int | None) -> tuple[int, str]:
 
 
 def _least_log(manifest: Manifest) -> int:
+    """A larger swarm fits too, since the node then writes checkpoints more often."""
+    rounds = min(manifest.rules.rounds, manifest.rules.checkpoint_every)
+    return max(LEAST_UPDATES, 3 * rounds * USUAL_PEERS) * stored_bytes(manifest.payload_bytes)
+
+
+def _log_to_join(manifest: Manifest) -> int:
+    """The most that lies between two checkpoints, in a swarm of `MANY_PEERS`."""
     rules = manifest.rules
-    rounds = min(rules.rounds, NEWEST_KEPT * rules.checkpoint_every + rules.staleness)
-    return rounds * MIN_LOG_PEERS * (manifest.payload_bytes + RECORD_BYTES)
+    updates = min(rules.rounds, rules.checkpoint_every) * MANY_PEERS
+    return min(updates, rules.checkpoint_updates or updates) * (manifest.payload_bytes + RECORD_BYTES)
 
 
 def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs:
@@ -52,8 +61,8 @@ def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs
     on_disk = NEWEST_KEPT + 2 + 2 * trains  # the oldest, and one being written; momentum and its replacement
     return Needs(
         memory=trains * (in_memory + manifest.asset_bytes) + (0 if is_gpu else PROCESS_BYTES),
-        disk=on_disk * weights + manifest.asset_bytes + data + 2 * _least_log(manifest) + SMALL_FILES_BYTES,
-        download=weights + manifest.asset_bytes + data,
+        disk=on_disk * weights + manifest.asset_bytes + data + _least_log(manifest) + SMALL_FILES_BYTES,
+        download=weights + manifest.asset_bytes + data + _log_to_join(manifest),
         round_bytes_per_peer=manifest.payload_bytes + RECORD_BYTES,
         round_seconds=manifest.rules.round_seconds,
     )
@@ -74,7 +83,7 @@ def _undo_bytes(manifest: Manifest, room: Room) -> int:
         return spare // 2 if spare >= 2 * weights else 0
     if spare < 0:
         return 0
-    return weights + spare // 4
+    return weights + spare // 2
 
 
 def fit(manifest: Manifest, config: Config, room: Room) -> tuple[Needs, Config]:
@@ -99,12 +108,12 @@ def fit(manifest: Manifest, config: Config, room: Room) -> tuple[Needs, Config]:
             f"and {room.disk_source} {room.disk / 1e9:.3f} GB.",
             "Free some space, raise --max-disk, or pass --home on a larger disk.",
         )
-    quarter = (room.disk - needs.disk) // 4  # the log may reach twice its budget, so it gets two
+    quarter = (room.disk - needs.disk) // 4
     return needs, replace(
         config,
-        log_bytes=min(config.log_budget, quarter) + _least_log(manifest),
+        log_limit=2 * quarter + _least_log(manifest),
         shard_bytes=min(config.shard_bytes, MIN_SHARD_BYTES + quarter),
         leases=min(config.leases, quarter // weights),
         applies_while_training=room.is_gpu,
-        undo_bytes=min(config.undo_bytes, _undo_bytes(manifest, room)),
+        undo_bytes=_undo_bytes(manifest, room),
     )

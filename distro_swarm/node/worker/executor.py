@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Protocol
 
 from ...core import jobs
@@ -9,6 +10,7 @@ from ...optim.contribution import NonFiniteGradient
 from ...protocol.errors import FormatError
 from ...protocol.manifest import Manifest
 from ...store.blobs import BlobMissing, BlobStore
+from ...store.log import LogDamaged
 from .undo import Undo, Undoable
 
 
@@ -37,7 +39,7 @@ class Executor:
 
     def perform(self, job: jobs.Load | jobs.Apply | jobs.Rewind | jobs.Save | jobs.Measure) -> jobs.Outcome:
         """An `Apply` may come from a second thread."""
-        model = self._model
+        model, shares = self._model, []
         try:
             match job:
                 case jobs.Measure():
@@ -48,10 +50,13 @@ class Executor:
                     self._undo.clear()
                     model.load_weights(weights)
                 case jobs.Apply():
+                    shares = list(job.shares)
                     with model.lock:
-                        self._undo.apply(job)
+                        self._undo.apply(replace(job, shares=shares))
                 case jobs.Rewind(rounds):
                     self._undo.rewind(rounds)
+        except LogDamaged as error:
+            return jobs.NotApplied(str(error))
         except BlobMissing as error:
             return jobs.Unreadable(job.weights if isinstance(job, jobs.Load) else error.blob)
         except FormatError:
@@ -59,7 +64,7 @@ class Executor:
                 raise
             return jobs.Unreadable(job.weights, is_invalid=True)
         with model.lock:
-            return jobs.Moved(model.checksum())
+            return jobs.Moved(model.checksum(), shares)
 
     def begin(self, job: jobs.Train) -> None:
         for payload in job.put_back:

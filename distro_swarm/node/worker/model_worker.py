@@ -24,25 +24,16 @@ from ...train.compute.memory_modes import MemoryMode
 from ...train.compute.ranks import Ranks
 from ...train.learner import Learner, TooLittleMemory
 from ...train.requirements import check_can_train
-from ...train.spec import TaskSpec
 from .executor import Executor
 from .interface import Deliver, SwarmBlobs
 from .memory_manager import MemoryManager
 from .pacing import paced
+from .threads import fit_threads
 
-SMALL_MODEL_PARAMETERS = 2_000_000  # more threads than one only slow these down
 MOMENTUM_SECONDS = 5.0
 MOMENTUM_TIME_SHARE = 0.002  # the card idles meanwhile, and a large momentum wears a disk
 MEMORY_WAIT_SECONDS = 10.0
 NO_MEMORY = "Other programs leave too little memory to train. This peer waits until there is enough."
-
-
-def fit_threads(manifest: Manifest, threads: int | None = None) -> None:
-    """Call it in the thread that computes."""
-    if threads or (
-        manifest.parameters < SMALL_MODEL_PARAMETERS and not TaskSpec.of(manifest).assets.get("frozen")
-    ):
-        torch.set_num_threads(threads or 1)
 
 
 class ModelWorker:

@@ -37,15 +37,17 @@ class Undo:
     def apply(self, job: Apply) -> None:
         """Afterwards `undo_depth` rounds can be taken back, if the earlier jobs allowed it too."""
         if job.undo_depth:
-            since = self._spans[-1].rounds if self._spans else None
-            if since is None or self._model.is_snapshot_due(
-                len(since), sum(len(one.shares) for one in since)
-            ):
+            if not self._spans or self._is_copy_due(self._spans[-1].rounds, job.undo_depth):
                 spare = self._forget_beyond(job.undo_depth - 1)
                 self._spans.append(_Span(self._model.snapshot(spare), []))
             self._spans[-1].rounds.append(job)
         self._forget_beyond(job.undo_depth)
         self._apply(job)
+
+    def _is_copy_due(self, since: list[Apply], depth: int) -> bool:
+        """Never so soon that it would be the third."""
+        updates = sum(len(list(one.shares)) for one in since)
+        return len(since) >= depth - 1 and self._model.is_snapshot_due(len(since), updates)
 
     def rewind(self, count: int) -> None:
         while count > len(self._spans[-1].rounds):
@@ -58,7 +60,7 @@ class Undo:
 
     def _apply(self, job: Apply) -> None:
         self._model.rounds = job.rounds
-        self._model.apply(job.round, job.shares)
+        self._model.apply(job.round, list(job.shares))
 
     def _forget_beyond(self, depth: int) -> object:
         """Returns a copy that is no longer needed, if there is one, so that its memory can be used again."""

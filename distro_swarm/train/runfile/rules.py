@@ -4,7 +4,15 @@ from typing import Any
 
 import msgspec
 
+from ...protocol.limits import MIB
 from ...protocol.manifest import Rules
+
+LEAST_LOG_BYTES = 32 * MIB  # between checkpoints; less is no burden to a joiner
+
+
+def updates_between_checkpoints(parameters: int, payload_bytes: int) -> int:
+    """So that the log that a joiner needs is at most half the size of the checkpoint before it."""
+    return max(1, max(4 * parameters // 2, LEAST_LOG_BYTES) // payload_bytes)
 
 
 def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[str, Any]) -> Rules:
@@ -18,7 +26,7 @@ def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[
     grace = chosen.get("grace_seconds", max(0.5, seconds / 5))
     defaults = {
         "round_seconds": seconds,
-        "token_cap": cap,
+        "token_cap": min(chosen.get("batch_tokens") or cap, 2**40),
         "grace_seconds": grace,
         "patience_seconds": min(max(2.5 * seconds, seconds + 4 * grace, 5.0), 86_400.0),
     }

@@ -1,0 +1,47 @@
+"""Slow work on the home folder, which needs no model and runs beside the jobs, and what comes back."""
+
+from dataclasses import dataclass
+
+from .jobs import Apply
+
+
+@dataclass(frozen=True)
+class Sync:
+    """Makes the log last through a power cut."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Stores the weights that these rounds make of a checkpoint's."""
+
+    weights: bytes
+    rounds: tuple[Apply, ...]
+
+
+@dataclass(frozen=True)
+class Recreate:
+    """Stores those chunks of a blob that its origin gives. The blob's index is on disk."""
+
+    blob: bytes
+
+
+Chore = Sync | Replay | Recreate
+
+
+@dataclass(frozen=True)
+class Synced:
+    pass
+
+
+@dataclass(frozen=True)
+class Replayed:
+    weights: bytes | None
+    problem: str = ""  # why there are none
+
+
+@dataclass(frozen=True)
+class Recreated:
+    blob: bytes
+
+
+Result = Synced | Replayed | Recreated

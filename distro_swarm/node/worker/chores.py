@@ -1,0 +1,97 @@
+"""Does the core's chores on a real home. Any thread may call it, and torch is loaded only when needed."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from ...core import chores, jobs
+from ...optim.contribution import Contribution
+from ...protocol.codec import digest
+from ...protocol.errors import FormatError
+from ...protocol.manifest import Manifest
+from ...protocol.reports import Notice, Report
+from ...store.blobs import BlobMissing, in_chunks
+from ...store.home import Home
+from ...store.log import LogDamaged, StoredPayload
+from .pacing import paced
+
+T = TypeVar("T")
+
+
+class Stopped(Exception):
+    """The node is stopping, and the chore's result is not wanted."""
+
+
+class Chores:
+    def __init__(
+        self, home: Home, report: Callable[[Report], None], *, uses_hugging_face: bool = False
+    ) -> None:
+        """`report` is called from the chores' threads."""
+        self._home, self._report, self._uses_hugging_face = home, report, uses_hugging_face
+        self.stop = threading.Event()
+
+    @property
+    def _manifest(self) -> Manifest:
+        assert self._home.manifest is not None
+        return self._home.manifest
+
+    def perform(self, chore: chores.Chore) -> chores.Result:
+        match chore:
+            case chores.Sync():
+                self._home.log.sync()
+                return chores.Synced()
+            case chores.Recreate(blob):
+                self._recreate(blob)
+                return chores.Recreated(blob)
+        try:
+            return chores.Replayed(self.replay(chore))
+        except (BlobMissing, FormatError, LogDamaged, MemoryError) as error:
+            return chores.Replayed(None, str(error) or type(error).__name__)
+
+    def _until_stopped(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            if self.stop.is_set():
+                raise Stopped
+            yield item
+
+    def replay(self, chore: chores.Replay) -> bytes:
+        from ...train.streamed_replay import replayed
+        from .threads import fit_threads
+
+        fit_threads(self._manifest)
+        blobs = self._home.blobs
+        rounds = ((job.round, job.rounds, _mapped_shares(job)) for job in self._until_stopped(chore.rounds))
+        return blobs.put(self._until_stopped(replayed(self._manifest, blobs.stream(chore.weights), rounds)))
+
+    def _recreate(self, blob: bytes) -> None:
+        from ...train.origins import HubFiles, recreated
+
+        blobs, hub = self._home.blobs, HubFiles(may_download=self._uses_hugging_face)
+        if (index := blobs.index(blob)) is None or blobs.has(blob):
+            return
+        origin = next(origin for origin in self._manifest.origins if origin.blob == blob)
+        progress, hashes = paced(self._report), index.chunks
+        for done, chunk in enumerate(self._until_stopped(in_chunks(recreated(origin, index.size, hub))), 1):
+            if digest(chunk) == hashes[done - 1]:
+                blobs.put_chunk(chunk)
+            progress("Making the first weights", done, len(hashes))
+        if hub.problem:
+            self._report(Notice("hugging_face", f"{hub.problem} This node asks the swarm instead."))
+
+
+def _mapped_shares(job: jobs.Apply) -> list[Contribution]:
+    assert isinstance(job.shares, jobs.StoredShares)
+    return [
+        Contribution(_mapped(stored), tokens, staleness) for stored, tokens, staleness in job.shares.parts
+    ]
+
+
+def _mapped(stored: StoredPayload) -> bytes:
+    from ...train.streamed_replay import mapped
+
+    if stored.file is None:
+        return stored.read()
+    try:
+        return stored.checked(mapped(stored.file, stored.update.size))
+    except RuntimeError as error:  # torch's word for a file that is missing or short
+        raise LogDamaged(str(error)) from None

@@ -1,0 +1,57 @@
+"""Applies rounds to a checkpoint as it streams from disk to disk, needing no model and little memory.
+
+Each part of the weights takes all the rounds before the next part is read, so a pass reads and writes the
+weights once, however many rounds it has.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from ..optim import Contribution, Layout, Recipe
+from ..optim.apply import step_of
+from ..optim.layout import Region
+from ..protocol.errors import FormatError, UserError
+from ..protocol.manifest import Manifest
+from .tensorfile import encode_header, encode_values, open_weights
+
+PART_ELEMENTS = 1 << 23
+
+Round = tuple[int, int, Sequence[Contribution]]  # its number, the run's length, and its updates
+
+
+def mapped(path: Path, size: int) -> bytes:
+    """A file that the system may drop from memory and read again. Unlike `mmap`, it keeps no file open."""
+    return cast(bytes, torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy().data)
+
+
+def replayed(manifest: Manifest, checkpoint: Iterable[bytes], rounds: Iterable[Round]) -> Iterator[bytes]:
+    """The checkpoint after those rounds, in pieces. Raises `FormatError` if this one does not fit the run."""
+    recipe = Recipe.from_wire(manifest.optimizer)
+    shapes, read = open_weights(checkpoint)
+    try:
+        layout = Layout(shapes, recipe)
+    except UserError as error:
+        raise FormatError(error.cause) from None
+    if (layout.parameters, layout.payload_bytes) != (manifest.parameters, manifest.payload_bytes):
+        raise FormatError("the weights are not of the size that the manifest declares")
+    steps = [step_of(layout, shares, recipe.rate(number, length)) for number, length, shares in rounds]
+    yield encode_header((name, torch.float32, shape) for name, shape in shapes.items())
+    for regions in _batches(layout):
+        parts = [(region, read(region.size).view(region.shape)) for region in regions]
+        for step in filter(None, steps):
+            step.make(parts)
+        for _, weights in parts:
+            yield from encode_values(weights)
+
+
+def _batches(layout: Layout) -> Iterator[list[Region]]:
+    batch: list[Region] = []
+    for part in (part for region in layout.regions for part in region.parts(PART_ELEMENTS)):
+        if batch and part.end - batch[0].start > PART_ELEMENTS:
+            yield batch
+            batch = []
+        batch.append(part)
+    yield batch
