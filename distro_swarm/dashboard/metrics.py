@@ -6,7 +6,7 @@ from typing import get_args
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from .stats import Peer, Phase, Stats
+from .stats import AllIn, Peer, Phase, Stats
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -18,6 +18,14 @@ _PEER_GAUGES: dict[str, tuple[str, Callable[[Peer], float | None]]] = {
         lambda peer: peer.credit.last_round if peer.credit else None,
     ),
     "tokens_per_second": ("Its speed (self-reported)", lambda peer: peer.reported.tokens_per_second),
+}
+_ALL_IN_GAUGES: dict[str, tuple[str, Callable[[AllIn], float | None]]] = {
+    "ratio": ("Dense bf16 exchange over all bytes sent and received (self-reported)", lambda one: one.ratio),
+    "sent_bytes": ("All that trainers sent in the window (self-reported)", lambda one: one.sent),
+    "received_bytes": ("All that trainers received in the window (self-reported)", lambda one: one.received),
+    "dense_bytes": ("One bf16 gradient each way for each trainer-round", lambda one: one.dense),
+    "trainer_rounds": ("Each trainer's rounds in the window, summed", lambda one: one.trainer_rounds),
+    "since_timestamp_seconds": ("The window's start: when this node first watched", lambda one: one.since),
 }
 
 
@@ -40,7 +48,12 @@ def _run_gauges(stats: Stats) -> list[tuple[str, str, float | None]]:
         ("replicas_differing", "Replicas with another checksum (self-reported)", swarm.differing),
         ("update_bytes", "The most that one update carries", traffic.update),
         ("all_reduce_round_bytes", "What a trainer would send a round in a bf16 ring", traffic.all_reduce),
+        ("update_ratio", "A bf16 gradient's size over one update's", traffic.update_ratio),
         ("trainer_round_sent_bytes", "What the median trainer sends a round (self-reported)", traffic.sent),
+        *(
+            (f"all_in_{name}", help_, read(traffic.all_in) if traffic.all_in else None)
+            for name, (help_, read) in _ALL_IN_GAUGES.items()
+        ),
     ]
 
 

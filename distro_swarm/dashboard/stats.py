@@ -61,6 +61,17 @@ class Progress(Struct, frozen=True):
     reorgs: int
 
 
+class AllIn(Struct, frozen=True):
+    """Every byte that trainers reported, summed over all the time that this node has watched the run."""
+
+    since: float
+    trainer_rounds: int  # one for each trainer in each round
+    sent: int
+    received: int
+    dense: int  # sent plus received, at one bf16 gradient each way in each trainer-round
+    ratio: float | None  # dense / (sent + received)
+
+
 class Traffic(Struct, frozen=True):
     """Bytes for one trainer in one round."""
 
@@ -71,6 +82,8 @@ class Traffic(Struct, frozen=True):
     received: float | None
     network_wait: float | None = None  # the median trainer's share of time idle while updates travel
     limited_by: Literal["network", "compute"] | None = None
+    update_ratio: float | None = None  # gradient / update
+    all_in: AllIn | None = None
 
 
 class Swarm(Struct, frozen=True):

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec.structs import astuple
 
 from distro_swarm.dashboard.observer import history as store
 from distro_swarm.dashboard.observer.history import History, RoundRecord
@@ -43,10 +44,14 @@ def test_a_long_run_stays_small_and_keeps_exact_means(tmp_path):
     assert path.stat().st_size < 1_000_000
 
 
-def test_version_1_is_still_read(tmp_path):
+@pytest.mark.parametrize(("version", "totals"), [(1, (0, 0, 0)), (2, (700, 900, 2))])
+def test_each_version_is_still_read(tmp_path, version, totals):
     with closing(sqlite3.connect(path := tmp_path / "history.db")) as db:
-        db.executescript((SAMPLES / "history-1.sql").read_text())
+        db.executescript((SAMPLES / f"history-{version}.sql").read_text())
+    History(path).close()  # what it migrated must open again
     history = History(path)
+    assert {record.key: astuple(record)[-3:] for record in history.peers()}[ANN] == totals
+    history.save_peers({record.key: record for record in history.peers()})
     rounds = history.rounds(10)
     assert (rounds.round, rounds.loss, rounds.tokens_per_second) == ([1, 2, 3], [2, 2, 2], [None, 10, 10])
     assert (history.held_out().value, history.credit_of(ANN).value) == ([2.5], [10, 20, 30])
@@ -73,8 +78,8 @@ def test_a_damaged_file_is_set_aside(scene, damaged_from):
 
 def test_a_newer_release_s_file_is_left_alone(tmp_path):
     with closing(sqlite3.connect(path := tmp_path / "history.db")) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
     copy = shutil.copy(path, tmp_path / "copy")
     history, problem = open_history(path)
     history.add_round(RoundRecord(1, bytes(32), 1.0, 1, 1, None))
-    assert "version 2" in problem and path.read_bytes() == copy.read_bytes()
+    assert "version 3" in problem and path.read_bytes() == copy.read_bytes()

@@ -41,7 +41,7 @@ def test_a_swarm_in_the_browser(swarm, browser, tmp_path):
     until(
         lambda: points() > before + 2 and browser.text(".tile.good strong") == "Identical", "a longer chart"
     )
-    until(lambda: "all-reduce would send" in browser.text("#traffic"), "the measured traffic")
+    until(lambda: "traffic in all" in browser.text("#traffic"), "the measured traffic")
     assert browser.one("#loss-chart canvas").is_displayed()
     assert browser.text("#network-note").startswith("3 nodes")
     assert browser.text(f"{row} .name a") == TAMED and not browser.texts("main img")

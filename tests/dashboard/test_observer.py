@@ -321,7 +321,7 @@ def test_traffic_is_the_median_trainer_s_against_a_ring(scene):
     for step in range(4):
         scene.grow(2, keys(4))
         for key, rate in zip(keys(3), (500, 700, 10**9), strict=True):
-            scene.say(key, sent=10**6 + 2 * step * rate, received=2 * step * 900)
+            scene.say(key, sequence=(1, 100 + step), sent=10**6 + 2 * step * rate, received=2 * step * 900)
         scene.poll()
     traffic = scene.stats().traffic
     assert (traffic.sent, traffic.received, traffic.all_reduce) == (700, 900, 2 * 3 * 2_000_000 // 4)

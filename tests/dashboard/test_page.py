@@ -47,6 +47,18 @@ def test_sorting_paging_finding_copying_and_themes(browser, tmp_path):
         assert browser.complaints() == []
 
 
+def test_traffic_gives_both_ratios_and_its_window(browser, scene):
+    with serving(source := Still(scene.snapshot())) as url:
+        open_page(browser, url, "#traffic p")
+        assert browser.texts("#traffic strong") == ["6,667×"]
+
+        scene.crowd(3, 100)
+        source.show(scene.snapshot())
+        until(lambda: browser.texts("#traffic b") == ["84 MB", "8.4 kB", "8.82 kB"], "the totals")
+        assert browser.texts("#traffic strong") == ["6,667×", "4,878×"]
+        assert "since 15 Jan 2027" in browser.text("#traffic") and browser.complaints() == []
+
+
 @pytest.mark.parametrize("width", [320, 800])
 def test_long_names_do_not_widen_the_page(browser, scene, width):
     scene.grow(3, [ANN, BOB])

@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from msgspec.structs import astuple
 from ...store.database import Database
 from ..stats import Curve, Event, PeerState, Role, Rounds
 
-HISTORY_VERSION = 1
+HISTORY_VERSION = 2
 WHOLE_ROUNDS = 1_024  # the latest, which are never merged
 MAX_SPANS = 1_024
 MAX_HELD_OUT = 512
@@ -35,6 +36,11 @@ CREATE TABLE events (
     undone INTEGER NOT NULL);
 CREATE INDEX events_by_peer ON events (peer);
 """
+_TO_VERSION_2 = """
+ALTER TABLE peers ADD COLUMN sent REAL NOT NULL DEFAULT 0;
+ALTER TABLE peers ADD COLUMN received REAL NOT NULL DEFAULT 0;
+ALTER TABLE peers ADD COLUMN rounds INTEGER NOT NULL DEFAULT 0;
+"""
 
 
 class RoundRecord(Struct, frozen=True):
@@ -54,6 +60,10 @@ class PeerRecord(Struct):
     state: PeerState
     first_seen: float
     last_seen: float
+    # Totals over all its starts. Bytes are floats, since a liar's may not fit SQLite's integers.
+    sent: float = 0.0
+    received: float = 0.0
+    rounds: int = 0
 
 
 def stride(count: int, most: int) -> int:
@@ -67,8 +77,11 @@ def _curve(rows: list[tuple[int, float]]) -> Curve:
 
 class History(Database):
     def __init__(self, path: Path | str) -> None:
+        with closing(sqlite3.connect(path, isolation_level=None)) as db:
+            if db.execute("PRAGMA user_version").fetchone() == (1,):
+                db.executescript(f"BEGIN; {_TO_VERSION_2} PRAGMA user_version = 2; COMMIT;")
         settings = "PRAGMA journal_size_limit = 4194304;"
-        super().__init__(path, "the dashboard's history", HISTORY_VERSION, _SCHEMA, settings)
+        super().__init__(path, "the dashboard's history", HISTORY_VERSION, _SCHEMA + _TO_VERSION_2, settings)
 
     def refresh(self) -> None:
         if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
@@ -179,7 +192,8 @@ class History(Database):
     def save_peers(self, changes: Mapping[bytes, PeerRecord | None]) -> None:
         """None forgets a peer."""
         self._db.executemany(
-            "REPLACE INTO peers VALUES (?, ?, ?, ?, ?, ?, ?)", map(astuple, filter(None, changes.values()))
+            "REPLACE INTO peers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            map(astuple, filter(None, changes.values())),
         )
         forgotten = [(key,) for key, record in changes.items() if record is None]
         self._db.executemany("DELETE FROM peers WHERE key = ?", forgotten)

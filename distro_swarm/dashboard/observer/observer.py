@@ -41,6 +41,7 @@ class Observer:
         self.credit = CreditBook(view, log, history)
         self.held_out = HeldOutPoll(log, history)
         self.roster = Roster(view, history, self._tell, now)
+        self.traffic_since = history.fact("traffic_since") or wall()
         self.reorgs = int(history.fact("reorgs") or 0)
         self.last_round_at = history.fact("last_round_at")
         self._saved = self.reorgs, self.last_round_at
@@ -149,6 +150,7 @@ class Observer:
                 self._saved = self.reorgs, self.last_round_at
                 self.history.set_fact("reorgs", self.reorgs)
                 self.history.set_fact("last_round_at", self.last_round_at)
+                self.history.set_fact("traffic_since", self.traffic_since)
         if self._sink:
             for round_, loss in measured:
                 self._sink.add_held_out(round_, loss)

@@ -2,9 +2,8 @@
 
 import heapq
 import math
-from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from ...core.view import View
@@ -29,7 +28,7 @@ DEPARTURES: dict[PeerState, EventKind] = {
     "excluded": "excluded",
 }
 PEERS_HEARD_EACH_TIME = 64  # a node asks only a few neighbours at once, so in a big swarm news is slower
-TRAFFIC_SAMPLES = 8
+FIRST_STATUSES = 8  # a node that is heard this soon after its start has its bytes counted from zero
 SAVE_SECONDS = 300.0
 
 legible = partial(printable, keep="\u200d", replacement="\ufffd")  # U+200D joins the parts of an emoji
@@ -42,28 +41,30 @@ class Member:
     linked_at: float = -math.inf
     is_awaited: bool = False  # it was online when this node last stopped, and has given no sign since
     status: Status | None = None
-    samples: deque[Status] = field(default_factory=lambda: deque(maxlen=TRAFFIC_SAMPLES))
+    was_gone: bool = False  # since that status; its state may not say so, if an update arrived first
+    counted_to: int = 0  # rounds up to this one add nothing more to its totals
 
     @property
     def is_online(self) -> bool:
         return self.record.state not in OFFLINE
 
-    def bytes_a_round(self) -> tuple[float, float] | None:
-        """Sent and received, lately."""
-        if len(self.samples) < 2:
-            return None
-        first, last = self.samples[0], self.samples[-1]
-        rounds = last.round - first.round
-        return (last.sent - first.sent) / rounds, (last.received - first.received) / rounds
-
-    def hear(self, status: Status) -> None:
-        self.status = status
-        last = self.samples[-1] if self.samples else status
-        has_restarted = status.sent < last.sent or status.received < last.received
-        if has_restarted or status.activity not in ("training", "waiting", "finished"):
-            self.samples.clear()
-        elif status.activity == "training" and (not self.samples or status.round > last.round):
-            self.samples.append(status)
+    def hear(self, status: Status, head: int) -> None:
+        """Adds to its totals. Of a stretch that this node missed, neither the bytes nor the rounds count."""
+        last, self.status, record = self.status, status, self.record
+        was_gone, self.was_gone, count = self.was_gone, False, status.sequence[1]
+        if not last or count < last.sequence[1] or status.sent < last.sent or status.received < last.received:
+            if count <= FIRST_STATUSES:
+                record.sent += status.sent
+                record.received += status.received
+        elif not was_gone:
+            record.sent += status.sent - last.sent
+            record.received += status.received - last.received
+            if last.activity in ("training", "waiting") and status.activity not in PREPARING:
+                reached = max(self.counted_to, min(status.round, head))
+                record.rounds += reached - self.counted_to
+                self.counted_to = reached
+                return
+        self.counted_to = max(status.round, head)  # rounds that it skips or replays save it nothing
 
 
 class Roster:
@@ -109,13 +110,17 @@ class Roster:
             one.is_online or (one.is_awaited and one.record.state == "unknown") for one in self._trainers()
         )
 
+    def traffic_records(self) -> list[PeerRecord]:
+        """Revoking a liar takes its numbers out."""
+        return [one.record for one in self._trainers() if one.record.state not in BARRED]
+
     def trainers_at_work(self) -> int:
         return sum(one.is_online and one.record.state not in PREPARING for one in self._trainers())
 
     def look(self, view: View, now: float, wall: float) -> None:
         for key, sighting in view.statuses.items():
             if key not in self.members or self.members[key].status is not sighting.status:
-                self._member(key, sighting.at, wall).hear(status := sighting.status)
+                self._member(key, sighting.at, wall).hear(status := sighting.status, view.head.round)
                 self._describe(
                     key, name=legible(status.name), device=legible(status.device), role=status.role
                 )
@@ -164,6 +169,7 @@ class Roster:
         record, was = member.record, member.record.state
         if state != was:
             record.state = state
+            member.was_gone |= state == "gone"
             self._changes[record.key] = record
             if record.key == self._me:
                 return
@@ -180,7 +186,7 @@ class Roster:
             self._changes[key] = None
 
     def save(self, *, everyone: bool, now: float) -> None:
-        """When a peer was last seen changes all the time, so it is written only now and then."""
+        """Totals and times last seen change all the time, so they are written only now and then."""
         if everyone:
             self._saved_at = now
             self._changes |= {key: one.record for key, one in self.members.items() if one.is_online}

@@ -16,6 +16,8 @@ from ...protocol.standing import REASONS, Bar
 from ...train.installation import tool_commands
 from ...train.spec import TaskSpec, UNetSpec
 from .. import stats
+from ..baseline import dense_bytes, gradient_bytes
+from .history import PeerRecord
 from .observer import Observer
 from .orders import barred, plan_of
 from .peers import Member, legible
@@ -28,7 +30,6 @@ COMPARED_ROUNDS = 16
 PEER_ROUNDS = 48
 MAX_LISTED = 2_048
 LISTED_EVENTS = 100
-BF16_BYTES = 2
 NETWORK_LIMITED = 0.2
 
 
@@ -120,11 +121,20 @@ def _progress(
     )
 
 
+def _all_in(records: list[PeerRecord], parameters: int, since: float) -> stats.AllIn:
+    sent, received = round(sum(one.sent for one in records)), round(sum(one.received for one in records))
+    rounds = sum(one.rounds for one in records)
+    dense = dense_bytes(parameters, rounds)
+    ratio = dense / (sent + received) if rounds and sent + received else None
+    return stats.AllIn(since, rounds, sent, received, dense, ratio)
+
+
 def _traffic(view: View, observer: Observer, recent: stats.Rounds) -> stats.Traffic:
     manifest, members = view.manifest, observer.roster.members.values()
-    gradient = BF16_BYTES * manifest.parameters
+    gradient = gradient_bytes(manifest.parameters)
     ring = round(median(recent.trainers[-PACE_ROUNDS:])) if recent.trainers else 0
-    rates = [rate for one in members if one.record.state != "gone" and (rate := one.bytes_a_round())]
+    records = observer.roster.traffic_records()
+    measured = [one for one in records if one.rounds and one.state != "gone"]
     statuses = [one.status for one in members if one.is_online and one.status]
     waits = [status.network_wait for status in statuses if status.network_wait is not None]
     wait = round(median(waits), 3) if waits else None
@@ -134,8 +144,10 @@ def _traffic(view: View, observer: Observer, recent: stats.Rounds) -> stats.Traf
         update=manifest.payload_bytes,
         gradient=gradient,
         all_reduce=2 * (ring - 1) * gradient // ring if ring > 1 else None,
-        sent=round(median(sent for sent, _ in rates)) if rates else None,
-        received=round(median(received for _, received in rates)) if rates else None,
+        sent=round(median(one.sent / one.rounds for one in measured)) if measured else None,
+        received=round(median(one.received / one.rounds for one in measured)) if measured else None,
+        update_ratio=gradient / manifest.payload_bytes,
+        all_in=_all_in(records, manifest.parameters, observer.traffic_since),
     )
 
 

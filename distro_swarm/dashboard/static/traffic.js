@@ -1,14 +1,31 @@
-// What a trainer sends, against what data-parallel training with all-reduce would send.
+// The size of an update, and all that trainers move, against an exchange of dense gradients.
 
 import { fill, html } from "./dom.js";
-import { bytes, whole } from "./format.js";
+import { bytes, date, plural, whole } from "./format.js";
 import { bar, selfReported } from "./parts.js";
 
-function headline({ all_reduce, gradient, sent, update }) {
-  if (!(all_reduce && sent)) return [`${whole(gradient / update)}×`, "smaller than a bf16 gradient, for each update"];
-  const ratio = Math.max(all_reduce / sent, sent / all_reduce);
-  const times = ratio < 10 ? ratio.toFixed(1) : whole(ratio);
-  return [`${times}×`, `${sent <= all_reduce ? "less" : "more"} than all-reduce would send`];
+function headline(ratio, [less, more], ...meaning) {
+  const factor = Math.max(ratio, 1 / ratio);
+  const figure = html("strong", {}, `${factor < 10 ? factor.toFixed(1) : whole(factor)}×`);
+  return html("p", { class: "muted" }, figure, ` ${ratio >= 1 ? less : more} `, ...meaning);
+}
+
+function allIn({ since, trainer_rounds, sent, received, dense, ratio }) {
+  if (!ratio) return html("p", { class: "muted" }, "All traffic is shown once trainers have reported some rounds.");
+  const rows = [
+    ["Dense: a gradient each way, each round", dense, "idle"],
+    ["All that trainers sent", sent, "accent"],
+    ["All that trainers received", received, "accent"],
+  ];
+  const most = Math.max(dense, sent, received);
+  const span = `All that this node has watched since ${date(since)}: ${plural(trainer_rounds, "trainer-round")}`;
+  return [
+    headline(ratio, ["less", "more"], "traffic in all, sent and received", selfReported()),
+    ...rows.map(([label, value, tone]) =>
+      html("div", {}, html("span", {}, label), html("b", {}, bytes(value)), bar(value / most, tone)),
+    ),
+    html("p", { class: "muted" }, `${span}, with joins, checkpoints, data and relaying.`),
+  ];
 }
 
 function limit({ limited_by, network_wait }) {
@@ -22,21 +39,11 @@ function limit({ limited_by, network_wait }) {
 }
 
 export function showTraffic(traffic) {
-  const rows = [
-    traffic.all_reduce
-      ? ["Ring all-reduce in bf16", traffic.all_reduce, "idle"]
-      : ["A gradient in bf16", traffic.gradient, "idle"],
-    [["This swarm, all traffic", selfReported()], traffic.sent, "accent"],
-    ["One update alone", traffic.update, "good"],
-  ];
-  const most = Math.max(...rows.map(([, value]) => value ?? 0));
-  const [figure, meaning] = headline(traffic);
+  const { all_in, gradient, update, update_ratio } = traffic;
   fill(
     "traffic",
-    html("p", { class: "muted" }, html("strong", {}, figure), ` ${meaning}`),
-    rows.map(([label, value, tone]) =>
-      html("div", {}, html("span", {}, label), html("b", {}, bytes(value)), bar(value / most, tone)),
-    ),
+    headline(update_ratio, ["smaller", "larger"], `updates: ${bytes(update)}, not ${bytes(gradient)}`),
+    allIn(all_in),
     limit(traffic),
   );
 }
