@@ -12,14 +12,24 @@ from pathlib import Path
 
 import msgspec
 
+from ..dashboard.baseline import dense_bytes, gradient_bytes
 from ..protocol import reports
 from ..protocol.errors import UserError
+from .output import compared
+from .units import size
 
 PROMPT = "def "
 SAMPLE_TOKENS = 300
 STOP_SECONDS = 10
 _FROM_THE_HOST = (reports.Joined, reports.Progress, reports.Notice)
-_FROM_A_PEER = (reports.RoundDone, reports.Reorg, reports.HeldOut, reports.Linked, reports.Finished)
+_FROM_A_PEER = (
+    reports.Published,  # the all-in ratio counts rounds from the first of these
+    reports.RoundDone,
+    reports.Reorg,
+    reports.HeldOut,
+    reports.Linked,
+    reports.Finished,
+)
 
 Events = queue.SimpleQueue[tuple["_Child", reports.Report | None]]
 
@@ -30,10 +40,22 @@ class DemoResult:
     held_out_loss: float
     payload_bytes: int
     gradient_bytes: int  # the same updates as bf16 gradients
-    sent: int
+    sent: int  # by all trainers
+    received: int
+    dense_bytes: int  # the baseline for those two together
     states: list[str]
     replicas_match: bool
     sample: str
+
+    def describe_traffic(self) -> str:
+        update = compared(self.gradient_bytes, self.payload_bytes, "smaller", "larger")
+        return (
+            f"Updates         {size(self.payload_bytes)} "
+            f"instead of {size(self.gradient_bytes)} of gradients: {update}\n"
+            f"All traffic     {size(self.sent)} sent and {size(self.received)} received by peers, "
+            f"instead of {size(self.dense_bytes)}: {compared(self.dense_bytes, self.sent + self.received)}\n"
+            "                (against one bf16 gradient each way, for each peer in each round)"
+        )
 
 
 def unconfigured() -> dict[str, str]:
@@ -141,8 +163,10 @@ def _sum_up(trainers: list[_Child], first_loss: float) -> DemoResult:
         first_loss=first_loss,
         held_out_loss=learner.held_out_loss() or last[0].loss,
         payload_bytes=last[0].updates * learner.manifest.payload_bytes,
-        gradient_bytes=last[0].updates * 2 * learner.manifest.parameters,
+        gradient_bytes=last[0].updates * gradient_bytes(learner.manifest.parameters),
         sent=sum(done.sent for done in last),
+        received=sum(done.received for done in last),
+        dense_bytes=dense_bytes(learner.manifest.parameters, sum(done.round for done in last)),
         states=states,
         replicas_match=set(states) == {learner.checksum().hex()},
         sample=PROMPT + learner.generate(PROMPT, SAMPLE_TOKENS),

@@ -7,7 +7,7 @@ from rich.text import Text
 from ..protocol import reports
 from .bars import Bars
 from .descriptions import describe, describe_energy
-from .units import size
+from .output import TrafficTally
 
 
 class LiveView:
@@ -19,6 +19,7 @@ class LiveView:
         self._round: reports.RoundDone | None = None
         self._own = Text()
         self._energy = ""
+        self._traffic = TrafficTally()
         self._live = Live(console=self._console, get_renderable=self._render, refresh_per_second=4)
         self._live.start()
 
@@ -26,13 +27,14 @@ class LiveView:
         lines = [self._own] if self._own else []
         if done := self._round:
             summary = (
-                f"Loss {done.loss:.4f} · {len(done.contributors)} contributing · {self._neighbours} linked · "
-                f"sent {size(done.sent)} · received {size(done.received)}{self._energy}"
+                f"Loss {done.loss:.4f} · {len(done.contributors)} contributing · {self._neighbours} linked"
             )
-            lines.insert(0, Text(summary))
+            traffic = (line[0].upper() + line[1:] for line in self._traffic.describe(done))
+            lines[:0] = map(Text, (summary + self._energy, *traffic))
         return Group(self._bars.view, *lines)
 
     def report(self, report: reports.Report) -> None:
+        self._traffic.note(report)
         match report:
             case reports.Linked():
                 self._neighbours = len(report.peers)

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from distro_swarm.console import checkup
+from distro_swarm.console.demo import DemoResult
 from distro_swarm.console.live import LiveView
-from distro_swarm.console.output import JsonLines, PlainLines
+from distro_swarm.console.output import JsonLines, PlainLines, TrafficTally
 from distro_swarm.core.config import Config
 from distro_swarm.node.resources.budget import Room, fit
 from distro_swarm.node.resources.hardware import energy_meter
@@ -22,9 +23,10 @@ STORY = [
     reports.Joined("ab" * 32, NASTY, 9, 1000, 100),
     reports.Progress(NASTY, 1, 2),
     reports.Notice("test", NASTY),
+    reports.Published("cd", 8, 10, 100),
     reports.Landed("cd", 8),
     reports.Energy(7.2e6),
-    reports.RoundDone(9, "ef", "01", 2.5, ["someone"], 10, 1, 1500, 0, 9),
+    reports.RoundDone(9, "ef", "01", 2.5, ["someone"], 10, 1, 1500, 500, 9),
 ]
 
 
@@ -34,7 +36,8 @@ def check_story(text):
         "[bold]\\x1b]0;title",
         "ast update was included in round 8",
         "2.5000",
-        "1.5 kB",
+        "pdates 20× smaller than gradients",
+        "ent 1.5 kB, received 500 B, in all 2.0× less than dense bf16 over 1 round",
         "2.000 kWh",
     ):
         assert phrase in text
@@ -54,6 +57,31 @@ def test_the_live_view_does_too():
         output.report(report)
     output.close()
     check_story(screen.getvalue())
+
+
+def test_the_all_in_ratio_counts_each_round_since_this_start_began_to_train():
+    tally, joined, published = TrafficTally(), STORY[0], STORY[3]
+
+    def after(*rounds, sent=100):
+        for number in rounds:
+            tally.note(done := replace(STORY[-1], round=number, sent=sent, received=100))
+        return tally.describe(done)[-1]
+
+    tally.note(joined)
+    assert "in all" not in after(1, 2, 3), "a bootstrap, or a peer that is catching up"
+    tally.note(published)
+    redone_and_skipped = after(4, 5, 5, 4, 5, 900)
+    assert redone_and_skipped.endswith("in all 60× less than dense bf16 over 3 rounds")
+    tally.note(joined)
+    tally.note(published)
+    assert "in all 2.0× more" in after(901, sent=7900), "the counters start again after a pause"
+
+
+def test_the_demo_sums_up_both_ratios():
+    result = DemoResult(5.0, 2.0, 1000, 857_000, 10_000, 30_000, 1_680_000, [], True, "")
+    updates, everything, _ = result.describe_traffic().splitlines()
+    assert updates.endswith("1 kB instead of 857 kB of gradients: 857× smaller")
+    assert everything.endswith("10 kB sent and 30 kB received by peers, instead of 1.68 MB: 42× less")
 
 
 def test_json_lines_read_back(capsys):
