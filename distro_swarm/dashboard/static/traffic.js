@@ -18,13 +18,13 @@ function allIn({ since, trainer_rounds, sent, received, dense, ratio }) {
     ["All that trainers received", received, "accent"],
   ];
   const most = Math.max(dense, sent, received);
-  const span = `All that this node has watched since ${date(since)}: ${plural(trainer_rounds, "trainer-round")}`;
+  const span = `Totals since ${date(since)}, over ${plural(trainer_rounds, "trainer-round")}`;
   return [
     headline(ratio, ["less", "more"], "traffic in all, sent and received", selfReported()),
     ...rows.map(([label, value, tone]) =>
       html("div", {}, html("span", {}, label), html("b", {}, bytes(value)), bar(value / most, tone)),
     ),
-    html("p", { class: "muted" }, `${span}, with joins, checkpoints, data and relaying.`),
+    html("p", { class: "muted" }, `${span}. They include joins, checkpoints, data and relaying.`),
   ];
 }
 
