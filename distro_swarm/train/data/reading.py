@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ...protocol.errors import UserError
@@ -32,12 +33,13 @@ from .sources import (
     is_saved_dataset,
     suffix_of,
 )
-from .tables import arrow_records, csv_records, dataset_records, json_records
+from .tables import arrow_rows, csv_records, dataset_rows, json_rows, records_in
 
 T = TypeVar("T")
 
 TEXT_FILES = "files of text, JSON or CSV"
 BARE_TOKEN_FILES = "token files with no header"
+_LABEL = "Reading data"
 _LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}  # llm.c and modded-nanogpt, before a 1 KiB header
 
@@ -55,22 +57,22 @@ class _Watched(io.FileIO):
         return size
 
 
-def read_records(source: Source, progress: Progress, label: str = "Reading data") -> Iterator[Record]:
+def read_records(source: Source, progress: Progress) -> Iterator[Record]:
     """Use up a record's pieces before asking for the next record."""
-    for number, record in enumerate(_all_records(source, progress, label)):
+    for number, record in enumerate(_all_records(source, progress)):
         if number == source.limit:
             note(PAST_LIMIT, source)
             return
         yield record
 
 
-def _all_records(source: Source, progress: Progress, label: str) -> Iterator[Record]:
+def _all_records(source: Source, progress: Progress) -> Iterator[Record]:
     if source.dataset and is_saved_dataset(Path(source.dataset)):
         source = replace(source, dataset=None, paths=(Path(source.dataset),))
     if source.dataset:
-        for number, record in enumerate(dataset_records(source)):
+        for number, record in enumerate(records_in(dataset_rows(source), source)):
             if number % 256 == 0:
-                progress(f"{label} (rows)", number, None)
+                progress(f"{_LABEL} (rows)", number, None)
             yield record
         return
     sizes = {path: path.stat().st_size for path in source.files(note)}
@@ -84,7 +86,7 @@ def _all_records(source: Source, progress: Progress, label: str) -> Iterator[Rec
     def on_read(size: int) -> None:
         nonlocal done
         done += size
-        progress(label, min(done, total), total)
+        progress(_LABEL, min(done, total), total)
 
     for path, size in sizes.items():
         try:
@@ -106,7 +108,7 @@ def _all_records(source: Source, progress: Progress, label: str) -> Iterator[Rec
             elif size and has_tables and suffix_of(path) not in RECORD_SUFFIXES and path not in named:
                 note("Files read as plain text beside tables", path)
         done = finished = finished + size
-    progress(label, total, total)
+    progress(_LABEL, total, total)
 
 
 def _guarded(pieces: Iterator[T], path: Path) -> Iterator[T]:
@@ -120,7 +122,7 @@ def _guarded(pieces: Iterator[T], path: Path) -> Iterator[T]:
 def _file_records(raw: io.BufferedReader, path: Path, source: Source) -> Iterator[Record]:
     suffix = suffix_of(path)
     if suffix in ARROW_SUFFIXES:
-        yield from arrow_records(raw, path, source)
+        yield from records_in(arrow_rows(raw, path, source), source)
     elif suffix in TOKEN_SUFFIXES:
         count("token files")
         yield TokenIds(str(path), _guarded(_token_pieces(decompressed(raw), path, source.token_type), path))
@@ -128,7 +130,7 @@ def _file_records(raw: io.BufferedReader, path: Path, source: Source) -> Iterato
         file = TextFile(raw, path, source.encoding)
         count(TEXT_FILES)
         if suffix in JSON_SUFFIXES:
-            yield from json_records(file, source)
+            yield from records_in(json_rows(file), source)
         elif suffix in TABLE_SUFFIXES:
             yield from csv_records(file, source)
         else:
@@ -155,12 +157,8 @@ def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -
     head, promised = stream.peek(8), 0
     if head.startswith(b"\x93NUMPY"):
         try:
-            version = np.lib.format.read_magic(stream)
-            read_header = (
-                np.lib.format.read_array_header_1_0
-                if version[0] == 1
-                else np.lib.format.read_array_header_2_0
-            )
+            is_first_version = npy.read_magic(stream)[0] == 1
+            read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, by_column, dtype = read_header(stream)
         except ValueError as error:
             raise UserError(f"{path} is not a valid NumPy file: {error!s:.100}.", CUT_SHORT) from None

@@ -10,6 +10,7 @@ from ...protocol.errors import UserError
 from .fields import Fields, is_empty, parsed, plain_name, tidy
 from .messages import Message, read_message
 from .notes import note
+from .sources import Source
 
 TEXT_COLUMNS = ("text", "content", "body", "document")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -71,9 +72,8 @@ def find_columns(names: Sequence[str], wanted: str | None, prompt: str | None = 
     return usual or other[:1]
 
 
-def choose_columns(
-    names: Sequence[str], wanted: str | None, place: str, prompt: str | None = None
-) -> list[str]:
+def choose_columns(names: Sequence[str], source: Source, place: str) -> list[str]:
+    wanted, prompt = source.column, source.prompt_column
     found = find_columns(names, wanted, prompt)
     if len(found) == 1:
         return found[0]

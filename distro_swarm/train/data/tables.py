@@ -25,19 +25,17 @@ MAX_TITLE_LINES = 20
 _JSON = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
-
-def _columns(names: list[str], source: Source, place: str) -> list[str]:
-    return choose_columns(names, source.column, place, source.prompt_column)
+Rows = Iterator[tuple[str, Any]]  # each with its place
 
 
-def _records(rows: Iterable[tuple[str, Any]], source: Source) -> Iterator[Record]:
+def records_in(rows: Rows, source: Source) -> Iterator[Record]:
     count(TABLES)
     columns = None
     for place, row in rows:
         if isinstance(row, str | list):  # a bare text, or a bare list of messages
             record = row_record({"record": row}, ["record"], place)
         elif isinstance(row, dict):
-            columns = columns or _columns(list(row), source, place)
+            columns = columns or choose_columns(list(row), source, place)
             record = row_record(row, columns, place)
         else:
             raise UserError(f"{place}: {row!r:.40} is not a record.", 'Write each as {"text": "..."}.')
@@ -45,11 +43,7 @@ def _records(rows: Iterable[tuple[str, Any]], source: Source) -> Iterator[Record
             yield record
 
 
-def json_records(file: TextFile, source: Source) -> Iterator[Record]:
-    return _records(_json_rows(file), source)
-
-
-def _json_rows(file: TextFile) -> Iterator[tuple[str, Any]]:
+def json_rows(file: TextFile) -> Rows:
     for number, line in enumerate(filter(str.strip, file.lines())):
         is_list = suffix_of(file.path) == ".json" and line.lstrip()[0] == "["
         if number == 0 and (is_list or line.strip() in ("[", "{", "[{")):
@@ -59,7 +53,7 @@ def _json_rows(file: TextFile) -> Iterator[tuple[str, Any]]:
             yield from _json_values(file, line)
 
 
-def _json_values(file: TextFile, text: str) -> Iterator[tuple[str, Any]]:
+def _json_values(file: TextFile, text: str) -> Rows:
     """Each value in `text`, which starts on the file's current line. One at a time, to know their lines."""
     line, start, end = file.line, 0, 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
@@ -101,7 +95,7 @@ def _csv_header(file: TextFile, lines: Iterator[str], source: Source) -> tuple[l
         first = first or (splits[0][0], f"{file.path}, line {file.line}")
         titles += 1
     if first:
-        _columns(first[0], source, first[1])  # raises, listing what the first line holds
+        choose_columns(first[0], source, first[1])  # raises, listing what the first line holds
     return None
 
 
@@ -141,7 +135,7 @@ def csv_records(file: TextFile, source: Source) -> Iterator[Record]:
         note("Tab-separated files whose quotes do not pair up on each line, and are read as text", file.path)
     if len(names) == 1:
         delimiter = _NO_DELIMITER  # which one the writer had in mind does not show, so each is just text
-    columns = _columns(names, source, f"{file.path}, line {file.line}")
+    columns = choose_columns(names, source, f"{file.path}, line {file.line}")
     fewest = max(index for index, name in enumerate(names) if name in columns) + 1
     plain_names = list(map(plain_name, names))
     reader = csv.reader(
@@ -185,51 +179,44 @@ def _arrow_row(row: dict[str, Any]) -> dict[str, Any]:
     return {name: _without_nulls(value) for name, value in row.items()}
 
 
-def arrow_records(raw: BinaryIO, path: Path, source: Source) -> Iterator[Record]:
+def arrow_rows(raw: BinaryIO, path: Path, source: Source) -> Rows:
     """Parquet, or the Arrow files of a saved data set."""
     require("pyarrow", f"Reading {path}")
     import pyarrow
     import pyarrow.parquet
 
     is_parquet = suffix_of(path) == ".parquet"
-
-    def rows() -> Iterator[tuple[str, Any]]:
-        try:
-            if is_parquet:
-                table = pyarrow.parquet.ParquetFile(raw, buffer_size=MIB, pre_buffer=False)
-            else:
-                table = pyarrow.ipc.open_stream(raw)
-            names = (table.schema_arrow if is_parquet else table.schema).names
-            columns = _columns(names, source, str(path))
-            read = [name for name in names if name in columns or plain_name(name) in SIDE_COLUMNS]
-            number = 0
-            for batch in table.iter_batches(256, columns=read, use_threads=False) if is_parquet else table:
-                for name in names:
-                    if name not in read:
-                        note_unused(name, str(path), len(batch))
-                for row in batch.select(read).to_pylist():
-                    number += 1
-                    yield f"{path}, row {number}", _arrow_row(row)
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            kind = "Parquet" if is_parquet else "Arrow"
-            raise UserError(f"{path} is not valid {kind}: {error!s:.200}", CUT_SHORT) from None
-
-    return _records(rows(), source)
+    try:
+        if is_parquet:
+            table = pyarrow.parquet.ParquetFile(raw, buffer_size=MIB, pre_buffer=False)
+        else:
+            table = pyarrow.ipc.open_stream(raw)
+        names = (table.schema_arrow if is_parquet else table.schema).names
+        columns = choose_columns(names, source, str(path))
+        read = [name for name in names if name in columns or plain_name(name) in SIDE_COLUMNS]
+        number = 0
+        for batch in table.iter_batches(256, columns=read, use_threads=False) if is_parquet else table:
+            for name in names:
+                if name not in read:
+                    note_unused(name, str(path), len(batch))
+            for row in batch.select(read).to_pylist():
+                number += 1
+                yield f"{path}, row {number}", _arrow_row(row)
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        kind = "Parquet" if is_parquet else "Arrow"
+        raise UserError(f"{path} is not valid {kind}: {error!s:.200}", CUT_SHORT) from None
 
 
-def dataset_records(source: Source) -> Iterator[Record]:
+def dataset_rows(source: Source) -> Rows:
     require("datasets", "Reading a Hugging Face data set")
     import datasets
 
-    def rows() -> Iterator[tuple[str, Any]]:
-        try:
-            stream = datasets.load_dataset(source.dataset, source.subset, split=source.split, streaming=True)
-            for number, row in enumerate(stream, 1):
-                yield f"{source.dataset}, row {number}", _arrow_row(row)
-        except Exception as error:  # datasets passes on the errors of a dozen libraries
-            raise UserError(
-                f"Cannot read the data set {source.dataset}: {' '.join(str(error).split()):.300}.",
-                "Check [data] dataset, subset and split, and for a gated one run `hf auth login`.",
-            ) from None
-
-    return _records(rows(), source)
+    try:
+        stream = datasets.load_dataset(source.dataset, source.subset, split=source.split, streaming=True)
+        for number, row in enumerate(stream, 1):
+            yield f"{source.dataset}, row {number}", _arrow_row(row)
+    except Exception as error:  # datasets passes on the errors of a dozen libraries
+        raise UserError(
+            f"Cannot read the data set {source.dataset}: {' '.join(str(error).split()):.300}.",
+            "Check [data] dataset, subset and split, and for a gated one run `hf auth login`.",
+        ) from None
