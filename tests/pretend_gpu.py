@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from distro_swarm.optim import backend, basis
-from distro_swarm.optim.gpu import launching, signs
+from distro_swarm.optim.gpu import launching
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 # The size of their result depends on the data, so the host waits for it.
@@ -55,7 +55,7 @@ class PretendGPU:
             stack.enter_context(mock.patch.multiple(owner, **replacements))
         stack.enter_context(self._modes())
         stack.callback(basis.patterns.cache_clear)
-        stack.callback(signs.sign_words.cache_clear)
+        stack.callback(launching.sign_words.cache_clear)
         return self
 
     def __exit__(self, *_):

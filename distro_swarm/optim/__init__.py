@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .apply import apply_round
-    from .compressor import Compressor
-    from .contribution import Contribution, NonFiniteGradient
-    from .fingerprint import checksum
-    from .layout import Layout
-    from .optimizer import DisTrO
-    from .recipe import Recipe
+    from .apply import apply_round as apply_round
+    from .compressor import Compressor as Compressor
+    from .contribution import Contribution as Contribution
+    from .contribution import NonFiniteGradient as NonFiniteGradient
+    from .fingerprint import checksum as checksum
+    from .layout import Layout as Layout
+    from .optimizer import DisTrO as DisTrO
+    from .recipe import Recipe as Recipe
 
 _HOMES = {
     "Compressor": "compressor",
@@ -22,16 +23,7 @@ _HOMES = {
     "apply_round": "apply",
     "checksum": "fingerprint",
 }
-__all__ = [
-    "Compressor",
-    "Contribution",
-    "DisTrO",
-    "Layout",
-    "NonFiniteGradient",
-    "Recipe",
-    "apply_round",
-    "checksum",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

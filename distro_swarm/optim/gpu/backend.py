@@ -14,8 +14,7 @@ from ..transfers import upload
 from . import compress_kernels as kernels
 from . import launching
 from .hashing import digests
-from .launching import KINDS
-from .signs import sign_words
+from .launching import KINDS, sign_words
 from .stepping import step
 
 __all__ = ["digests", "index", "step"]  # from other modules

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..basis import SEGMENT
+from ..basis import HADAMARD, MASKS, SEGMENT
 from ..transfers import upload
 
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -27,6 +28,13 @@ def address(tensor: Tensor) -> int:
 
 def table(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return upload(np.array(rows, np.int64), device)
+
+
+@cache
+def sign_words(device: torch.device) -> Tensor:
+    """For each basis and coefficient, a word with a bit set wherever the pattern is −1."""
+    bits = np.packbits(MASKS[:, None] * HADAMARD < 0, axis=2, bitorder="little")
+    return upload(bits.view("<i8").reshape(-1), device)
 
 
 def is_aligned(width: int) -> bool:

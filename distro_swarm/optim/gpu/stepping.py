@@ -11,7 +11,7 @@ from ..coding import CHUNK_BITS, Integers
 from ..steps import SMALLEST, Ballot, Move, in_pieces
 from ..transfers import host_buffer, unless_out_of_memory, upload
 from . import apply_kernels, launching
-from .signs import sign_words
+from .launching import sign_words
 
 PIECE = 1 << 22  # weights; a window is made of whole pieces
 WINDOW_BYTES = 1 << 27  # of device memory, however many ballots there are
