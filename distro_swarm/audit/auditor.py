@@ -48,9 +48,8 @@ class Auditor:
         allowance = TIME_SHARE * trained_seconds
         self._credit = min(self._credit + allowance, SAVED_ROUNDS * allowance)
         for author in barred & (self._dossiers.keys() | self.findings.keys()):
-            self._dossiers.pop(author, None)
             self.findings.pop(author, None)
-            self._forget_twin(author)
+            self._forget(author)
         for evidence in self._random.sample(landed, len(landed)) if len(self._dossiers) < 2 else landed:
             if evidence.author not in barred and evidence.author not in self.findings:
                 self._file(evidence)
@@ -61,10 +60,8 @@ class Auditor:
             self._redraw(is_spare=self._credit >= SAVED_ROUNDS * allowance)
         spent = time.perf_counter() - started
         self._credit -= spent
-        self.trained_seconds, self.spent_seconds = (
-            self.trained_seconds + trained_seconds,
-            self.spent_seconds + spent,
-        )
+        self.trained_seconds += trained_seconds
+        self.spent_seconds += spent
         return [Finding(author, offence) for author, offence in self.findings.items()]
 
     def _others(self, author: bytes) -> list[Dossier]:
@@ -73,10 +70,10 @@ class Auditor:
     def _find(self, author: bytes, offence: Offence) -> None:
         if author != self._me:
             self.findings[author] = offence
-            del self._dossiers[author]
-            self._forget_twin(author)
+            self._forget(author)
 
-    def _forget_twin(self, author: bytes) -> None:
+    def _forget(self, author: bytes) -> None:
+        self._dossiers.pop(author, None)
         for dossier in self._dossiers.values():
             dossier.twins.pop(author, None)
 

@@ -1,11 +1,12 @@
 """Recomputes a gradient on samples that an author claims, and looks for it in the author's updates."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from random import Random
 from statistics import fmean
 
 from ..optim.probe import agreements_with_gradient, probe_of, whitened
-from ..optim.transfers import is_out_of_memory
+from ..optim.transfers import unless_out_of_memory
 from ..protocol.errors import FormatError
 from ..protocol.standing import Evidence
 from ..store.blobs import BlobMissing
@@ -33,13 +34,8 @@ def fit_to_samples(
     claimed = max(1, audited.tokens // learner.objective.sample_tokens)
     stride = min(claimed, max(1, max(len(probe.segments) for probe in probes) // WHOLE_BATCH_ENTRIES))
     draw = Draw(learner.manifest.id, audited.author, audited.slot, is_audit=True)
-    try:
+    with suppress(BlobMissing, FormatError), unless_out_of_memory():
         grads = learner.gradients_on(draw, range(random.randrange(stride), claimed, stride))
         scores = agreements_with_gradient(layout, probes, whitened(layout, grads))
-    except (BlobMissing, FormatError):
-        return None
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return None
-    return fmean(scores[: len(history)]) - fmean(scores[len(history) :])
+        return fmean(scores[: len(history)]) - fmean(scores[len(history) :])
+    return None

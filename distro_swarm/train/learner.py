@@ -37,8 +37,6 @@ from .tasks.language import LanguageObjective
 if TYPE_CHECKING:
     from .compute.ranks import Ranks
 
-__all__ = ["Learner", "LocalUpdate", "TooLittleMemory"]
-
 # Only a lone GPU survives running out of memory: a CPU's process is killed, and ranks fall out of step.
 SAFE_MICRO_BATCH_TOKENS = 2_048
 ACTIVATION_MARGIN = 1.25  # for the backward pass's own temporaries
@@ -251,13 +249,10 @@ class Learner(Replica):
         """On a fixed part of the held-out data, small enough to measure during a run. None if it cannot."""
         frozen = (one.numel() for one in self.objective.model.parameters() if not one.requires_grad)
         size = self.manifest.parameters + sum(frozen)
-        try:
+        with unless_out_of_memory():
             measured = self.evaluate(self.objective.quick_samples(size))
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            return None
-        return measured.loss if measured and math.isfinite(measured.loss) else None
+            return measured.loss if measured and math.isfinite(measured.loss) else None
+        return None
 
     def evaluate(
         self, samples: int | None = None, *, data: Path | None = None, progress: Progress = no_progress
