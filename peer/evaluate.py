@@ -52,15 +52,14 @@ def run(args: argparse.Namespace) -> None:
         result = {"tasks": run_benchmarks(learner, tasks, args.limit)}
         lines = [_task_line(task, metrics) for task, metrics in result["tasks"].items()]
     else:
-        result = _loss(learner, args)
-        lines = [_loss_line(result)]
+        result, lines = _loss(learner, args)
     if args.json:
         print(json.dumps({"event": "evaluated", "round": round, **result}))
     else:
         print(f"The weights of round {round}:", *map(printable, lines), sep="\n  ")
 
 
-def _loss(learner: "Learner", args: argparse.Namespace) -> dict[str, Any]:
+def _loss(learner: "Learner", args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     from distro_swarm.console.bars import showing_progress
     from distro_swarm.train.tasks.language import LanguageObjective
 
@@ -71,17 +70,13 @@ def _loss(learner: "Learner", args: argparse.Namespace) -> dict[str, Any]:
             f"There is nothing to measure in {args.data}." if args.data else "This run has no held-out data.",
             "Name some with --data PATH.",
         )
-    if not measured.loss < 700:  # beyond that, or NaN, it has no perplexity
-        raise UserError(f"The model's loss is {measured.loss}.", "Train it again with a lower lr.")
+    loss, count = measured
+    if not loss < 700:  # beyond that, or NaN, it has no perplexity
+        raise UserError(f"The model's loss is {loss}.", "Train it again with a lower lr.")
     if isinstance(learner.objective, LanguageObjective):
-        return {"loss": measured.loss, "perplexity": math.exp(measured.loss), "tokens": measured.tokens}
-    return {"loss": measured.loss, "samples": measured.tokens}
-
-
-def _loss_line(result: dict[str, Any]) -> str:
-    if "perplexity" in result:
-        return "loss {loss:.4f}, perplexity {perplexity:,.2f}, on {tokens:,} tokens".format(**result)
-    return "loss {loss:.4f} on {samples:,} samples".format(**result)
+        line = f"loss {loss:.4f}, perplexity {math.exp(loss):,.2f}, on {count:,} tokens"
+        return {"loss": loss, "perplexity": math.exp(loss), "tokens": count}, [line]
+    return {"loss": loss, "samples": count}, [f"loss {loss:.4f} on {count:,} samples"]
 
 
 def _task_line(task: str, metrics: dict[str, float]) -> str:

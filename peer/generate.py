@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from distro_swarm.console.flags import add_device, add_home, add_json, whole_number
@@ -36,11 +37,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _temperature(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) <= 100:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a number from 0 to 100")
 
 

@@ -97,10 +97,8 @@ def _spawn(devices: Sequence[torch.device], threads: int | None, stack: ExitStac
 @contextmanager
 def devices_of_a_peer(option: str, threads: int | None) -> Iterator[tuple[torch.device, Ranks | None]]:
     """This process's device and, for a list of devices or under torchrun, its fellow ranks."""
-    names, is_launched = (
-        option.split(","),
-        dist.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1",
-    )
+    names = option.split(",")
+    is_launched = dist.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1"
     if len(names) == 1 and not is_launched:
         yield pick_device(option), None
         return

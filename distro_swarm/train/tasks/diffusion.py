@@ -117,16 +117,14 @@ class DiffusionObjective(Objective):
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
-    def draw_pictures(self, path: Path | BinaryIO, seed: int = 0, side: int = GRID_SIDE) -> None:
+    def draw_pictures(self, path: Path | BinaryIO, seed: int = 0) -> None:
         """Writes a PNG grid of new pictures, enlarged if they are too small to see."""
         from diffusers.utils import make_image_grid
         from PIL import Image
 
         generator = torch.Generator().manual_seed(seed)
-        pictures = self._pipeline()(
-            side * side, generator=generator, num_inference_steps=SAMPLING_STEPS
-        ).images
-        grid = make_image_grid(pictures, side, side)
+        drawn = self._pipeline()(GRID_SIDE**2, generator=generator, num_inference_steps=SAMPLING_STEPS)
+        grid = make_image_grid(drawn.images, GRID_SIDE, GRID_SIDE)
         scale = max(1, 128 // self._shape.image_size)
         grid.resize((grid.width * scale, grid.height * scale), Image.Resampling.NEAREST).save(path, "PNG")
 

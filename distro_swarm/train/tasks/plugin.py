@@ -91,8 +91,10 @@ def _first(batches: Iterable[Any], samples: int | None) -> Iterator[Any]:
             return
 
 
-def _is_frozen(module: nn.Module) -> bool:
-    return any(not parameter.requires_grad for parameter in module.parameters())
+def _norms(model: nn.Module, *, frozen: bool) -> list[Any]:
+    """The layers that keep running statistics."""
+    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+    return [norm for norm in norms if frozen == any(not one.requires_grad for one in norm.parameters())]
 
 
 class PluginObjective(Objective):
@@ -108,9 +110,8 @@ class PluginObjective(Objective):
 
     def prepare_to_train(self) -> None:
         self.model.train()
-        for module in self.model.modules():
-            if getattr(module, "track_running_stats", False) and _is_frozen(module):
-                module.eval()  # a frozen batch norm keeps the statistics it came with
+        for norm in _norms(self.model, frozen=True):
+            norm.eval()  # a frozen batch norm keeps the statistics it came with
 
     def batch(self, draw: Draw, numbers: range) -> Any:
         if self._lacks_data:
@@ -132,11 +133,7 @@ class PluginObjective(Objective):
     @torch.no_grad()
     def prepare_to_measure(self) -> None:
         """Batch-norm statistics are not in the updates, so they are measured afresh for these weights."""
-        norms: list[Any] = [
-            module
-            for module in self.model.modules()
-            if getattr(module, "track_running_stats", False) and not _is_frozen(module)
-        ]
+        norms = _norms(self.model, frozen=False)
         self.model.eval()
         momenta = [norm.momentum for norm in norms]
         for norm in norms:
@@ -151,9 +148,5 @@ class PluginObjective(Objective):
                 norm.eval().momentum = momentum
 
     def export(self, folder: Path) -> None:
-        export_tensors(self.model, folder)
-
-
-def export_tensors(model: nn.Module, folder: Path) -> None:
-    with (folder / "model.safetensors").open("wb") as file:
-        file.writelines(encode_tensors({**trained(model), **fixed(model)}))
+        with (folder / "model.safetensors").open("wb") as file:
+            file.writelines(encode_tensors({**trained(self.model), **fixed(self.model)}))
