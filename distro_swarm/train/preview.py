@@ -9,7 +9,6 @@ from .data.notes import Note, collected
 from .data.shards import NOT_SCORED, TOKEN_BITS, Items, decode_shard
 from .data.sources import Progress, Source
 from .data.tokenizer import Tokenizer
-from .presets import UNetShape
 from .run_data import encode, note_idle_settings, sources_of
 from .runfile import RunFile
 from .shapes_only import shapes_only
@@ -44,11 +43,11 @@ def preview(
             f"In this run the data is {'private' if data.private else 'named in the run file'}.",
             "Add --data PATH to see what a peer would train on." if data.private else "Leave out --data.",
         )
-    encoder, tokenizer, context = _encoder(run_file, sources.training, progress)
+    encoder, training = _encoder(run_file, sources.training, progress), sources.training
     if private_data:
-        sources = sources._replace(
-            training=Source((private_data,), column=data.column, token_type=data.token_type)
-        )
+        training = Source((private_data,), column=data.column, token_type=data.token_type)
+    assert training
+    sources = sources._replace(training=replace(training, limit=limit))
     trained = 0
     shards: list[Items] = []  # only the first
 
@@ -60,16 +59,14 @@ def preview(
             shards.append(items)
         return b""
 
-    assert sources.training
-    sources = sources._replace(training=replace(sources.training, limit=limit))
     with collected() as notes:
         sharded, held_out = encode(sources, encoder, take, progress)
         if limit is None:
             note_idle_settings(run_file, notes)
     assert sharded
     return Preview(
-        _samples(shards[0], tokenizer, context, samples) if tokenizer else [],
-        "tokens" if tokenizer else "pictures",
+        _samples(shards[0], encoder.tokenizer, encoder.fewest - 1, samples) if encoder.tokenizer else [],
+        "tokens" if encoder.tokenizer else "pictures",
         sharded.extent.items,
         0 if held_out is None else len(held_out),
         trained,
@@ -78,21 +75,14 @@ def preview(
     )
 
 
-def _encoder(
-    run_file: RunFile, source: Source | None, progress: Progress
-) -> tuple[Encoder, Tokenizer | None, int]:
-    """With its tokenizer and context. No weights are made or fetched."""
+def _encoder(run_file: RunFile, source: Source | None, progress: Progress) -> Encoder:
+    """No weights are made or fetched."""
     if run_file.model.name:
         return preview_causal_lm(run_file, run_file.model.name)
     with shapes_only():
         draft = draft_model(run_file, source, progress)
     assert draft.encoder
-    is_text = not isinstance(run_file.shape, UNetShape)
-    return (
-        draft.encoder,
-        Tokenizer.from_bytes(draft.assets["tokenizer"]) if is_text else None,
-        draft.sample_tokens,
-    )
+    return draft.encoder
 
 
 def _samples(items: Items, tokenizer: Tokenizer, context: int, wanted: int) -> list[Sample]:

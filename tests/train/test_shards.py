@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from distro_swarm.protocol.errors import FormatError, VersionError
 from distro_swarm.store.blobs import BlobMissing
-from distro_swarm.train.data.sampling import Draw, Sampler
+from distro_swarm.train.data.sampling import Corpus, Draw, Sampler
 from distro_swarm.train.data.shards import decode_shard, encode_shard, write_shards
 from distro_swarm.train.data.sources import Source, no_progress
 from distro_swarm.train.data.tokenizer import Tokenizer
@@ -85,9 +85,7 @@ class Swarm:
 
     def samples(self, slots, author=b"a", is_audit=False):
         extent = Extent(len(self.names) << 20, 1 << 20)
-        sampler = Sampler(
-            self, self.names, extent, lambda items: int(items[0]), sample_items=512, round_seconds=30
-        )
+        sampler = Sampler(Corpus(self, self.names, extent, None, 30), lambda items: int(items[0]), 512)
         picked = []
         for self.slot in slots:
             picked += [

@@ -6,12 +6,13 @@ few shards an hour, and a fast one as many as it can use.
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ...protocol.errors import FormatError
 from ...store.blobs import BlobMissing, BlobSource
+from ..requirements import private_data_needed
 from ..spec import Extent
 from .shards import Items, decode_shard
 
@@ -36,22 +37,26 @@ class Draw:
         return int.from_bytes(hashlib.sha256(seed).digest()[:8]) >> 1
 
 
+@dataclass(frozen=True)
+class Corpus:
+    """A peer's data: the swarm's shards or its private ones. No extent means no training data."""
+
+    blobs: BlobSource
+    shards: tuple[bytes, ...]
+    extent: Extent | None
+    held_out: Items | None
+    round_seconds: float
+
+
 class Sampler(Generic[T]):
     """`open_shard` checks a shard's items, raising `FormatError`, and returns what samples are cut from."""
 
-    def __init__(
-        self,
-        blobs: BlobSource,
-        shards: Sequence[bytes],
-        extent: Extent,
-        open_shard: Callable[[Items], T],
-        *,
-        sample_items: int,
-        round_seconds: float,
-    ) -> None:
-        self._blobs, self._shards, self._extent, self._open_shard = blobs, shards, extent, open_shard
-        group_samples = max(1, LANES_PER_GROUP * extent.per_shard // sample_items)
-        self._lane_slots = max(4, min(int(LANE_SECONDS / round_seconds), group_samples // LANES_PER_GROUP))
+    def __init__(self, corpus: Corpus, open_shard: Callable[[Items], T], sample_items: int) -> None:
+        self._blobs, self._shards, self._open_shard = corpus.blobs, corpus.shards, open_shard
+        self._extent = corpus.extent or Extent(0, 0)
+        group_samples = max(1, LANES_PER_GROUP * self._extent.per_shard // sample_items)
+        hourly_slots = int(LANE_SECONDS / corpus.round_seconds)
+        self._lane_slots = max(4, min(hourly_slots, group_samples // LANES_PER_GROUP))
         self._group_samples = max(1, group_samples // self._lane_slots)  # so a shard is read about once
         self._groups = 1  # how many this peer has proved fast enough to reach
         self._open: dict[bytes, T] = {}
@@ -60,6 +65,8 @@ class Sampler(Generic[T]):
 
     def sample(self, draw: Draw, number: int) -> tuple[T, int]:
         """A shard, and random bits that pick the sample within it."""
+        if not self._extent.items:
+            raise private_data_needed()
         bits = draw.number("sample", draw.slot, number)
         if len(self._shards) <= SMALL_CORPUS_SHARDS:
             group, shard = 0, self._shard_at(draw.number("shard", draw.slot, number))

@@ -9,14 +9,12 @@ from torch import Tensor
 from ...protocol.limits import MIB
 from ..data.reading import read_records
 from ..data.records import Conversation, Document
-from ..data.replies import reply_ends
 from ..data.sources import Progress, Source, no_progress
 from ..data.tokenizer import Tokenizer
 from ..llama import NORM_EPSILON, ROPE_BASE, Llama
 from ..presets import BYTE_VOCABULARY, LlamaShape
 from ..runfile import RunFile
 from ..spec import LlamaSpec
-from ..tensorfile import encode_tensors
 from .hub import load_tokenizer
 from .language import LanguageObjective, text_encoder
 from .objective import Draft, Opening
@@ -46,12 +44,11 @@ def _choose_tokenizer(
     if run_file.model.weights:
         weights = run_file.resolve(run_file.model.weights)
         return load_tokenizer(str(weights.parent if weights.is_file() else weights))
-    needed = run_file.error(
-        "this model's tokenizer is learned from the run's text, and the run has none to read.",
-        "Name one as [model] tokenizer, or set vocabulary = 256 to train on bytes.",
-    )
     if source is None or not any(_sample_text(source, no_progress)):
-        raise needed
+        raise run_file.error(
+            "this model's tokenizer is learned from the run's text, and the run has none to read.",
+            "Name one as [model] tokenizer, or set vocabulary = 256 to train on bytes.",
+        )
     return Tokenizer.learned_from(list(_sample_text(source, progress)), shape.vocabulary)
 
 
@@ -72,17 +69,14 @@ class LlamaObjective(LanguageObjective):
         self._shape = shape = spec.shape
         opening.check_size(shape.parameters)
         self.is_worth_compiling = shape.parameters >= COMPILED_FROM_PARAMETERS
-        tokenizer = Tokenizer.from_bytes(opening.asset("tokenizer"))
-        corpus = opening.corpus(text_encoder(tokenizer, shape.vocabulary, shape.context))
-        self._stops = sorted({tokenizer.end, *reply_ends(corpus.held_out, tokenizer)})
-        super().__init__(Llama(shape), tokenizer, shape.vocabulary, shape.context, corpus)
+        super().__init__(Llama(shape), opening, shape.vocabulary, shape.context)
 
     def logits(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.model(tokens)
         return logits
 
     def export(self, folder: Path) -> None:
-        shape = self._shape
+        shape, stops = self._shape, sorted({self.tokenizer.end, *self._reply_ends})
         config = {
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
@@ -99,9 +93,8 @@ class LlamaObjective(LanguageObjective):
             "rope_theta": ROPE_BASE,
             "tie_word_embeddings": False,
             "bos_token_id": self.tokenizer.start,
-            "eos_token_id": self._stops if len(self._stops) > 1 else self._stops[0],
+            "eos_token_id": stops if len(stops) > 1 else stops[0],
         }
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        with (folder / "model.safetensors").open("wb") as file:
-            file.writelines(encode_tensors(self.model.state_dict()))
+        super().export(folder)
         self.tokenizer.save(folder, shape.context)

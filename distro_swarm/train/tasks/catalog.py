@@ -10,6 +10,7 @@ from ...protocol.manifest import Manifest
 from ...store.blobs import BlobSource
 from ..compute.device import has_bfloat16
 from ..data.private import PrivateShards, own_source, run_settings_fixed
+from ..data.sampling import Corpus
 from ..data.shards import decode_shard, read_limited
 from ..data.sources import Progress, Source
 from ..parameters import fixed, freeze
@@ -21,7 +22,7 @@ from ..tensorfile import decode_tensors
 from .builtin import LlamaObjective, draft_llama
 from .causal_lm import CausalLMObjective, draft_causal_lm
 from .diffusion import DiffusionObjective, draft_unet
-from .objective import Corpus, Draft, Encoder, Objective, Opening
+from .objective import Draft, Encoder, Objective, Opening
 from .plugin import PluginObjective, draft_plugin
 
 MAX_ASSET_BYTES = 128 * MIB  # a tokenizer or a config; frozen weights are streamed

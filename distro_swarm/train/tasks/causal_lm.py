@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ...optim.transfers import is_out_of_memory
 from ...protocol.errors import FormatError, UserError
-from ..data.replies import reply_ends
 from ..data.tokenizer import Tokenizer
 from ..installation import install_command
 from ..parameters import fixed
@@ -54,13 +53,17 @@ def count_parameters(name: str) -> int:
         raise UserError(f"{name} is not a causal language model.", "Give its size as --parameters.") from None
 
 
+def _logits(model: Any, tokens: Tensor) -> Tensor:
+    # A mask of ones, or some models would guess one from their padding token.
+    logits: Tensor = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+    return logits
+
+
 @torch.no_grad()
 def _sees_ahead(model: Any) -> bool:
     """transformers also gives a language-model head to encoders such as BERT, which would copy the answer."""
     tokens = torch.tensor([[5, 6, 7], [5, 8, 9]]) % model.get_input_embeddings().weight.shape[0]
-    first = model.eval()(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits[
-        :, 0
-    ]
+    first = _logits(model.eval(), tokens)[:, 0]
     return bool((first[0] - first[1]).abs().max() > 16 * torch.finfo(first.dtype).eps * first.abs().max())
 
 
@@ -106,14 +109,10 @@ def _text_settings(run_file: RunFile, name: str) -> tuple[Any, int, Tokenizer]:
     return config, context, tokenizer
 
 
-def preview_causal_lm(run_file: RunFile, name: str) -> tuple[Encoder, Tokenizer, int]:
-    """With the context. Needs no weights."""
+def preview_causal_lm(run_file: RunFile, name: str) -> Encoder:
+    """Needs no weights."""
     config, context, tokenizer = _text_settings(run_file, run_file.folder_or_name(name))
-    return (
-        text_encoder(tokenizer, max(tokenizer.size, config.get_text_config().vocab_size), context),
-        tokenizer,
-        context,
-    )
+    return text_encoder(tokenizer, max(tokenizer.size, config.get_text_config().vocab_size), context)
 
 
 def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
@@ -196,16 +195,11 @@ def _checked_config(
 def _rebuild(spec: TransformersSpec, fields: dict[str, Any], facts: Facts, opening: Opening) -> Any:
     try:
         return _with_lora(_blank_model(_checked_config(spec, fields, facts, opening.check_size)), spec.lora)
-    except (UserError, MemoryError):
-        raise
     except Exception as error:  # a model's constructor can fail in any way on a config from a stranger
-        if is_out_of_memory(error):
+        if isinstance(error, UserError) or is_out_of_memory(error):
             raise
-        reason = (
-            str(error)
-            if isinstance(error, FormatError)
-            else f"the run's model cannot be built: {error!r:.200}"
-        )
+        is_worded = isinstance(error, FormatError)
+        reason = str(error) if is_worded else f"the run's model cannot be built: {error!r:.200}"
         libraries = ["transformers", "peft"] if spec.lora else ["transformers"]
         if not facts.versions:
             reason += f" (if the host has a later transformers, run: {_upgrade()})"
@@ -219,29 +213,18 @@ class CausalLMObjective(LanguageObjective):
         self._lora = spec.lora
         fields, facts = read_description(opening.asset("config"))
         model = _rebuild(spec, fields, facts, opening)
-        tokenizer = Tokenizer.from_bytes(opening.asset("tokenizer"))
         vocabulary = model.get_input_embeddings().weight.shape[0]
-        corpus = opening.corpus(text_encoder(tokenizer, vocabulary, spec.context))
-        super().__init__(model, tokenizer, vocabulary, spec.context, corpus)
+        super().__init__(model, opening, vocabulary, spec.context)
         self._window = _positions(model.config) or spec.context
         self._generation = facts.generation
         given = facts.generation.get("eos_token_id", model.generation_config.eos_token_id)
-        stops = [
-            one
-            for one in (given if isinstance(given, list) else [given])
-            if type(one) is int and 0 <= one < vocabulary
-        ]
+        listed = given if isinstance(given, list) else [given]
+        stops = [one for one in listed if type(one) is int and 0 <= one < vocabulary]
         # Training may have taught it others: a new tokenizer's, or those of a chat template.
-        self._stops = list(
-            dict.fromkeys([*stops, tokenizer.end, *sorted(reply_ends(corpus.held_out, tokenizer))])
-        )
+        self._stops = list(dict.fromkeys([*stops, self.tokenizer.end, *sorted(self._reply_ends)]))
 
     def logits(self, tokens: Tensor) -> Tensor:
-        # A mask of ones, or some models would guess one from their padding token.
-        logits: Tensor = self.model(
-            input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False
-        ).logits
-        return logits
+        return _logits(self.model, tokens)
 
     def following(
         self, tokens: list[int], most: int, choose: Callable[[Tensor], int], stops: frozenset[int]

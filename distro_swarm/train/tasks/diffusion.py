@@ -14,14 +14,14 @@ from ...optim.transfers import upload
 from ...protocol.errors import FormatError
 from ...protocol.limits import MIB
 from ..data.images import read_images
-from ..data.sampling import Draw
+from ..data.sampling import Draw, Sampler
 from ..data.shards import Items
 from ..data.sources import Source
 from ..presets import UNetShape
 from ..requirements import require
 from ..shapes_only import shapes_only
 from ..spec import UNetSpec
-from .objective import Corpus, Draft, Encoder, Objective, Opening, Samples, spread
+from .objective import Draft, Encoder, Objective, Opening, spread
 
 NOISE_LEVELS = 1_000
 SAMPLING_STEPS = 50
@@ -80,8 +80,8 @@ class DiffusionObjective(Objective):
             prediction_type="v_prediction",
             timestep_spacing="trailing",
         )
-        corpus: Corpus = opening.corpus(_encoder(spec.shape))
-        self._samples = Samples(corpus, self._checked, 1)
+        corpus = opening.corpus(_encoder(spec.shape))
+        self._sampler = Sampler(corpus, self._checked, 1)
         self._held_out = None if corpus.held_out is None else self._checked(corpus.held_out)
 
     def _checked(self, items: Items) -> Items:
@@ -91,7 +91,8 @@ class DiffusionObjective(Objective):
         return items
 
     def batch(self, draw: Draw, numbers: range) -> NoisyBatch:
-        pictures = [shard[bits % len(shard)] for shard, bits in self._samples.pick(draw, numbers)]
+        picks = (self._sampler.sample(draw, number) for number in numbers)
+        pictures = [shard[bits % len(shard)] for shard, bits in picks]
         return _noisy(pictures, [draw.number("noise", draw.slot, number) for number in numbers])
 
     def loss(self, batch: NoisyBatch) -> tuple[Tensor, int]:

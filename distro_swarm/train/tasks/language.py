@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from ...optim.transfers import upload
 from ...protocol.errors import FormatError, UserError
 from ..data.reading import read_records
-from ..data.sampling import Draw
+from ..data.replies import reply_ends
+from ..data.sampling import Draw, Sampler
 from ..data.shards import NOT_SCORED, SHARD_TOKENS, STARTS_CONVERSATION, TOKEN_BITS, Items
-from ..data.sources import Source
+from ..data.sources import Progress, Source
 from ..data.templates import TemplateFailure
 from ..data.tokenizer import Tokenizer
 from ..data.tokens import tokenize
 from . import token_loss
-from .objective import Corpus, Encoder, Objective, Samples, spread
+from .objective import Encoder, Objective, Opening, spread
 from .token_loss import IGNORED, losses_in_parts, token_losses
 
 EVALUATION_BATCH_TOKENS = 1_024
@@ -26,11 +27,10 @@ TOP_K = 40
 
 
 def text_encoder(tokenizer: Tokenizer, vocabulary: int, context: int) -> Encoder:
-    return Encoder(
-        lambda source, progress: tokenize(read_records(source, progress), tokenizer, vocabulary, context),
-        per_shard=SHARD_TOKENS,
-        fewest=context + 1,
-    )
+    def pieces(source: Source, progress: Progress) -> Iterator[tuple[int, Items]]:
+        return tokenize(read_records(source, progress), tokenizer, vocabulary, context)
+
+    return Encoder(pieces, SHARD_TOKENS, context + 1, tokenizer)
 
 
 class TokenBatch(NamedTuple):
@@ -80,18 +80,20 @@ class TokenShard:
 
 
 class LanguageObjective(Objective):
-    def __init__(
-        self, model: nn.Module, tokenizer: Tokenizer, vocabulary: int, context: int, corpus: Corpus
-    ) -> None:
+    def __init__(self, model: nn.Module, opening: Opening, vocabulary: int, context: int) -> None:
+        tokenizer = Tokenizer.from_bytes(opening.asset("tokenizer"))
+        self._encoder = text_encoder(tokenizer, vocabulary, context)
+        corpus = opening.corpus(self._encoder)
         if max(tokenizer.size - 1, tokenizer.end, tokenizer.start or 0) >= vocabulary:
             raise FormatError("the run's tokenizer has more tokens than its model")
         self.model, self.tokenizer, self.sample_tokens = model, tokenizer, context
         self._vocabulary = vocabulary
         self._head: nn.Module | None = cast(Any, model).get_output_embeddings()
-        self._samples = Samples(
+        self._sampler = Sampler(
             corpus, lambda items: TokenShard(items, vocabulary, context).check_trainable(), context
         )
         self._held_out = None if corpus.held_out is None else TokenShard(corpus.held_out, vocabulary, context)
+        self._reply_ends = reply_ends(corpus.held_out, tokenizer)
 
     def prepare_to_train(self) -> None:
         self.model.eval()  # dropout would add noise to gradients that are about to be reduced to signs
@@ -101,7 +103,8 @@ class LanguageObjective(Objective):
         """(samples, length) -> (samples, length, vocabulary)"""
 
     def batch(self, draw: Draw, numbers: range) -> TokenBatch:
-        return self._stack([shard.random(bits) for shard, bits in self._samples.pick(draw, numbers)])
+        picks = (self._sampler.sample(draw, number) for number in numbers)
+        return self._stack([shard.random(bits) for shard, bits in picks])
 
     def _stack(self, rows: Sequence[Items]) -> TokenBatch:
         flagged = np.full((len(rows), max(map(len, rows))), NOT_SCORED, np.int64)
@@ -126,10 +129,8 @@ class LanguageObjective(Objective):
         return self._batches(self._held_out, samples) if self._held_out else iter(())
 
     def batches_in(self, source: Source, samples: int | None) -> Iterator[TokenBatch]:
-        context = self.sample_tokens
-        encoder = text_encoder(self.tokenizer, self._vocabulary, context)
-        for block in encoder.blocks(source, only_first=samples is not None):
-            yield from self._batches(TokenShard(block, self._vocabulary, context), samples)
+        for block in self._encoder.blocks(source, only_first=samples is not None):
+            yield from self._batches(TokenShard(block, self._vocabulary, self.sample_tokens), samples)
 
     def _batches(self, shard: TokenShard, samples: int | None) -> Iterator[TokenBatch]:
         for indices in spread(len(shard), samples, max(1, EVALUATION_BATCH_TOKENS // self.sample_tokens)):

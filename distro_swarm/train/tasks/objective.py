@@ -4,21 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ...protocol.errors import FormatError, UserError
-from ...store.blobs import BlobSource
-from ..data.sampling import Draw, Sampler
+from ..data.sampling import Corpus, Draw
 from ..data.shards import Items, Sharded, write_shards
 from ..data.sources import Progress, Source, no_progress
-from ..requirements import private_data_needed
-from ..spec import AssetName, Extent, ModelSpec
-
-T = TypeVar("T")
+from ..data.tokenizer import Tokenizer
+from ..parameters import fixed, trained
+from ..spec import AssetName, ModelSpec
+from ..tensorfile import encode_tensors
 
 
 class Objective(ABC):
@@ -49,8 +48,9 @@ class Objective(ABC):
     def batches_in(self, source: Source, samples: int | None) -> Iterator[Any]:
         """Every sample in other data, once; or about `samples` of those in its first shard."""
 
-    @abstractmethod
-    def export(self, folder: Path) -> None: ...
+    def export(self, folder: Path) -> None:
+        with (folder / "model.safetensors").open("wb") as file:
+            file.writelines(encode_tensors({**trained(self.model), **fixed(self.model)}))
 
     def prepare_to_train(self) -> None:
         self.model.train()
@@ -62,36 +62,6 @@ class Objective(ABC):
     def quick_samples(self, parameters: int) -> int:
         """How many held-out samples to measure during a run."""
         return 1_024
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """A peer's data: the swarm's shards or its private ones. No extent means no training data."""
-
-    blobs: BlobSource
-    shards: tuple[bytes, ...]
-    extent: Extent | None
-    held_out: Items | None
-    round_seconds: float
-
-
-class Samples(Generic[T]):
-    """A corpus's training samples, opened as one kind of data."""
-
-    def __init__(self, corpus: Corpus, open_shard: Callable[[Items], T], sample_items: int) -> None:
-        self._sampler = corpus.extent and Sampler(
-            corpus.blobs,
-            corpus.shards,
-            corpus.extent,
-            open_shard,
-            sample_items=sample_items,
-            round_seconds=corpus.round_seconds,
-        )
-
-    def pick(self, draw: Draw, numbers: range) -> list[tuple[T, int]]:
-        if not self._sampler:
-            raise private_data_needed()
-        return [self._sampler.sample(draw, number) for number in numbers]
 
 
 def spread(available: int, wanted: int | None, batch: int) -> Iterator[list[int]]:
@@ -107,7 +77,8 @@ class Encoder:
 
     pieces: Callable[[Source, Progress], Iterator[tuple[int, Items]]]
     per_shard: int
-    fewest: int  # items needed to train at all
+    fewest: int  # items needed to train at all: those of one sample
+    tokenizer: Tokenizer | None = None  # None for pictures
 
     def blocks(self, source: Source, *, only_first: bool) -> Iterator[Items]:
         """The items, about a shard at a time. No conversation is split."""

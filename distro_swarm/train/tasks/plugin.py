@@ -15,11 +15,9 @@ from ...optim.transfers import upload
 from ...protocol.errors import UserError
 from ..data.sampling import Draw
 from ..data.sources import Source
-from ..parameters import fixed, trained
 from ..requirements import ENTRY_POINT_GROUP, find_task, installed_task, private_data_needed
 from ..runfile import RunFile
 from ..spec import PluginSpec
-from ..tensorfile import encode_tensors
 from .objective import Draft, Objective
 
 CALIBRATION_BATCHES = 16
@@ -146,7 +144,3 @@ class PluginObjective(Objective):
         finally:
             for norm, momentum in zip(norms, momenta, strict=True):
                 norm.eval().momentum = momentum
-
-    def export(self, folder: Path) -> None:
-        with (folder / "model.safetensors").open("wb") as file:
-            file.writelines(encode_tensors({**trained(self.model), **fixed(self.model)}))
