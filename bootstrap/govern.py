@@ -1,9 +1,8 @@
 """`distro-bootstrap invite`, `revoke`, `pause`, `resume`, `extend` and `end`."""
 
 import argparse
-import json
 
-from distro_swarm.console.flags import add_home, add_json, short_name
+from distro_swarm.console.flags import add_home, add_json, print_result, short_name
 from distro_swarm.console.units import seconds, whole_number
 from distro_swarm.protocol.limits import MAX_ROUNDS
 
@@ -43,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.command == "invite":
         token = invite(args.home, args.name).to_text()
-        print(json.dumps({"event": "invitation", "name": args.name, "token": token}) if args.json else token)
+        print_result(args, token, "invitation", name=args.name, token=token)
         return
     if args.command == "revoke":
         order = revoke(args.home, args.name)
@@ -52,10 +51,6 @@ def run(args: argparse.Namespace) -> None:
     if not args.json:
         print(f"Signed order {order.sequence}. It stands even if you stop this command.", flush=True)
     reason = await_order(args.home, order, args.wait)
-    if args.json:
-        event = {"event": "order", "kind": order.kind, "sequence": order.sequence, "applied": reason is None}
-        print(json.dumps(event))
-    elif reason:
-        print(f"It is not applied yet: {reason}; it says whether the order takes effect.")
-    else:
-        print("It has taken effect.")
+    pending = reason and f"It is not applied yet: {reason}; it says whether the order takes effect."
+    text = pending or "It has taken effect."
+    print_result(args, text, "order", kind=order.kind, sequence=order.sequence, applied=not pending)

@@ -4,7 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from distro_swarm.console.units import whole_number
+from distro_swarm.console.flags import add_number
 from distro_swarm.protocol.limits import MAX_ROUNDS
 from distro_swarm.protocol.text import printable
 from distro_swarm.train.presets import PRESET_NAMES
@@ -28,12 +28,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     data.add_argument("--dataset", metavar="NAME", help="a Hugging Face data set")
     data.add_argument("--private", action="store_true", help="each peer trains on its own --data")
-    parser.add_argument(
-        "--rounds",
-        type=whole_number(1, MAX_ROUNDS),
-        metavar="N",
-        help="how many optimizer steps the run takes",
-    )
+    add_number(parser, "--rounds", 1, MAX_ROUNDS, help="how many optimizer steps the run takes")
     parser.add_argument("--invite-only", action="store_true", help="admit only the peers that you invite")
     parser.set_defaults(run=run)
 
@@ -41,18 +36,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.train.runfile import write_run_file
 
-    write_run_file(
-        args.run_file,
-        preset=args.preset,
-        model=args.model,
-        task=args.task,
-        data=args.data,
-        dataset=args.dataset,
-        private=args.private,
-        rounds=args.rounds,
-        weights=args.weights,
-        invite_only=args.invite_only,
-    )
+    choices = ("preset", "model", "task", "weights", "data", "dataset", "private", "rounds", "invite_only")
+    write_run_file(args.run_file, **{name: getattr(args, name) for name in choices})
     path = printable(shlex.quote(str(args.run_file)))
     print(f"Wrote {path}. Check its data, then start the run:")
     print(f"  distro-bootstrap preview {path}\n  distro-bootstrap host {path}")

@@ -1,12 +1,10 @@
 """`distro-bootstrap preview`: a run's data as its model will see it."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distro_swarm.console.flags import add_json
-from distro_swarm.console.units import whole_number
+from distro_swarm.console.flags import add_json, add_number, print_result
 from distro_swarm.protocol.text import printable
 
 if TYPE_CHECKING:
@@ -20,12 +18,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         description="Shows a few samples with the trained tokens marked, and what was used and left out.",
     )
     parser.add_argument("run_file", type=Path, metavar="RUN.toml")
-    parser.add_argument(
-        "--samples", type=whole_number(1, 1_000), default=3, metavar="N", help="how many to show (default: 3)"
-    )
-    parser.add_argument(
-        "--limit", type=whole_number(1, 10**12), metavar="N", help="read only the first N records"
-    )
+    add_number(parser, "--samples", 1, 1_000, default=3, help="how many to show (default: %(default)s)")
+    add_number(parser, "--limit", 1, 10**12, help="read only the first N records")
     parser.add_argument("--data", type=Path, metavar="PATH", help="a peer's own data, for a private run")
     add_json(parser)
     parser.set_defaults(run=run)
@@ -40,16 +34,11 @@ def run(args: argparse.Namespace) -> None:
 
     with showing_progress() as progress:
         found = preview(run_file, progress, samples=args.samples, limit=args.limit, private_data=args.data)
-    print(json.dumps(_event(found)) if args.json else printable("\n".join(_lines(found)), keep="\n"))
-
-
-def _event(found: "Preview") -> dict[str, object]:
-    return {
-        "event": "preview",
-        **vars(found),
+    fields = vars(found) | {
         "samples": [[{"text": text, "trained": trained} for text, trained in one] for one in found.samples],
         "notes": [note._asdict() for note in found.notes],
     }
+    print_result(args, printable("\n".join(_lines(found)), keep="\n"), "preview", **fields)
 
 
 def _lines(found: "Preview") -> list[str]:

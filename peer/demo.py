@@ -7,7 +7,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from distro_swarm.console.flags import add_json, add_log_level, whole_number
+from distro_swarm.console.flags import add_json, add_log_level, add_number
 from distro_swarm.console.units import size
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
@@ -19,10 +19,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="run a whole swarm on this machine",
         description="Starts a bootstrap and some peers on loopback, and trains on Python's standard library.",
     )
-    parser.add_argument("--peers", type=whole_number(1, 64), default=3, metavar="N", help="default: 3")
-    parser.add_argument(
-        "--rounds", type=whole_number(1, 10**6), default=250, metavar="N", help="default: 250"
-    )
+    add_number(parser, "--peers", 1, 64, default=3, help="default: %(default)s")
+    add_number(parser, "--rounds", 1, 10**6, default=250, help="default: %(default)s")
     parser.add_argument("--home", type=Path, metavar="DIR", help="keep the nodes' homes in this new folder")
     add_log_level(parser)
     add_json(parser)

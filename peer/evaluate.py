@@ -1,12 +1,11 @@
 """`distro-peer eval`: how good the newest weights in a home are."""
 
 import argparse
-import json
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distro_swarm.console.flags import add_device, add_home, add_json, whole_number
+from distro_swarm.console.flags import add_device, add_home, add_json, add_number, print_result
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
 
@@ -29,9 +28,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     what.add_argument(
         "--tasks", nargs="+", metavar="TASK", help="run these lm-eval tasks (names or YAML files)"
     )
-    parser.add_argument(
-        "--limit", type=whole_number(1, 10**9), metavar="N", help="use at most N samples (of each task)"
-    )
+    add_number(parser, "--limit", 1, 10**9, help="use at most N samples (of each task)")
     add_home(parser)
     add_device(parser)
     add_json(parser)
@@ -53,10 +50,8 @@ def run(args: argparse.Namespace) -> None:
         lines = [_task_line(task, metrics) for task, metrics in result["tasks"].items()]
     else:
         result, lines = _loss(learner, args)
-    if args.json:
-        print(json.dumps({"event": "evaluated", "round": round, **result}))
-    else:
-        print(f"The weights of round {round}:", *map(printable, lines), sep="\n  ")
+    text = "\n  ".join([f"The weights of round {round}:", *map(printable, lines)])
+    print_result(args, text, "evaluated", round=round, **result)
 
 
 def _loss(learner: "Learner", args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:

@@ -1,11 +1,10 @@
 """`distro-peer generate`: text or pictures from the newest weights in a home."""
 
 import argparse
-import json
 from contextlib import suppress
 from pathlib import Path
 
-from distro_swarm.console.flags import add_device, add_home, add_json, whole_number
+from distro_swarm.console.flags import add_device, add_home, add_json, add_number, print_result
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
 
@@ -18,9 +17,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     parser.add_argument("prompt", nargs="?", default="", metavar="PROMPT", help="the text to continue")
     parser.add_argument("--chat", action="store_true", help="reply to the prompt, through the chat template")
-    parser.add_argument(
-        "--max-tokens", type=whole_number(1, 10**6), default=200, metavar="N", help="default: %(default)s"
-    )
+    add_number(parser, "--max-tokens", 1, 10**6, default=200, help="default: %(default)s")
     parser.add_argument(
         "--temperature",
         type=_temperature,
@@ -28,7 +25,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         metavar="T",
         help="0 is greedy (default: %(default)s)",
     )
-    parser.add_argument("--seed", type=whole_number(0, 2**32), default=0, metavar="N", help="default: 0")
+    add_number(parser, "--seed", 0, 2**32, default=0, help="default: %(default)s")
     parser.add_argument("--out", type=Path, metavar="FILE.png", help="for pictures (default: samples.png)")
     add_home(parser)
     add_device(parser)
@@ -65,7 +62,4 @@ def run(args: argparse.Namespace) -> None:
             args.prompt, args.max_tokens, temperature=args.temperature, seed=args.seed, chat=args.chat
         )
         result, shown = {"text": text}, text if args.chat else args.prompt + text
-    if args.json:
-        print(json.dumps({"event": "generated", "round": round, **result}))
-    else:
-        print(printable(shown, keep="\n\t"))
+    print_result(args, printable(shown, keep="\n\t"), "generated", round=round, **result)

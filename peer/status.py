@@ -9,6 +9,7 @@ from distro_swarm.console.units import size
 from distro_swarm.protocol.text import printable
 
 LISTED = 20
+_NODE_FIELDS = ("name", "role", "device", "activity", "tokens_per_second")
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -37,11 +38,7 @@ def run(args: argparse.Namespace) -> None:
     rounds = statuses[0].rounds if statuses else manifest.rules.rounds
     measured = max((status.held_out for status in statuses if status.held_out), default=None)
     nodes: list[dict[str, Any]] = [
-        {"peer_id": peer_id(status.author)}
-        | {
-            name: getattr(status, name)
-            for name in ("name", "role", "device", "activity", "tokens_per_second")
-        }
+        {"peer_id": peer_id(status.author), **{name: getattr(status, name) for name in _NODE_FIELDS}}
         for status in statuses
     ]
     if args.json:

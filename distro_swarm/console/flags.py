@@ -1,13 +1,14 @@
 """Flags that several commands take."""
 
 import argparse
+import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ..protocol.limits import MAX_NAME_CHARS
 from .settings import default_config
-from .units import parse_rate, parse_size, seconds
-from .units import whole_number as whole_number
+from .units import parse_rate, parse_size, seconds, whole_number
 from .watching import add_watching
 
 
@@ -40,11 +41,18 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
 
 
+def print_result(args: argparse.Namespace, text: str, event: str, /, **fields: object) -> None:
+    """With --json the event, and else the text."""
+    print(json.dumps({"event": event, **fields}) if args.json else text)
+
+
+def add_number(parser: argparse.ArgumentParser, flag: str, lowest: int, highest: int, **more: Any) -> None:
+    parser.add_argument(flag, type=whole_number(lowest, highest), metavar="N", **more)
+
+
 def add_device(parser: argparse.ArgumentParser, more: str = "") -> None:
     parser.add_argument("--device", default="auto", help=f"auto, cpu, cuda[:N] or mps{more} (default: auto)")
-    parser.add_argument(
-        "--threads", type=whole_number(1, 1024), metavar="N", help="CPU threads (default: fits the model)"
-    )
+    add_number(parser, "--threads", 1, 1024, help="CPU threads (default: fits the model)")
 
 
 def add_invite(parser: argparse.ArgumentParser) -> None:

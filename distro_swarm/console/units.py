@@ -17,16 +17,10 @@ _AMOUNT = (
 )
 _SCALES = {"k": 10**3, "m": 10**6, "b": 10**9, "bn": 10**9, "g": 10**9}
 _SCALES |= {"thousand": 10**3, "million": 10**6, "billion": 10**9}
-_DURATIONS = {
-    name: seconds
-    for names, seconds in (
-        ("s sec secs second seconds", 1),
-        ("m min mins minute minutes", 60),
-        ("h hr hrs hour hours", 3_600),
-        ("d day days", 86_400),
-    )
-    for name in names.split()
-}
+_DURATIONS = dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1)
+_DURATIONS |= dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60)
+_DURATIONS |= dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3_600)
+_DURATIONS |= dict.fromkeys(("d", "day", "days"), 86_400)
 _CLOCK = r"(\d{1,2})(?:[:.](\d\d))?\s*([ap]m)?"
 
 
@@ -45,9 +39,12 @@ def _whole(text: str, units: dict[str, int]) -> int | None:
     return int(value) if value.denominator == 1 else None
 
 
-def _bounded(read: Callable[[str], int | None], what: str, lowest: int, highest: int) -> Callable[[str], int]:
+def _bounded(
+    what: str, units: dict[str, int], lowest: int, highest: int, tail: str = ""
+) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if (value := read(text)) is None or not lowest <= value <= highest:
+        value = _whole(re.sub(f"({tail})$", "", text.strip()), units)
+        if value is None or not lowest <= value <= highest:
             raise ArgumentTypeError(f"{text[:MAX_CHARS]!r} is not {what} from {lowest:,} to {highest:,}")
         return value
 
@@ -56,22 +53,17 @@ def _bounded(read: Callable[[str], int | None], what: str, lowest: int, highest:
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     """Also as 10,000, 1e4, 10k or 1.2B."""
-    return _bounded(lambda text: _whole(text, _SCALES), "a whole number", lowest, highest)
+    return _bounded("a whole number", _SCALES, lowest, highest)
 
 
 def ratio(lowest: int, highest: int) -> Callable[[str], int]:
     """Also as 1000x or 1000:1."""
-    return _bounded(
-        lambda text: _whole(re.sub(r"([xX×]|:1)$", "", text.strip()), _SCALES),
-        "a whole ratio",
-        lowest,
-        highest,
-    )
+    return _bounded("a whole ratio", _SCALES, lowest, highest, tail="[xX×]|:1")
 
 
 def seconds(lowest: int, highest: int) -> Callable[[str], int]:
     """Also as 90s, 5 min or 1.5h."""
-    return _bounded(lambda text: _whole(text, _DURATIONS), "a whole number of seconds", lowest, highest)
+    return _bounded("a whole number of seconds", _DURATIONS, lowest, highest)
 
 
 def _amount(text: str, examples: str) -> tuple[float, str, str]:
