@@ -13,17 +13,13 @@ def stdlib_files() -> list[Path]:
     """The standard library's hand-written UTF-8 `.py` files, sorted."""
     found: list[Path] = []
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if name not in _SKIPPED_FOLDERS and not name.startswith(_GENERATED_PREFIXES)
-        ]
-        found += [
-            Path(folder, name)
-            for name in names
-            if name.endswith(".py") and not name.startswith(_GENERATED_PREFIXES)
-        ]
+        subfolders[:] = filter(_is_wanted, subfolders)
+        found += [Path(folder, name) for name in names if name.endswith(".py") and _is_wanted(name)]
     return sorted(filter(_is_text, found))
+
+
+def _is_wanted(name: str) -> bool:
+    return name not in _SKIPPED_FOLDERS and not name.startswith(_GENERATED_PREFIXES)
 
 
 def _is_text(path: Path) -> bool:

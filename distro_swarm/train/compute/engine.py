@@ -1,9 +1,10 @@
 """Runs a model's forward and backward passes on whichever weights it is given."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 from ..parameters import Weights, lent, trained
 from ..tasks.objective import Objective
-from .activations import activation_bytes
 from .precision import compute_type, computing_in
 
 
@@ -22,6 +22,10 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from blocks_of(child)
+
+
+class _Needed(Exception):
+    """The forward pass takes a gradient of its own."""
 
 
 class Engine:
@@ -76,8 +80,22 @@ class Engine:
             )
 
     def activation_bytes(self, batch: Any) -> int:
-        with computing_in(self.dtype, self.device):
-            return activation_bytes(partial(self.objective.loss, batch), self.objective.model.parameters())
+        """What a forward pass keeps for the backward pass, measured without keeping it."""
+        seen, total = WeakSet(weight.untyped_storage() for weight in self.objective.model.parameters()), 0
+
+        def count(tensor: Tensor) -> None:
+            nonlocal total
+            if tensor.layout == torch.strided and (storage := tensor.untyped_storage()) not in seen:
+                seen.add(storage)
+                total += storage.nbytes()
+
+        def refuse(_: None) -> Tensor:
+            raise _Needed
+
+        counting = torch.autograd.graph.saved_tensors_hooks(count, refuse)
+        with computing_in(self.dtype, self.device), suppress(_Needed), torch.enable_grad(), counting:
+            self.objective.loss(batch)
+        return total
 
     def holding(self, weights: Weights) -> AbstractContextManager[None]:
         """Lends the model these weights. Gradients outlast the loan."""

@@ -35,9 +35,7 @@ def modes_on(*, is_gpu: bool) -> tuple[MemoryMode, ...]:
 
 
 def mode_for(parameters: int, spare_memory: int, *, is_gpu: bool) -> MemoryMode:
-    fitting = (
-        one
-        for one in modes_on(is_gpu=is_gpu)
-        if HEADROOM * one.bytes_on(is_gpu=is_gpu) * parameters <= spare_memory
-    )
-    return next(fitting, OFFLOADED)
+    for mode in modes_on(is_gpu=is_gpu):
+        if HEADROOM * mode.bytes_on(is_gpu=is_gpu) * parameters <= spare_memory:
+            return mode
+    return OFFLOADED

@@ -62,15 +62,10 @@ def _json_values(file: TextFile, text: str) -> Rows:
             row, end = _JSON.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             line = file.line + text.count("\n", 0, min(getattr(error, "pos", start), len(text) - 1))
-            raise _bad_json(file.path, line, error) from None
+            reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
+            cause = f"{file.path}, line {line}, is not valid JSON: {reason!s:.80}."
+            raise UserError(cause, f"Correct or remove that record. {CUT_SHORT}") from None
         yield f"{file.path}, line {line}", row
-
-
-def _bad_json(path: Path, line: int, error: Exception) -> UserError:
-    reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else f"{error!s:.80}"
-    return UserError(
-        f"{path}, line {line}, is not valid JSON: {reason}.", f"Correct or remove that record. {CUT_SHORT}"
-    )
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
