@@ -3,12 +3,10 @@
 import asyncio
 import gzip
 import hashlib
-import ipaddress
 import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -54,15 +52,10 @@ class Source(Protocol):
     def detail(self, key: bytes) -> PeerDetail | None: ...
 
 
-@dataclass(frozen=True)
 class Body:
-    plain: bytes
-    zipped: bytes
-    tag: str
-
-    @classmethod
-    def of(cls, plain: bytes) -> "Body":
-        return cls(plain, gzip.compress(plain, 4), f'W/"{hashlib.sha256(plain).hexdigest()[:20]}"')
+    def __init__(self, plain: bytes) -> None:
+        self.plain, self.zipped = plain, gzip.compress(plain, 4)
+        self.tag = f'W/"{hashlib.sha256(plain).hexdigest()[:20]}"'
 
     def answer(self, request: web.Request, type_: str) -> web.Response:
         headers = {"Content-Type": type_, "ETag": self.tag, "Vary": "Accept-Encoding"}
@@ -83,19 +76,14 @@ class _Rendering:
     async def handle(self, request: web.Request) -> web.Response:
         stats = self._source.stats()
         if self._latest is None or self._latest[0] is not stats:
-            self._latest = (
-                stats,
-                asyncio.ensure_future(asyncio.to_thread(lambda: Body.of(self._render(stats)))),
-            )
+            self._latest = stats, asyncio.create_task(asyncio.to_thread(lambda: Body(self._render(stats))))
         return (await asyncio.shield(self._latest[1])).answer(request, self._type)
 
 
 def _is_local_name(host: str) -> bool:
     name = (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower()
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name.removesuffix(".").rpartition(".")[2] == "localhost"
+    ip = Endpoint(name, 0).ip
+    return ip.is_loopback if ip else name.removesuffix(".").rpartition(".")[2] == "localhost"
 
 
 def _bind(endpoints: Sequence[Endpoint], preferred: int) -> socket.socket:
@@ -172,7 +160,7 @@ class Server:
         if path is None or path.suffix not in _FILE_TYPES:
             raise web.HTTPNotFound
         if name not in self._files:
-            self._files[name] = await asyncio.to_thread(lambda: Body.of(path.read_bytes()))
+            self._files[name] = await asyncio.to_thread(lambda: Body(path.read_bytes()))
         return self._files[name].answer(request, _FILE_TYPES[path.suffix])
 
     async def _peer(self, request: web.Request) -> web.Response:
@@ -187,4 +175,4 @@ class Server:
             self._next_detail_at = time.monotonic() + REST_PER_WORK * (time.thread_time() - began)
         if detail is None:
             return web.json_response({"error": "This node has not heard of that peer."}, status=404)
-        return Body.of(msgspec.json.encode(detail)).answer(request, JSON_TYPE)
+        return Body(msgspec.json.encode(detail)).answer(request, JSON_TYPE)
