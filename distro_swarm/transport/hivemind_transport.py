@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,11 +100,9 @@ class HivemindTransport:
 
     async def start(self, accept: Acceptor) -> None:
         async def on_stream(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            try:
-                with suppress(FormatError, asyncio.CancelledError):  # only Ed25519 peers speak this protocol
-                    await accept(Stream(key_of(info.peer_id.to_base58()), reader, writer))
-            finally:
-                writer.close()
+            # Only Ed25519 peers speak this protocol.
+            with closing(writer), suppress(FormatError, asyncio.CancelledError):
+                await accept(Stream(key_of(info.peer_id.to_base58()), reader, writer))
 
         placement = self._placement
         try:

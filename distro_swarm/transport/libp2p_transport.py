@@ -11,7 +11,7 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -136,10 +136,8 @@ class Libp2pTransport:
 
     async def _hand_over(self, peer: bytes, end: socket.socket) -> None:
         reader, writer = await asyncio.open_connection(sock=end)
-        try:
+        with closing(writer):
             await self._accept(Stream(peer, reader, writer))
-        finally:
-            writer.close()
 
     async def _call(self, work: Callable[[], Awaitable[T]], problem: str) -> T:
         """Runs it on trio. Any failure becomes `Unreachable`."""

@@ -3,6 +3,7 @@
 import errno
 import socket
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -87,18 +88,15 @@ def default_listen(seeds: Sequence[Address], port: int) -> Endpoint:
 
 def claim_port(endpoint: Endpoint, flag: str, preferred: int = 0) -> Endpoint:
     """Checks by binding, since go-libp2p would share a busy port. For port 0, tries `preferred` first."""
+    if preferred and not endpoint.port:
+        with suppress(UserError):
+            return claim_port(Endpoint(endpoint.host, preferred), flag)
     try:
         family, _, _, _, (host, *_) = socket.getaddrinfo(endpoint.host, 0, type=socket.SOCK_STREAM)[0]
-        for port in [endpoint.port] if endpoint.port else [preferred, 0]:
-            with socket.socket(family) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                try:
-                    probe.bind((host, port))
-                except OSError:
-                    if endpoint.port or not port:
-                        raise
-                else:
-                    return Endpoint(str(host), probe.getsockname()[1])
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, endpoint.port))
+            return Endpoint(str(host), probe.getsockname()[1])
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             cause, remedy = "another program is using that port", f"Stop it, or pass {flag} with another port"
@@ -109,4 +107,3 @@ def claim_port(endpoint: Endpoint, flag: str, preferred: int = 0) -> Endpoint:
         raise UserError(
             f"Cannot listen on {endpoint}: {cause}.", f"{remedy} (port 0 picks a free one)."
         ) from None
-    raise AssertionError("binding port 0 either works or raises")
