@@ -56,20 +56,12 @@ def accumulate(
 ) -> Tensor:
     (talls, is_transposed), region, device = _readable(talls), segments.regions[0], segments.momentum.device
     peaks = torch.empty(len(talls), region.segments, dtype=torch.float32, device=device)
-    tiles = launching.tiles(region.lines, region.width)
+    tiles, stride = launching.tiles(region.lines, region.width), region.lines if is_transposed else 0
     launching.launch(
         kernels.accumulate,
         len(talls) * tiles,
         *(_members(segments, talls), lines.contiguous(), columns.contiguous(), peaks, sign_words(device)),
-        *(
-            decay,
-            basis,
-            tiles,
-            region.lines,
-            region.width,
-            region.lines if is_transposed else 0,
-            region.segments,
-        ),
+        *(decay, basis, tiles, region.lines, region.width, stride, region.segments),
         SEGMENTS=launching.TILE_SEGMENTS,
         ALIGNED=launching.is_aligned(region.width),
         KIND=KINDS[segments.momentum.dtype],
