@@ -14,8 +14,7 @@ from ..transfers import upload
 from . import compress_kernels as kernels
 from . import launching
 from .hashing import digests
-from .launching import KINDS
-from .signs import sign_words
+from .launching import KINDS, sign_words
 from .stepping import step
 
 __all__ = ["digests", "index", "step"]  # from other modules
@@ -57,20 +56,12 @@ def accumulate(
 ) -> Tensor:
     (talls, is_transposed), region, device = _readable(talls), segments.regions[0], segments.momentum.device
     peaks = torch.empty(len(talls), region.segments, dtype=torch.float32, device=device)
-    tiles = launching.tiles(region.lines, region.width)
+    tiles, stride = launching.tiles(region.lines, region.width), region.lines if is_transposed else 0
     launching.launch(
         kernels.accumulate,
         len(talls) * tiles,
         *(_members(segments, talls), lines.contiguous(), columns.contiguous(), peaks, sign_words(device)),
-        *(
-            decay,
-            basis,
-            tiles,
-            region.lines,
-            region.width,
-            region.lines if is_transposed else 0,
-            region.segments,
-        ),
+        *(decay, basis, tiles, region.lines, region.width, stride, region.segments),
         SEGMENTS=launching.TILE_SEGMENTS,
         ALIGNED=launching.is_aligned(region.width),
         KIND=KINDS[segments.momentum.dtype],
