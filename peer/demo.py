@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 from distro_swarm.console.flags import add_json, add_log_level, add_number
-from distro_swarm.console.units import size
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
 
@@ -46,13 +45,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         states = sorted({state[:16] for state in result.states})
         print(f"\nHeld-out loss   {result.held_out_loss:.3f}, from {result.first_loss:.3f} in round 1")
-        print(
-            f"Updates         {size(result.payload_bytes)} "
-            f"instead of {size(result.gradient_bytes)} of gradients: "
-            f"{result.gradient_bytes / result.payload_bytes:,.0f}× smaller, "
-            f"{size(result.gradient_bytes - result.payload_bytes)} saved"
-        )
-        print(f"All traffic     {size(result.sent)} sent by peers, with relaying, signatures and checkpoints")
+        print(result.describe_traffic())
         verdict = f"all {args.peers} match, bit for bit" if result.replicas_match else "DO NOT match"
         print(f"Replicas        {verdict} ({', '.join(states)})")
         print("\nThe model writes:\n" + printable(result.sample, keep="\n\t"))

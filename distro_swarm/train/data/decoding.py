@@ -5,34 +5,21 @@ import gzip
 import io
 import lzma
 import re
-import sys
 import zlib
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ...protocol.errors import UserError
 from ...protocol.limits import KIB, MIB
+from ...protocol.packing import zstd
 from ...protocol.written import encoding_of
-from ..installation import extra_command
 
 MAX_RECORD_CHARS = 64 * MIB
 BLOCK = 64 * KIB
 _UNDECODED = re.compile("[\0\udc80-\udcff]")  # NUL, and what surrogateescape makes of a bad byte
 
-try:
-    zstd: Any = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-except ImportError:
-    zstd = None
-READ_ERRORS = (
-    OSError,
-    EOFError,
-    UnicodeError,
-    zlib.error,
-    lzma.LZMAError,
-    zstd.ZstdError if zstd else OSError,
-)
+READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 
 class NotText(Exception):
@@ -40,8 +27,6 @@ class NotText(Exception):
 
 
 def _open_zstd(raw: io.BufferedReader) -> Any:
-    if zstd is None:
-        raise UserError(f"Reading {raw.name} needs a zstd library.", f"Run: {extra_command('data')}")
     return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
