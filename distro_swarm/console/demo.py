@@ -15,7 +15,7 @@ import msgspec
 from ..dashboard.baseline import dense_bytes, gradient_bytes
 from ..protocol import reports
 from ..protocol.errors import UserError
-from .output import compared
+from .traffic import compared
 from .units import size
 
 PROMPT = "def "

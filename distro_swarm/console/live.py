@@ -7,7 +7,7 @@ from rich.text import Text
 from ..protocol import reports
 from .bars import Bars
 from .descriptions import describe, describe_energy
-from .output import TrafficTally
+from .traffic import TrafficTally
 
 
 class LiveView:

@@ -9,11 +9,10 @@ from typing import Protocol
 
 import msgspec
 
-from ..dashboard.baseline import dense_bytes, gradient_bytes
 from ..protocol import reports
 from ..protocol.text import printable
 from .descriptions import describe, describe_energy
-from .units import size
+from .traffic import TrafficTally
 
 ROUND_LINE_SECONDS = 2.0
 PROGRESS_LINE_SECONDS = 5.0
@@ -22,40 +21,6 @@ ENERGY_LINE_SECONDS = 600.0
 
 class Output(Protocol):
     def report(self, report: reports.Report) -> None: ...
-
-
-def compared(baseline: int, actual: int, less: str = "less", more: str = "more") -> str:
-    factor = max(baseline / actual, actual / baseline)
-    return f"{factor:,.{1 if factor < 10 else 0}f}× {less if actual <= baseline else more}"
-
-
-class TrafficTally:
-    """This node's traffic since it started, against dense gradients in the rounds since it began to train."""
-
-    def __init__(self) -> None:
-        self._run: reports.Joined | None = None
-        self._has_trained = False
-        self._newest = self._rounds = 0
-
-    def note(self, report: reports.Report) -> None:
-        match report:
-            case reports.Joined():  # also after a pause, when the node's counters start again
-                self._run, self._has_trained, self._rounds = report, False, 0
-            case reports.Published():
-                self._has_trained = True
-            case reports.RoundDone() if report.round > self._newest:  # a round that is redone counts once
-                self._newest = report.round
-                self._rounds += self._has_trained
-
-    def describe(self, done: reports.RoundDone) -> list[str]:
-        text = f"sent {size(done.sent)}, received {size(done.received)}"
-        if not (run := self._run):
-            return [text]
-        if self._rounds and (moved := done.sent + done.received):
-            ratio = compared(dense_bytes(run.parameters, self._rounds), moved)
-            text += f", in all {ratio} than dense bf16 over {self._rounds:,} round{'s' * (self._rounds > 1)}"
-        update = compared(gradient_bytes(run.parameters), run.payload_bytes, "smaller", "larger")
-        return [f"updates {update} than gradients", text]
 
 
 class JsonLines:

@@ -159,7 +159,7 @@ class Core:
         elif self._archiver:
             wake_at = min(wake_at, self._archiver.advance(now))
         wake_at = min(wake_at, self._gossip.flush(now))
-        self._fetcher.flush(now)
+        self._fetcher.flush(now, awaits_server=self._overlay.awaits_bootstrap)
         if wake_at < self._wake_at:
             self._wake_at = wake_at
             self._actions.append(WakeAt(wake_at))

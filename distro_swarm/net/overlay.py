@@ -183,6 +183,11 @@ class Overlay:
             self._dialling.add(key)
             self._neighbours.act(Dial(key, self._known[key].addresses()))
 
+    @property
+    def awaits_bootstrap(self) -> bool:
+        """Whether it is dialling one for the first time."""
+        return any(self._is_bootstrap(key) and not self._known[key].failures for key in self._dialling)
+
     def _is_bootstrap(self, peer: bytes) -> bool:
         contact = self.contact_of(peer)
         return contact is not None and contact.role == "bootstrap"

@@ -24,7 +24,6 @@ from ..store.log import Log
 from .clock import Clock
 from .model import FIRST_STATE, History, MemoryBlobs, Model, put_weights, replay
 
-MICRO_BATCHES = 8
 SLOTS_ON_A_SHARD = 4
 DATA_POLL_SECONDS = 0.25
 
@@ -63,6 +62,7 @@ class Hardware:
     delay: float = 0.02  # one way, to the middle of the network
     loss: float = 0.0  # the chance that a message waits for a retransmission
     is_behind_nat: bool = False
+    micro_batches: int = 8  # up to the token cap
 
 
 class Machine:
@@ -196,12 +196,13 @@ class Machine:
         self._train(job, 0, deadline)
 
     def _train(self, job: jobs.Train, done: int, deadline: float) -> None:
-        if done == 0 or not (done == MICRO_BATCHES or self._wrap_up or self.now >= deadline):
-            seconds = self.hardware.batch_seconds / MICRO_BATCHES * self.random.uniform(0.9, 1.1)
+        parts = self.hardware.micro_batches
+        if done == 0 or not (done == parts or self._wrap_up or self.now >= deadline):
+            seconds = self.hardware.batch_seconds / parts * self.random.uniform(0.9, 1.1)
             self.busy_seconds += seconds
             self.later(seconds, self._train, job, done + 1, deadline)
         else:
-            trained = self.compute(job, max(1, self.world.manifest.rules.token_cap * done // MICRO_BATCHES))
+            trained = self.compute(job, max(1, self.world.manifest.rules.token_cap * done // parts))
             self.published.append((self.world.clock.now, trained.payload[:32]))
             self.handle(trained)
 

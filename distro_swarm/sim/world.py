@@ -41,7 +41,7 @@ class World:
         self.random, self.clock = Random(seed), Clock()
         self.weight_bytes, self._print_trace = weight_bytes, print_trace
         self.history: History = {}
-        self._shards = [bytes([number]) * SHARD_BYTES for number in range(shards)]
+        self._shards = [Random(number).randbytes(SHARD_BYTES) for number in range(shards)]
         self.machines: dict[bytes, Machine] = {}
         self.network = Network(self.clock, self.random, self.machines)
         self.founder = Identity(self.random.randbytes(32))

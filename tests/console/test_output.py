@@ -9,7 +9,8 @@ from rich.console import Console
 from distro_swarm.console import checkup
 from distro_swarm.console.demo import DemoResult
 from distro_swarm.console.live import LiveView
-from distro_swarm.console.output import JsonLines, PlainLines, TrafficTally
+from distro_swarm.console.output import JsonLines, PlainLines
+from distro_swarm.console.traffic import TrafficTally
 from distro_swarm.core.config import Config
 from distro_swarm.node.resources.budget import Room, fit
 from distro_swarm.node.resources.hardware import energy_meter
@@ -108,7 +109,7 @@ def test_budgets_fit_the_room_or_say_why_not():
 
     needs, config = fit(manifest, Config(trains=True), room)
 
-    assert 6 * 4e8 + 2 * config.log_bytes + config.shard_bytes + config.leases * 4e8 < room.disk
+    assert 6 * 4e8 + config.log_limit + config.shard_bytes + config.leases * 4e8 < room.disk
     assert needs.download < 10**9, "a trainer does not fetch the corpus first"
     with pytest.raises(UserError, match="of memory, and this machine has 1"):
         fit(manifest, Config(trains=True), Room(10**9, "this machine has", 10**12, ""))

@@ -61,15 +61,13 @@ def reachable(start):
 
 @pytest.mark.parametrize("steady", [Links.SYNCED, Chain.FOLLOWING, Weights.LOADED])
 def test_every_state_can_be_reached_and_left_for_the_steady_one(steady):
-    states = set(type(steady)) - {Weights.ARCHIVING}
+    states = set(type(steady)) - {Weights.ARCHIVING, Weights.FETCHING}
     assert all(reachable(state) == states for state in states)
 
 
 def test_a_bootstrap_stays_an_archive():
-    catch_up = CatchUp(0.0, trains=False)
-    for trigger in Trigger:
-        catch_up.fire(trigger, 0.0)
-        assert catch_up.state.weights is Weights.ARCHIVING
+    first = CatchUp(0.0, trains=False).state.weights
+    assert reachable(first) == reachable(Weights.FETCHING) == {Weights.ARCHIVING, Weights.FETCHING}
 
 
 def test_a_late_joiner_jumps_once_and_then_follows():

@@ -131,9 +131,34 @@ def test_a_home_opens_whole(tmp_path):
         head = home.log.recent_chain(home.manifest.rules)[-1]
         check_update(head.updates[0], home.manifest)
 
-        assert (head.round, home.log.payload(head.updates[0])) == (2, b"payload")
+        assert (head.round, home.log.payload(head.updates[0]).read()) == (2, b"payload")
         assert [kept.checkpoint.seal for kept in home.log.checkpoints()] == [head.id]
         assert home.identity().key == home.manifest.author
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_home_with_long_payloads_opens_whole(version, tmp_path):
+    """Version 1 has the same tables, and holds every piece in one of them."""
+    payload = b"ab" * 32_768 + b"end"
+    (tmp_path / "payloads").mkdir()
+    with closing(sqlite3.connect(tmp_path / "log.db")) as log:
+        log.executescript((FOLDER / "v2" / "log.sql").read_text() + f"PRAGMA user_version = {version};")
+        for id_, body in log.execute("SELECT id, body FROM updates").fetchall():
+            if version == 2:
+                (tmp_path / "payloads" / id_.hex()).write_bytes(payload)
+            else:
+                rows = zip(
+                    (id_, id_), (0, 1), Update.decode(body).pieces, (payload[:-3], b"end"), strict=True
+                )
+                log.executemany("INSERT INTO pieces VALUES (?, ?, ?, ?)", rows)
+        log.commit()
+
+    for writing in (False, True, False):
+        with closing(Home(tmp_path, writing=writing)) as home:
+            head = home.log.recent_chain(home.manifest.rules)[-1]
+            assert (head.round, home.log.payload(head.updates[0]).read()) == (2, payload)
+            assert not writing or home.log.piece(head.updates[0].pieces[1]) == b"end"
+    assert [path.read_bytes() for path in (tmp_path / "payloads").iterdir()] == [payload] * 2
 
 
 def test_other_versions_are_named():

@@ -1,12 +1,16 @@
+from random import Random
+
+import numpy as np
 import pytest
 
 from distro_swarm.net.fetch.blobs import Downloads
 from distro_swarm.net.fetch.requests import Fetcher
-from distro_swarm.net.neighbours import Neighbours
+from distro_swarm.net.neighbours import Neighbour, Neighbours
 from distro_swarm.protocol.codec import digest
 from distro_swarm.protocol.errors import FormatError
 from distro_swarm.protocol.limits import CHUNK_BYTES, PIECE_BYTES
 from distro_swarm.protocol.messages import Data
+from distro_swarm.protocol.packing import pack_chunk, unpack_chunk, zstd
 from distro_swarm.sim.model import MemoryBlobs, put_weights
 
 THING = Data(b"thing")
@@ -16,12 +20,14 @@ ID = digest(THING.body)
 class Bench:
     def __init__(self, *peers):
         self.sent, self.got = [], []
-        self.fetcher = Fetcher(Neighbours(self.sent.append), stall_seconds=1.0)
+        neighbours = Neighbours(self.sent.append)
+        self.fetcher = Fetcher(neighbours, stall_seconds=1.0)
         for peer in peers:
+            neighbours.by_key[peer] = Neighbour(True, 0, 0, serves=peer.startswith(b"server"))
             self.fetcher.link_up(peer)
 
     def want(self, *sources):
-        self.fetcher.fetch(ID, 100, sources, "test", lambda data, _: self.got.append(data))
+        self.fetcher.fetch(ID, 100, sources, "test", lambda _, data, now: self.got.append(data))
 
     def asked(self, now):
         self.fetcher.tick(now)
@@ -79,6 +85,54 @@ def test_a_blob_comes_once_from_all_who_have_it():
     assert len(done) == 1 and target.read(blob) == source.read(blob)
     assert len(served) == 20, "the index, and all but the chunk already held"
     assert min(served.count(b"a"), served.count(b"b")) >= 8
+
+
+@pytest.mark.parametrize(
+    ("server", "trainers_share"), [("works", 0), ("lacks it", 1), ("is mute", 1), ("is slow", 0.8)]
+)
+def test_a_trainer_is_asked_for_a_blob_only_if_no_server_can_send_it(server, trainers_share):
+    source, target, bench = MemoryBlobs(), MemoryBlobs(), Bench(b"trainer", b"server")
+    blob = put_weights(source, bytes(32), 40 * CHUNK_BYTES)
+    downloads, done, served, slow = Downloads(target, bench.fetcher, 10.0), [], [], []
+    downloads.start(blob, done.append, 0.0, limit=40 * CHUNK_BYTES)
+
+    for step in range(600):
+        due = bench.asked(now := step / 10)
+        if server == "is slow":  # 100 kB a second
+            slow += [one for one in due if one[0] == b"server"]
+            due = [one for one in due if one not in slow] + [slow.pop(0) for _ in slow[: step % 26 == 25]]
+        for peer, id_ in due:
+            if peer == b"server" and server == "lacks it":
+                bench.fetcher.on_missing(peer, id_, now)
+            elif peer == b"trainer" or server != "is mute":
+                served.append(peer)
+                bench.fetcher.on_data(peer, Data(source.chunk(id_)), now)
+
+    assert done and served.count(b"trainer") / len(served) == pytest.approx(trainers_share, abs=0.1)
+
+
+@pytest.mark.parametrize("size", [0, 1, 6, 4_099, CHUNK_BYTES])
+def test_a_chunk_is_packed_without_loss(size):
+    chunk = Random(size).randbytes(size)
+    assert unpack_chunk(pack_chunk(chunk)) == chunk
+
+
+def test_weights_are_packed_into_fewer_bytes():
+    weights = np.random.default_rng(0).normal(0, 0.02, CHUNK_BYTES // 4).astype(np.float32)
+    widened = weights.view(np.uint32) & 0xFFFF0000  # as a fine-tune's first weights are, from bf16
+
+    assert len(pack_chunk(weights.tobytes())) < 0.85 * CHUNK_BYTES
+    assert len(pack_chunk(widened.tobytes())) < 0.35 * CHUNK_BYTES
+
+
+@pytest.mark.parametrize(
+    "packed",
+    [b"", b"not zstd", pack_chunk(b"chunk")[:-1], pack_chunk(b"chunk") * 2, zstd.compress(bytes(10**8))],
+    ids=["empty", "other bytes", "cut short", "two frames", "huge"],
+)
+def test_a_packed_chunk_is_not_trusted(packed):
+    with pytest.raises(FormatError):
+        unpack_chunk(packed)
 
 
 def test_a_source_that_trickles_is_waited_for_but_not_for_ever():

@@ -62,8 +62,20 @@ def test_without_a_hub_everyone_is_told_at_once():
     assert Bench(has_hub=False).hold(b"far", source=A) == {HUB: HAVE, B: HAVE}
 
 
-def test_updates_of_one_piece_use_no_hub():
-    assert Bench(payload_bytes=PIECE_BYTES, is_hub=True).hold(ME) == dict.fromkeys((HUB, A, B), HAVE)
+def test_only_very_small_updates_use_no_hub():
+    assert Bench(payload_bytes=8_000, is_hub=True).hold(ME) == dict.fromkeys((HUB, A, B), HAVE)
+    assert Bench(payload_bytes=20_000).hold(ME) == {HUB: FRESH}
+
+
+def test_a_hub_announces_an_arriving_update_in_growing_steps():
+    bench, incoming, announced = Bench(is_hub=True), Incoming(A, 0.0, 0.0, {A: 43}), []
+    bench.told()
+    for incoming.leading in range(1, 43):
+        bench.routing.announce_part(ID, incoming)
+        if told := bench.told():
+            assert told.keys() == {HUB, B}
+            announced.append(told[B].pieces)
+    assert announced == [1, 2, 4, 8, 16, 24, 32, 40]
 
 
 def test_what_a_neighbour_sent_goes_on_to_the_hub_and_its_author_learns_that_it_spread():

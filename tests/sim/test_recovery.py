@@ -1,7 +1,6 @@
 """Power cuts, torn chunks and copied keys, on the real core; and whether its advice names the cause."""
 
 import sqlite3
-from contextlib import contextmanager
 
 import pytest
 
@@ -15,7 +14,7 @@ from tests.sim.builders import notices, said, world_of
 
 
 class VolatileLog(Log):
-    """Loses, in a power cut, every change after the last that SQLite was told to sync."""
+    """Loses, in a power cut, every change since it was last synced."""
 
     def __init__(self, original):
         super().__init__(":memory:")
@@ -23,16 +22,13 @@ class VolatileLog(Log):
         original._db.backup(self._on_disk)
         self.cut_power()
 
-    @contextmanager
-    def transaction(self):
-        with super().transaction():
-            yield
-        if self._one("PRAGMA synchronous") >= 2:
-            self._db.backup(self._on_disk)
+    def sync(self):
+        self._db.backup(self._on_disk)
 
     def cut_power(self):
         self._on_disk.backup(self._db)
         self.refresh()
+        self.recover()
 
 
 def test_a_power_cut_never_makes_a_node_sign_twice_for_one_round():
@@ -139,7 +135,7 @@ def test_a_node_that_meets_its_own_past_updates_suspects_no_twin():
 
 
 def test_links_that_keep_breaking_are_named_as_the_cause():
-    world, (_, _, peer) = world_of(3, 10**6, staleness=4)
+    world, (_, _, peer) = world_of(3, 10**6, staleness=4, sizes={"weight_bytes": MIB})
     world.run_for(5)
     for _ in range(4):
         world.network.split({peer: 1})

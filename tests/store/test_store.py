@@ -1,4 +1,5 @@
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -6,11 +7,12 @@ import pytest
 from distro_swarm.ledger.chain import block_at, genesis
 from distro_swarm.ledger.tree import Switch
 from distro_swarm.protocol.errors import UserError
-from distro_swarm.protocol.limits import CHUNK_BYTES
+from distro_swarm.protocol.limits import CHUNK_BYTES, PIECE_BYTES
 from distro_swarm.store.blobs import BlobMissing, BlobStore
 from distro_swarm.store.files import replacing
 from distro_swarm.store.home import Home
 from distro_swarm.store.log import Log
+from distro_swarm.store.payloads import PayloadFiles
 from tests.ledger.builders import A, B, Run
 
 
@@ -28,7 +30,7 @@ def run():
 
 @pytest.fixture
 def log(run, tmp_path):
-    with closing(Log(tmp_path / "log.db")) as opened:
+    with closing(Log(tmp_path / "log.db", payloads=PayloadFiles(tmp_path / "payloads"))) as opened:
         opened.start(genesis(run.manifest))
         yield opened
 
@@ -38,13 +40,14 @@ def test_a_reorganised_log_reopens_at_its_new_head(run, log, tmp_path):
     new = run.grow(old[0], 2, A, B, payload=bytes(range(256)) * 300)
     append(log, run, run.genesis, old)
     append(log, run, old[0], new)
+    log.sync()
 
-    with closing(Log(tmp_path / "log.db")) as again:
+    with closing(Log(tmp_path / "log.db", payloads=PayloadFiles(tmp_path / "payloads"))) as again:
         assert [block.rank for block in again.recent_chain(run.rules)] == [
             b.rank for b in (run.genesis, old[0], *new)
         ]
         assert set(again.pending()) == {*old[1].updates, *old[2].updates}
-        assert again.payload(new[1].updates[0]) == bytes(range(256)) * 300
+        assert again.payload(new[1].updates[0]).read() == bytes(range(256)) * 300
 
 
 def test_a_failed_change_leaves_the_log_as_it_was(run, log):
@@ -58,16 +61,52 @@ def test_a_failed_change_leaves_the_log_as_it_was(run, log):
     assert log.recent_chain(run.rules)[-1].id == chain[-1].id
 
 
-def test_trimming_frees_space_and_spares_what_the_ledger_holds(run, log):
-    chain = run.grow(run.genesis, 12, A, payload=bytes(50_000))
+def test_trimming_frees_space_and_spares_what_the_ledger_holds(run, log, tmp_path):
+    chain = run.grow(run.genesis, 12, A, payload=bytes(100_000))
     append(log, run, run.genesis, chain)
-    before, held = log.size, chain[7].updates[0]
+    held = chain[7].updates[0]
 
     log.trim(chain[9].checkpoint(run.manifest.id, run.rules, bytes(32)), [held.id])
+    assert not log.sweep()
+    log.sync()
 
-    assert log.size < before / 2
+    kept = [held, *(block.updates[0] for block in chain[9:])]
+    assert {path.name for path in (tmp_path / "payloads").iterdir()} == {update.id.hex() for update in kept}
+    assert log.updates == 4
     assert [block.round for block in log.recent_chain(run.rules)] == [10, 11, 12]
-    assert log.payload(held) == bytes(50_000)
+    assert log.payload(held).read() == bytes(100_000)
+
+
+def test_a_crash_before_a_payload_is_written_undoes_its_round(run, log, tmp_path):
+    chain = run.grow(run.genesis, 4, A, B, payload=bytes(100_000))
+    append(log, run, run.genesis, chain)
+    log.sync()
+    (tmp_path / "payloads" / chain[2].updates[0].id.hex()).unlink()
+    (stray := tmp_path / "payloads" / ("0" * 64)).write_bytes(b"of an update whose record was lost")
+
+    with closing(Log(tmp_path / "log.db", payloads=PayloadFiles(tmp_path / "payloads"))) as again:
+        assert again.last_whole_round() == 2
+        again.recover()
+
+        assert again.recent_chain(run.rules)[-1].id == chain[1].id
+        assert set(again.pending()) == {chain[2].updates[1], *chain[3].updates}
+        assert again.piece(chain[0].updates[0].pieces[1]) == bytes(100_000 - PIECE_BYTES)
+    assert not stray.exists()
+
+
+def test_a_slow_disk_does_not_hold_up_the_log(run, log, monkeypatch):
+    is_free = threading.Event()
+    monkeypatch.setattr("os.fsync", lambda _: is_free.wait(30))
+    chain = run.grow(run.genesis, 12, A, payload=bytes(100_000))
+    append(log, run, run.genesis, chain)
+    log.trim(chain[9].checkpoint(run.manifest.id, run.rules, bytes(32)), [])
+    log.sweep()
+
+    newest = log.payload(chain[-1].updates[0])
+    assert newest.file is None and newest.read() == bytes(100_000)
+    is_free.set()
+    log.sync()
+    assert newest.file.read_bytes() == bytes(100_000)
 
 
 def test_a_jump_replaces_the_chain(run, log):

@@ -89,6 +89,7 @@ def test_the_mode_follows_the_card(run):
     assert undo_bytes(32) > undo_bytes(16) == 0
     with pytest.raises(UserError, match="host memory"):
         undo_bytes(6)
+    assert undo_bytes(64) >= 2 * 4 * manifest.parameters, "enough to undo four rounds"
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 40), (40, 5, 3), (3, 40, 5), (0, 2, 2)])

@@ -86,7 +86,7 @@ class Fetcher:
     def link_up(self, peer: bytes) -> None:
         self._urgent[peer] = _Lane(peer, self.stall_seconds)
         self._bulk[peer] = _Lane(peer, BULK_STALL_SECONDS)
-        self._offer_blobs(self._bulk[peer])
+        self._offer_blobs([self._bulk[peer]])
 
     def widen(self, hub: bytes) -> None:
         lane = self._urgent[hub]
@@ -184,9 +184,11 @@ class Fetcher:
             lane.queue.append(id_)
             self._changed[lane] = None
 
-    def _offer_blobs(self, lane: _Lane) -> None:
-        lane.queue = deque(id_ for id_, request in self._requests.items() if request.blob)
-        self._changed[lane] = None
+    def _offer_blobs(self, lanes: Iterable[_Lane]) -> None:
+        ids = [id_ for id_, request in self._requests.items() if request.blob]
+        for lane in lanes if ids else ():
+            lane.queue = deque(ids)
+            self._changed[lane] = None
 
     def tick(self, now: float) -> None:
         for lane in (*self._urgent.values(), *self._bulk.values()):
@@ -195,11 +197,9 @@ class Fetcher:
                 for id_ in reversed(lane.flight):
                     if request := self._requests.get(id_):
                         self._requeue(id_, request)
-        has_bulk = any(lane.queue or lane.absent_until for lane in self._bulk.values())
         for lane in self._bulk.values():
-            if has_bulk:
-                lane.absent_until = {blob: at for blob, at in lane.absent_until.items() if at > now}
-                self._offer_blobs(lane)
+            lane.absent_until = {blob: at for blob, at in lane.absent_until.items() if at > now}
+        self._offer_blobs(self._bulk.values())
 
     def _stalls_at(self, lane: _Lane) -> float:
         usual = USUAL_WAITS * self._usual_wait if lane is self._urgent[lane.peer] else 0
@@ -218,13 +218,15 @@ class Fetcher:
         lane = self._urgent[peer]
         return lane.waiting_since if lane.flight else now
 
-    def flush(self, now: float) -> None:
+    def flush(self, now: float, *, awaits_server: bool = False) -> None:
         """Deals waiting requests out in turn to the lanes that have room."""
         if not self._changed:
             return
         lanes, self._changed = list(self._changed), {}
         batches: _Batches = defaultdict(list)
         servers = self._working_servers() if any(lane is self._bulk[lane.peer] for lane in lanes) else []
+        if awaits_server:
+            lanes = [lane for lane in lanes if lane in servers or lane is self._urgent[lane.peer]]
         while lanes:
             lanes = [lane for lane in lanes if self._ask_one(lane, batches, servers, now)]
         for (peer, blob), ids in batches.items():
@@ -241,8 +243,9 @@ class Fetcher:
     def _ask_one(self, lane: _Lane, batches: _Batches, servers: list[_Lane], now: float) -> bool:
         """A trainer is asked for part of a blob only while no server can send it."""
         if lane.queue and not lane.flight and lane is self._bulk[lane.peer]:
-            sources = sum(bool(other.flight) and not other.stalled for other in self._bulk.values())
-            if sources >= self._bulk_sources:
+            busy = [other for other in self._bulk.values() if other.flight and not other.stalled]
+            slow = [one for one in busy if self._neighbours.by_key[one.peer].serves and one not in servers]
+            if lane not in servers and len(busy) - len(slow) >= self._bulk_sources:
                 return False
         while lane.queue and lane.has_room:
             id_ = lane.queue.popleft()

@@ -76,9 +76,10 @@ class Routing:
         return [peer for peer, head in heads if head and head.round > round_]
 
     def _hub_for_upload(self, now: float) -> bytes | None:
-        """Among the fastest, each node draws its own, which spreads a swarm over them."""
-        speeds = {peer: self._fetcher.speed_of(peer) or 0 for peer in self._working_hubs(now)}
-        fast = [peer for peer, speed in speeds.items() if speed >= NEARLY_AS_FAST * max(speeds.values())]
+        """Among the fastest and the untried, each node draws its own, which spreads a swarm over them."""
+        speeds = {peer: self._fetcher.speed_of(peer) for peer in self._working_hubs(now)}
+        least = NEARLY_AS_FAST * max(filter(None, speeds.values()), default=0)
+        fast = [peer for peer, speed in speeds.items() if speed is None or speed >= least]
         return min(fast, key=lambda peer: digest(self._me + peer), default=None)
 
     def announce(self, ids: Iterable[bytes], peers: Iterable[bytes]) -> None:
