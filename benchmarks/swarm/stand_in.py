@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -19,15 +20,20 @@ from distro_swarm.core import jobs
 from distro_swarm.core.config import Config
 from distro_swarm.net.fetch.requests import Fetcher
 from distro_swarm.node.launch import Network, build_node
+from distro_swarm.node.node import Extras
+from distro_swarm.node.resources.budget import Room
+from distro_swarm.node.worker.chores import Chores
 from distro_swarm.node.worker.executor import Executor
 from distro_swarm.protocol.address import Endpoint, parse_addresses
 from distro_swarm.protocol.manifest import Manifest, Rules
-from distro_swarm.sim.model import Model, put_weights
+from distro_swarm.protocol.origin import Origin
+from distro_swarm.protocol.reports import RoundDone
+from distro_swarm.sim import model
 from distro_swarm.store.home import open_home
 from distro_swarm.transport import link
 
-WEIGHT_BYTES = 1_000
 PORT = 31337
+BEAT_SECONDS = 0.1
 
 
 def say(**event):
@@ -43,25 +49,55 @@ class StandInWorker:
 
     def start(self, manifest, blobs, deliver):
         self._manifest, self._deliver = manifest, deliver
-        self._executor = Executor(Model(manifest, blobs.store, WEIGHT_BYTES, {}), blobs.store)
+        self._executor, self._thread = executor_for(manifest, blobs.store), ThreadPoolExecutor(1)
 
     def submit(self, job):
         self._stop.clear()
-        if isinstance(job, jobs.Train):
-            threading.Thread(target=self._train, daemon=True).start()
-        else:
-            self._deliver(self._executor.perform(job))
+        work = self._train if isinstance(job, jobs.Train) else partial(self._executor.perform, job)
+        self._thread.submit(work).add_done_callback(lambda done: self._deliver(done.exception() or done.result()))
 
     def _train(self):
         started = time.time()
         self._stop.wait(self._seconds)
         say(event="trained", since=started)
-        self._deliver(jobs.Trained(os.urandom(self._manifest.payload_bytes), 1, 1.0))
+        return jobs.Trained(os.urandom(self._manifest.payload_bytes), 1, 1.0)
 
     def wrap_up(self):
         self._stop.set()
 
-    close = wrap_up
+    def close(self):
+        self._stop.set()
+        self._thread.shutdown()
+
+
+class StandInChores(Chores):
+    def replay(self, chore):
+        return model.replay(executor_for(self._manifest, self._home.blobs), chore).weights
+
+    def _recreate(self, blob):
+        model.put_weights(self._home.blobs, model.FIRST_STATE, 4 * self._manifest.parameters)
+
+
+class Forgetful(dict):
+    def __setitem__(self, key, value):
+        """The simulator's history of weights would grow for as long as the run."""
+
+
+def executor_for(manifest, blobs):
+    return Executor(model.Model(manifest, blobs, 4 * manifest.parameters, Forgetful()), blobs)
+
+
+def watch_loop():
+    """Keeps the longest that the loop was late, which includes waiting for a core, and its most CPU time."""
+    longest, loop = [0.0, 0.0], asyncio.get_running_loop()
+
+    def beat(due, used):
+        now, using = time.monotonic(), time.thread_time()
+        longest[:] = max(longest[0], now - due), max(longest[1], using - used)
+        loop.call_later(BEAT_SECONDS, beat, now + BEAT_SECONDS, using)
+
+    loop.call_later(2, lambda: beat(time.monotonic(), time.thread_time()))  # once the node has started
+    return longest
 
 
 def delay_writes(seconds):
@@ -89,17 +125,21 @@ def count_distinct_data():
     sizes, on_data = {}, Fetcher.on_data
 
     def counting(self, peer, data, now):
-        sizes[hash(data.body)] = len(data.body)
-        on_data(self, peer, data, now)
+        sizes[hash(data.body[:64])] = len(data.body) + len(data.payload)
+        return on_data(self, peer, data, now)
 
     Fetcher.on_data = counting
     return sizes
 
 
-def found(home, rules, payload_bytes):
-    weights = put_weights(home.blobs, bytes(32), WEIGHT_BYTES)
-    manifest = Manifest("links", os.urandom(32), rules, {}, {}, 250, payload_bytes, weights, (), ())
-    home.adopt(home.run_key().sign(manifest))
+def manifest_for(rules, payload_bytes, weight_bytes, weights=bytes(32)):
+    sizes = weight_bytes // 4, payload_bytes
+    return Manifest("links", os.urandom(32), rules, {}, {}, *sizes, weights, (), (), origins=(Origin(weights, ()),))
+
+
+def found(home, rules, payload_bytes, weight_bytes):
+    weights = model.put_weights(home.blobs, model.FIRST_STATE, weight_bytes)
+    home.adopt(home.run_key().sign(manifest_for(rules, payload_bytes, weight_bytes, weights)))
 
 
 def main(arguments):
@@ -109,24 +149,35 @@ def main(arguments):
     parser.add_argument("--join")
     parser.add_argument("--rules", type=json.loads)
     parser.add_argument("--payload", type=int)
+    parser.add_argument("--weights", type=int, default=1_000)
+    parser.add_argument("--max-disk", type=int, default=10**12)
+    parser.add_argument("--count-distinct", action="store_true")
     parser.add_argument("--compute", type=float)
     parser.add_argument("--delay", type=float, default=0)
     parser.add_argument("--hub", action="store_true")
     args = parser.parse_args(arguments)
     if args.delay:
         delay_writes(args.delay)
-    distinct = count_distinct_data()
+    distinct = count_distinct_data() if args.count_distinct else {}
     here = Endpoint(args.host, PORT)
     network = Network(listen=here, announce=(here,), port_map=False, hub=args.hub)
     if args.join:
         network = replace(network, seeds=tuple(parse_addresses([args.join])))
     with open_home(args.home) as home:
         if args.rules:
-            found(home, msgspec.convert(msgspec.structs.astuple(Rules(**args.rules)), Rules), args.payload)
+            rules = msgspec.convert(msgspec.structs.astuple(Rules(**args.rules)), Rules)
+            found(home, rules, args.payload, args.weights)
         worker = StandInWorker(args.compute) if args.compute else None
         config = Config(worker is not None, seeds=network.seeds)
+        room, stalls = Room(sys.maxsize, "", args.max_disk, "--max-disk allows"), []
+        extras = Extras(find_room=lambda: room, chores=StandInChores)
 
         def report(one):
-            say(**msgspec.to_builtins(one), distinct=sum(distinct.values()))
+            say(**msgspec.to_builtins(one), distinct=sum(distinct.values()), stalls=stalls[0])
+            stalls[0][:] = [0.0, 0.0] if isinstance(one, RoundDone) else stalls[0]
 
-        serve(lambda _: build_node(home, network, config, worker, report), report)
+        def build(_):
+            stalls.append(watch_loop())
+            return build_node(home, network, config, worker, report, extras=extras)
+
+        serve(build, report)

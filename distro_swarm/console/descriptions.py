@@ -9,8 +9,8 @@ def describe_needs(needs: reports.Needs) -> str:
     hourly = needs.round_bytes_per_peer * 3600 / needs.round_seconds
     return (
         f"It needs at least {size(needs.memory)} of memory and {size(needs.disk)} of disk, "
-        f"a first download of {size(needs.download)}, "
-        f"and then {size(hourly)} or more an hour, each way, for each peer in the run."
+        f"a first download of up to {size(needs.download)} with the log, "
+        f"and then {size(hourly)} or more an hour for each peer in the run."
     )
 
 

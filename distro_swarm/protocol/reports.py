@@ -31,8 +31,8 @@ class Needs(Report, frozen=True, tag="needs"):
 
     memory: int  # on the training device
     disk: int
-    download: int  # before the first round
-    round_bytes_per_peer: int  # down, and about as much up
+    download: int  # before the first round, with the log since a checkpoint
+    round_bytes_per_peer: int  # down, and about as much up where there is no hub
     round_seconds: float  # at most
 
 

@@ -41,7 +41,7 @@ def loop_settings(
     recipe = Recipe.finetuning(**chosen, layers=layers) if finetuning else Recipe.pretraining(**chosen)
     size = sum(parameter.numel() for parameter in model.parameters())
     try:
-        return derive_rules(rounds, size, 1, {"token_cap": 1, **swarm}), recipe
+        return derive_rules(rounds, size, 1, {"token_cap": swarm.get("batch_tokens") or 1, **swarm}), recipe
     except (TypeError, ValueError) as error:
         raise UserError(
             f"A setting of the run is not valid: {error}.", "See [swarm] in docs/run-file.md."

@@ -24,7 +24,7 @@ from .run_data import encode, note_idle_settings, sources_of
 from .runfile import RunFile
 from .runfile.rules import updates_between_checkpoints
 from .spec import AssetName, TaskSpec
-from .tasks.catalog import draft_model
+from .tasks.catalog import draft_model, outline_model
 from .tasks.objective import Draft
 from .tensorfile import decode_tensors, encode_tensors
 
@@ -42,18 +42,7 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
     draft = draft_model(run_file, sources.training, progress)
     if run_file.model.weights:
         _load_earlier_weights(run_file, run_file.resolve(run_file.model.weights), draft.model)
-    for pattern in freeze(draft.model, run_file.model.freeze):
-        example = next(iter(dict(draft.model.named_parameters())))
-        raise run_file.error(
-            f"freeze names {pattern!r}, which the model lacks.", f"Its names look like {example}."
-        )
-    if not trained(draft.model):
-        raise run_file.error("every parameter is frozen.", "Shorten [model] freeze.")
-    recipe = _recipe(run_file, draft)
-    _layout(draft.model, recipe)  # refuses a ratio that cannot work before the data is read
-    rules = run_file.rules(
-        sum(parameter.numel() for parameter in draft.model.parameters()), draft.sample_tokens
-    )
+    layout, rules = _settle(run_file, draft)
     progress("Building the model", 1, 1)
 
     assets = {name: blobs.put(content) for name, content in draft.assets.items()}
@@ -76,10 +65,33 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
     progress("Storing the weights", 0, None)
     shards = sharded.shards if sharded else ()
     manifest = assemble(
-        run_file.name, rules, spec, recipe, draft.model, blobs, shards, _sources(run_file, draft)
+        run_file.name, rules, spec, layout.recipe, draft.model, blobs, shards, _sources(run_file, draft)
     )
     progress("Storing the weights", 1, 1)
     return manifest
+
+
+def _settle(run_file: RunFile, draft: Draft) -> tuple[Layout, Rules]:
+    """Freezes what the run file says. It refuses settings that cannot work before any data is read."""
+    for pattern in freeze(draft.model, run_file.model.freeze):
+        example = next(iter(dict(draft.model.named_parameters())))
+        raise run_file.error(
+            f"freeze names {pattern!r}, which the model lacks.", f"Its names look like {example}."
+        )
+    if not trained(draft.model):
+        raise run_file.error("every parameter is frozen.", "Shorten [model] freeze.")
+    recipe = _recipe(run_file, draft)
+    rules = run_file.rules(
+        sum(parameter.numel() for parameter in draft.model.parameters()), draft.sample_tokens
+    )
+    return _layout(draft.model, recipe), rules
+
+
+def outline(run_file: RunFile) -> tuple[Layout, Rules, int]:
+    """A run's trained parameters, its rules, and how many parameters it has in all, without building it."""
+    draft = outline_model(run_file)
+    layout, rules = _settle(run_file, draft)
+    return layout, rules, sum(parameter.numel() for parameter in draft.model.parameters())
 
 
 def assemble(

@@ -8,7 +8,11 @@ from distro_bootstrap.main import main
 from distro_swarm.core.config import Config
 from distro_swarm.protocol.manifest import Rules
 from distro_swarm.sim.machine import Hardware
+from distro_swarm.sim.model import MemoryBlobs
 from distro_swarm.sim.world import World
+from distro_swarm.train.prepare import build_manifest
+from distro_swarm.train.runfile import load_run_file
+from tests.train.small_models import save_model
 
 REPORT = ["plan", "--preset", "Llama-1.2B", "--peers", "32"]
 
@@ -69,7 +73,7 @@ def test_a_slow_hub_is_no_help_and_small_updates_need_none(capsys):
     slow = planned(capsys, *REPORT, "--hub-upload", "20Mbit")
 
     assert slow["hub"]["exchange_seconds"] > slow["gossip"]["exchange_seconds"]
-    assert slow["settings"]["round_seconds"] == pytest.approx(slow["gossip"]["exchange_seconds"], abs=1)
+    assert slow["settings"]["round_seconds"] >= slow["gossip"]["exchange_seconds"] and not slow["needs_hub"]
     assert planned(capsys, "plan", "--preset", "tiny")["hub"] is None
 
 
@@ -104,3 +108,53 @@ def test_it_names_the_compression_that_it_assumes(capsys, monkeypatch, flags, sa
     assert said in text
     assert tomllib.loads(text[text.index("[optimizer]") :])["optimizer"] == {"compression": compression}
     assert planned(capsys, "plan", *flags)["compression"] == compression
+
+
+@pytest.mark.parametrize("monthly", ["1TB", "5TB", "100TB"])
+@pytest.mark.parametrize("batch", [[], ["--batch-tokens", "4M"]])
+@pytest.mark.parametrize(("parameters", "peers"), [("1.2B", 32), ("7B", 100), ("1.2B", 1000)])
+def test_what_it_recommends_is_possible_by_its_own_account(capsys, parameters, peers, batch, monthly):
+    swarm = ["plan", "--parameters", parameters, "--peers", str(peers)]
+    plan = planned(capsys, *swarm, *batch, "--monthly-traffic", monthly)
+    settings = {key: plan["settings"].get(key) for key in ("round_seconds", "batch_tokens")}
+    settings["compression"] = round(plan["recommended_compression"])
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items() if value]
+
+    followed = planned(capsys, *swarm, *flags)["hub"]
+
+    assert (
+        followed["most_peers"] >= peers and followed["exchange_seconds"] <= 0.801 * followed["round_seconds"]
+    )
+    assert followed["monthly_sent"] + followed["monthly_received"] <= 1.001e12 * float(monthly[:-2])
+    assert followed == pytest.approx(plan["recommended"], rel=0.01)
+
+
+def test_it_recommends_nothing_where_nothing_would_work(capsys):
+    assert main([*REPORT, "--peers", "4096", "--monthly-traffic", "1MB"]) == 0
+    assert "[swarm]" not in (text := capsys.readouterr().out) and "Plan for fewer" in text
+
+
+def test_a_run_file_gives_the_speed_the_time_and_the_disk(capsys, tmp_path):
+    (path := tmp_path / "run.toml").write_text(
+        '[run]\nrounds = 25_000\n[model]\npreset = "llama-1.2b"\n[swarm]\nbatch_tokens = 4_000_000\n'
+    )
+    few, many = (planned(capsys, "plan", str(path), "--peers", peers) for peers in ("16", "32"))
+
+    assert few["hub"]["step_tokens"] == many["hub"]["step_tokens"] == 4_000_000
+    assert many["hub"]["tokens_per_second"] == pytest.approx(32 * 8_000, rel=0.01)
+    assert few["hub"]["seconds_to_finish"] == pytest.approx(25_000 * 4e6 / (16 * 8_000), rel=0.01)
+    assert many["joiner_log_bytes"] == pytest.approx(many["checkpoint_bytes"] / 2, rel=0.01)
+    assert 6 * many["checkpoint_bytes"] < many["disk"]["peer_least"] < many["disk"]["peer"] < 50e9
+
+
+def test_it_counts_what_a_run_file_trains_as_the_run_will(capsys, tmp_path):
+    save_model(tmp_path, "llama", hidden_size=256)
+    (tmp_path / "text.txt").write_text("Some words to train on. " * 400)
+    (path := tmp_path / "run.toml").write_text(
+        '[model]\nname = "base"\nlora_rank = 4\n[data]\npath = "text.txt"\n'
+    )
+    capsys.readouterr()
+
+    plan, manifest = planned(capsys, "plan", str(path)), build_manifest(load_run_file(path), MemoryBlobs())
+
+    assert (plan["parameters"], plan["update_bytes"]) == (manifest.parameters, manifest.payload_bytes)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...core.config import Config
 from ...core.replica.checkpoints import NEWEST_KEPT
+from ...core.replica.log_budget import history_bytes
 from ...protocol.errors import UserError
 from ...protocol.limits import MIB
 from ...protocol.manifest import Manifest
@@ -66,6 +67,15 @@ def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs
         round_bytes_per_peer=manifest.payload_bytes + RECORD_BYTES,
         round_seconds=manifest.rules.round_seconds,
     )
+
+
+def usual_disk(manifest: Manifest, peers: int, *, trains: bool) -> int:
+    """What a node comes to use where nothing limits it, without the data."""
+    rules, per_update = manifest.rules, stored_bytes(manifest.payload_bytes)
+    between = min(rules.checkpoint_updates or sys.maxsize, rules.checkpoint_every * peers) * per_update
+    log = max(history_bytes(4 * manifest.parameters, trains=trains), NEWEST_KEPT * between)
+    least = needs_of(manifest, trains=trains).disk
+    return max(least, least - _least_log(manifest) + min(log, rules.rounds * peers * per_update))
 
 
 def choose_mode(manifest: Manifest, memory: int, *, is_gpu: bool) -> MemoryMode:

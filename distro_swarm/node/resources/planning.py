@@ -3,18 +3,28 @@
 import math
 
 import msgspec
+from msgspec.structs import replace
 
 from ...net.gossip.gossip import most_pending
+from ...net.gossip.routing import LEAST_HUB_BYTES
 from ...net.overlay import MAX_LINKS, SOUGHT_BOOTSTRAPS
-from ...protocol.limits import MAX_UPDATES_PER_SEAL, PIECE_BYTES
+from ...protocol.limits import MAX_UPDATES_PER_SEAL
+from ...protocol.manifest import Manifest, Rules
 from ...train.compute.memory_modes import MEMORY_MODES
-from .budget import PROCESS_BYTES, RECORD_BYTES
+from ...train.runfile.rules import updates_between_checkpoints
+from .budget import PROCESS_BYTES, RECORD_BYTES, needs_of, usual_disk
 
 WIRE_SHARE = 1.06  # TCP, encryption and framing
 HUB_SLACK = 1.15  # an exchange against its slowest link's time
 HUB_SHARE_OF_BOTH = 0.88  # and against its upload's and download's together, which overlap little
 GOSSIP_SLACK = 1.3
 GRACE_EXCHANGES = 1.5
+PACKED_SHARE = 0.84  # of fp32 weights, on the wire
+BUSIEST_LINK = 0.8  # the share of a round that its exchange may take, so that a joiner can catch up
+LONGEST_ROUND_SECONDS = 20_000
+MOST_COMPRESSION = 10**6
+CARD_SPEED = 8_000 * 1.2e9  # tokens a second × parameters, of a 24 GB card
+FASTEST_TOKENS_PER_SECOND = 200_000  # a small model cannot keep a card busy
 MONTH_SECONDS = 30 * 86_400
 
 
@@ -24,6 +34,25 @@ class Links(msgspec.Struct, frozen=True):
     upload: float
     download: float
     hub_upload: float | None
+    monthly: float = math.inf  # the bytes that a volunteer may send and receive
+
+
+class Workload(msgspec.Struct, frozen=True):
+    parameters: int  # that are trained
+    compression: float
+    payload_bytes: int
+    rules: Rules
+    tokens_per_second: float  # of one peer
+    frozen: int = 0  # parameters
+
+    def compute_seconds(self, peers: int) -> float:
+        rules = self.rules
+        tokens = min(rules.token_cap, rules.batch_tokens / peers or math.inf)
+        return min(rules.round_seconds, tokens / self.tokens_per_second)
+
+
+def usual_speed(parameters: int) -> float:
+    return min(round(CARD_SPEED / parameters), FASTEST_TOKENS_PER_SECOND)
 
 
 class Way(msgspec.Struct, frozen=True):
@@ -36,6 +65,9 @@ class Way(msgspec.Struct, frozen=True):
     monthly_sent: int
     monthly_received: int
     most_peers: int  # before the network, and not compute, sets the pace
+    step_tokens: int
+    tokens_per_second: float  # of the whole swarm
+    seconds_to_finish: float
 
 
 class Plan(msgspec.Struct, frozen=True, tag="plan", tag_field="event"):
@@ -50,9 +82,16 @@ class Plan(msgspec.Struct, frozen=True, tag="plan", tag_field="event"):
     hub_upload_needed: float  # for a hub not to be the slowest link
     hub_monthly_sent: int
     hubs_needed: int
-    settings: dict[str, float]  # for the run file's [swarm]
-    compression: float = 0
-    compute_seconds: float = 0
+    settings: dict[str, float]  # for the run file's [swarm]; none if nothing would work
+    compression: float
+    compute_seconds: float
+    rounds: int
+    peer_tokens_per_second: float
+    joiner_log_bytes: int  # at most, on top of the checkpoint
+    disk: dict[str, int]  # without the data
+    recommended: Way | None  # what the settings give
+    recommended_compression: float | None
+    needs_hub: bool
 
 
 def _exchange(update: float, peers: int, links: Links, *, through_hub: bool) -> tuple[float, float, float]:
@@ -64,14 +103,68 @@ def _exchange(update: float, peers: int, links: Links, *, through_hub: bool) -> 
     return update, received, max(HUB_SLACK * max(up, down, fan_out), HUB_SHARE_OF_BOTH * (up + down))
 
 
-def _way(payload: int, peers: int, links: Links, compute_seconds: float, *, through_hub: bool) -> Way:
-    update = WIRE_SHARE * (payload + RECORD_BYTES)
-    sent, received, seconds = _exchange(update, peers, links, through_hub=through_hub)
-    sizes = range(2, min(MAX_UPDATES_PER_SEAL, most_pending(payload)) + 1)
-    fitting = (n for n in sizes if _exchange(update, n, links, through_hub=through_hub)[2] <= compute_seconds)
-    rounds = MONTH_SECONDS / (round_seconds := max(compute_seconds, seconds))
-    monthly = round(sent * rounds), round(received * rounds)
-    return Way(round(sent), round(received), seconds, round_seconds, *monthly, max(fitting, default=1))
+def _way(work: Workload, peers: int, links: Links, *, through_hub: bool) -> Way:
+    update, compute = WIRE_SHARE * (work.payload_bytes + RECORD_BYTES), work.compute_seconds(peers)
+    sent, received, exchange = _exchange(update, peers, links, through_hub=through_hub)
+    fitting = (
+        size
+        for size in range(2, min(MAX_UPDATES_PER_SEAL, most_pending(work.payload_bytes)) + 1)
+        if _exchange(update, size, links, through_hub=through_hub)[2] <= work.compute_seconds(size)
+    )
+    seconds = max(compute, exchange) if work.rules.overlap else compute + exchange
+    rounds, step = MONTH_SECONDS / seconds, peers * compute * work.tokens_per_second
+    return Way(
+        sent=round(sent),
+        received=round(received),
+        exchange_seconds=exchange,
+        round_seconds=seconds,
+        monthly_sent=round(sent * rounds),
+        monthly_received=round(received * rounds),
+        most_peers=max(fitting, default=1),
+        step_tokens=round(step),
+        tokens_per_second=step / seconds,
+        seconds_to_finish=work.rules.rounds * seconds,
+    )
+
+
+def _ways(work: Workload, peers: int, links: Links) -> tuple[Way, Way | None]:
+    """Without a hub, and with one."""
+    hub = _way(work, peers, links, through_hub=True) if work.payload_bytes >= LEAST_HUB_BYTES else None
+    return _way(work, peers, links, through_hub=False), hub
+
+
+def _quickest(work: Workload, peers: int, links: Links) -> Way:
+    return min(filter(None, _ways(work, peers, links)), key=lambda way: way.exchange_seconds)
+
+
+def _recommend(work: Workload, peers: int, links: Links) -> tuple[Workload, dict[str, float]] | None:
+    """Lengthens the rounds until the links can carry them, and compresses more if that is not enough."""
+    while work.compression <= MOST_COMPRESSION:
+        way = _quickest(work, peers, links)
+        least = max(
+            way.exchange_seconds / BUSIEST_LINK, (way.sent + way.received) * MONTH_SECONDS / links.monthly
+        )
+        if least <= LONGEST_ROUND_SECONDS and peers <= most_pending(work.payload_bytes):
+            break
+        work = replace(work, compression=2 * work.compression, payload_bytes=work.payload_bytes // 2)
+    else:
+        return None
+    rules, compute = work.rules, max(work.compute_seconds(peers), least)
+    seconds, tokens = (
+        math.ceil(max(rules.round_seconds, compute)),
+        math.ceil(compute * work.tokens_per_second),
+    )
+    grace = min(math.ceil(max(compute / 5, GRACE_EXCHANGES * way.exchange_seconds)), 15_000)
+    settings: dict[str, float] = {
+        "round_seconds": seconds,
+        "grace_seconds": grace,
+        "patience_seconds": math.ceil(max(2.5 * seconds, seconds + 4 * grace)),
+    }
+    if tokens > rules.token_cap:
+        settings["token_cap"] = tokens
+    if rules.batch_tokens:
+        settings["batch_tokens"] = max(rules.batch_tokens, math.ceil(peers * least * work.tokens_per_second))
+    return replace(work, rules=replace(rules, **settings)), settings
 
 
 def _hubs_for(peers: int) -> int:
@@ -80,24 +173,27 @@ def _hubs_for(peers: int) -> int:
     return 1 if peers <= places else math.ceil(SOUGHT_BOOTSTRAPS * peers / places)
 
 
-def plan(parameters: int, compression: float, peers: int, links: Links, compute_seconds: float) -> Plan:
-    payload = int(2 * parameters / compression)
-    gossip = _way(payload, peers, links, compute_seconds, through_hub=False)
-    hub = _way(payload, peers, links, compute_seconds, through_hub=True) if payload > PIECE_BYTES else None
-    best = min(filter(None, (hub, gossip)), key=lambda way: way.exchange_seconds)
-    seconds = min(math.ceil(best.round_seconds), 20_000)
-    grace = min(math.ceil(max(seconds / 5, GRACE_EXCHANGES * best.exchange_seconds)), 15_000)
+def plan(work: Workload, peers: int, links: Links) -> Plan:
+    parameters, payload, rules = work.parameters, work.payload_bytes, work.rules
+    between = rules.checkpoint_updates or updates_between_checkpoints(parameters, payload)
+    rules, blank = replace(rules, checkpoint_updates=between), bytes(32)
+    manifest = Manifest("", blank, rules, {}, {}, parameters, payload, blank, (), (), 4 * work.frozen)
+    log = min(between, min(rules.checkpoint_every, rules.rounds) * peers) * (payload + RECORD_BYTES)
+    gossip, hub = _ways(work, peers, links)
+    advised, settings = _recommend(work, peers, links) or (None, {})
+    recommended = _quickest(advised, peers, links) if advised else None
+    first_download = PACKED_SHARE * 4 * (parameters + work.frozen) + log
     return Plan(
         parameters=parameters,
         peers=peers,
         update_bytes=payload,
         checkpoint_bytes=4 * parameters,
-        first_download_seconds=WIRE_SHARE * 4 * parameters / links.download,
+        first_download_seconds=WIRE_SHARE * first_download / links.download,
         memory={
             one.name: {
-                "gpu": one.device_bytes * parameters,
+                "gpu": one.device_bytes * parameters + 4 * work.frozen,
                 "host": one.host_bytes * parameters + PROCESS_BYTES,
-                "cpu_alone": one.bytes_on(is_gpu=False) * parameters + PROCESS_BYTES,
+                "cpu_alone": one.bytes_on(is_gpu=False) * parameters + 4 * work.frozen + PROCESS_BYTES,
             }
             for one in MEMORY_MODES
         },
@@ -106,11 +202,19 @@ def plan(parameters: int, compression: float, peers: int, links: Links, compute_
         hub_upload_needed=peers * min(links.download, (peers - 1) * links.upload),
         hub_monthly_sent=peers * hub.monthly_received if hub else 0,
         hubs_needed=_hubs_for(peers) if hub else 0,
-        settings={
-            "round_seconds": seconds,
-            "grace_seconds": grace,
-            "patience_seconds": math.ceil(max(2.5 * seconds, seconds + 4 * grace)),
+        settings=settings,
+        compression=work.compression,
+        compute_seconds=work.compute_seconds(peers),
+        rounds=rules.rounds,
+        peer_tokens_per_second=work.tokens_per_second,
+        joiner_log_bytes=log,
+        disk={
+            "peer_least": needs_of(manifest, trains=True).disk,
+            "peer": usual_disk(manifest, peers, trains=True),
+            "bootstrap_least": needs_of(manifest, trains=False).disk,
+            "bootstrap": usual_disk(manifest, peers, trains=False),
         },
-        compression=compression,
-        compute_seconds=compute_seconds,
+        recommended=recommended,
+        recommended_compression=advised.compression if advised else None,
+        needs_hub=bool(advised) and recommended != _ways(advised or work, peers, links)[0],
     )

@@ -70,6 +70,7 @@ def write_run_file(
         "# lr = 0.002",
         "\n[swarm]  # the defaults follow from the model's size",
         "# round_seconds = 10  # the longest a peer trains for one update",
+        "# batch_tokens = 4_000_000  # the size of a step, however many peers there are",
         "# min_peers = 2  # the first round waits for this many",
         *["invite_only = true  # peers need a token from `distro-bootstrap invite`"] * invite_only,
     ]

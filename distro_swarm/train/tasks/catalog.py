@@ -12,15 +12,17 @@ from ..compute.device import has_bfloat16
 from ..data.private import PrivateShards, own_source, run_settings_fixed
 from ..data.sampling import Corpus
 from ..data.shards import decode_shard, read_limited
-from ..data.sources import Progress, Source
+from ..data.sources import Progress, Source, no_progress
+from ..llama import Llama
 from ..parameters import fixed, freeze
 from ..presets import LlamaShape, UNetShape
 from ..requirements import check_private_data, script_needed
 from ..runfile import RunFile
+from ..shapes_only import shapes_only
 from ..spec import AssetName, LlamaSpec, PluginSpec, TaskSpec, TransformersSpec, UNetSpec
 from ..tensorfile import decode_tensors
 from .builtin import LlamaObjective, draft_llama
-from .causal_lm import CausalLMObjective, draft_causal_lm
+from .causal_lm import CausalLMObjective, draft_causal_lm, outline_causal_lm
 from .diffusion import DiffusionObjective, draft_unet
 from .objective import Draft, Encoder, Objective, Opening
 from .plugin import PluginObjective, draft_plugin
@@ -37,6 +39,16 @@ def draft_model(run_file: RunFile, source: Source | None, progress: Progress) ->
     if run_file.model.name:
         return draft_causal_lm(run_file, run_file.model.name)
     return draft_plugin(run_file, str(run_file.model.task))
+
+
+def outline_model(run_file: RunFile) -> Draft:
+    """Enough to tell a run's sizes. It reads no data, and gives a large model no memory."""
+    if isinstance(shape := run_file.shape, LlamaShape):
+        with shapes_only():
+            return Draft(LlamaSpec(shape), Llama(shape), {}, None, shape.context)
+    if run_file.model.name:
+        return outline_causal_lm(run_file, run_file.model.name)
+    return draft_model(run_file, None, no_progress)
 
 
 def open_objective(

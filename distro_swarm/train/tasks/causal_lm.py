@@ -53,6 +53,27 @@ def count_parameters(name: str) -> int:
         raise UserError(f"{name} is not a causal language model.", "Give its size as --parameters.") from None
 
 
+def outline_causal_lm(run_file: RunFile, name: str) -> Draft:
+    """Shapes only, so it needs no weights."""
+    section = run_file.model
+    config, context, _ = _text_settings(run_file, run_file.folder_or_name(name))
+    rank = section.lora_rank
+    lora = Lora(rank, section.lora_alpha or rank, section.lora_targets) if rank else None
+    with shapes_only():
+        model = _adapted(run_file, _blank_model(config), lora)
+    return Draft(TransformersSpec(context, lora), model, {}, None, context, not section.from_scratch)
+
+
+def _adapted(run_file: RunFile, model: Any, lora: Lora | None) -> Any:
+    try:
+        return _with_lora(model, lora)
+    except ValueError as error:
+        raise run_file.error(
+            f"LoRA cannot adapt {list(run_file.model.lora_targets)}: {error!s:.200}",
+            "Correct or remove lora_targets.",
+        ) from None
+
+
 def _logits(model: Any, tokens: Tensor) -> Tensor:
     # A mask of ones, or some models would guess one from their padding token.
     logits: Tensor = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
@@ -137,13 +158,7 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
     settings = model.config.to_dict()
     rank = section.lora_rank
     lora = Lora(rank, section.lora_alpha or rank, section.lora_targets) if rank else None
-    try:
-        model = _with_lora(model, lora)
-    except ValueError as error:
-        raise run_file.error(
-            f"LoRA cannot adapt {list(section.lora_targets)}: {error!s:.200}",
-            "Correct or remove lora_targets.",
-        ) from None
+    model = _adapted(run_file, model, lora)
     adapted = [f".{key}" for key, layer in model.named_modules() if hasattr(layer, "base_layer")]
     for target in section.lora_targets:
         if not any(key.endswith(f".{target}") for key in adapted):
