@@ -1,7 +1,7 @@
 """How many bytes one core of a hub serves in a second of its own time.
 
-The hub is the product's core, log and links on one event loop. Its peers are played by a second process, over local
-sockets: each uploads an update in every round, asks for every piece that the hub announces, and reads the answers. The
+The hub is the product's core, log and links on one event loop. A second process plays its peers, over local
+sockets: each uploads one update, asks for every piece that the hub announces, and reads the answers. The
 transport's daemon, which encrypts on other cores, is left out.
 """
 
@@ -69,7 +69,10 @@ class Peer(asyncio.BufferedProtocol):
 
     def buffer_updated(self, count):
         start, self._end, buffer = 0, self._end + count, self._buffer
-        while self._end - start >= 4 and (end := start + 4 + int.from_bytes(buffer[start : start + 4])) <= self._end:
+        while (
+            self._end - start >= 4
+            and (end := start + 4 + int.from_bytes(buffer[start : start + 4])) <= self._end
+        ):
             if buffer[start + 5 : start + 10] == b"\xa4data":
                 self._asked, self._lacking = self._asked - 1, self._lacking - 1
                 if not self._lacking:
@@ -79,7 +82,10 @@ class Peer(asyncio.BufferedProtocol):
             start = end
         buffer[: self._end - start], self._end = buffer[start : self._end], self._end - start
         if self._wanted and self._asked <= MOST_ASKED // 2:
-            ids, self._wanted = self._wanted[: MOST_ASKED - self._asked], self._wanted[MOST_ASKED - self._asked :]
+            ids, self._wanted = (
+                self._wanted[: MOST_ASKED - self._asked],
+                self._wanted[MOST_ASKED - self._asked :],
+            )
             self._asked += len(ids)
             self._send(messages.Want(tuple(ids)))
 
@@ -101,7 +107,9 @@ def play_peers(manifest, keys, sockets, start):
         loop, blank, peers = asyncio.get_running_loop(), bytes(32), []
         payloads = [os.urandom(manifest.payload_bytes) for _ in keys]
         own = [
-            key.sign(Update(manifest.id, manifest.id, 1, 1, 1.0, blank, blank, len(payload), piece_hashes(payload)))
+            key.sign(
+                Update(manifest.id, manifest.id, 1, 1, 1.0, blank, blank, len(payload), piece_hashes(payload))
+            )
             for key, payload in zip(keys, payloads, strict=True)
         ]
         updates, ends = {update.id: update for update in own}, [loop.create_future() for _ in keys]
@@ -119,7 +127,15 @@ def play_peers(manifest, keys, sockets, start):
 
 async def serve(home, keys, sockets, start, peers):
     loop, traffic, tasks = asyncio.get_running_loop(), LinkScheduler(), []
-    core = Core(home.manifest, home.identity(), home.log, home.blobs, Config(False, hub=True), Random(), time.monotonic())
+    core = Core(
+        home.manifest,
+        home.identity(),
+        home.log,
+        home.blobs,
+        Config(False, hub=True),
+        Random(),
+        time.monotonic(),
+    )
 
     def dispatch(event):
         for action in core.handle(event, time.monotonic()):
@@ -159,8 +175,8 @@ def main():
         peers.start()
         sent, seconds = event_loop.run(serve(home, keys, near, start, peers))
     print(
-        f"A round of {args.peers} peers: {sent / 1e9:.2f} GB in {seconds:.1f} CPU-seconds, {sent / seconds / 1e6:.0f} MB/s, "
-        f"{seconds / sent * PIECE_BYTES * 1e6:.0f} µs a piece."
+        f"A round of {args.peers} peers: {sent / 1e9:.2f} GB in {seconds:.1f} CPU-seconds, "
+        f"{sent / seconds / 1e6:.0f} MB/s, {seconds / sent * PIECE_BYTES * 1e6:.0f} µs a piece."
     )
 
 

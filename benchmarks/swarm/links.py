@@ -42,7 +42,14 @@ def measure(peers, scale, slowdown, rounds, *, hub, compute=None, delay=0.0):
 
         def start(name, *flags):
             where = net.public_host()
-            arguments = (swarm.folder / name, net.addresses[where], "--delay", delay, "--count-distinct", *flags)
+            arguments = (
+                swarm.folder / name,
+                net.addresses[where],
+                "--delay",
+                delay,
+                "--count-distinct",
+                *flags,
+            )
             return swarm.start(NODE, *arguments, name=name, namespace=where), where
 
         host, hosts_place = start(

@@ -1,7 +1,7 @@
 """A bootstrap works out a checkpoint of a large model in little memory, and a trainer checks it.
 
-The bootstrap's node runs in a process of its own, on a home whose log holds the rounds. Where it can, as root on
-Linux with version 1 of cgroups, the benchmark limits that process's memory, the system's file cache included.
+The bootstrap's node runs in a process of its own, on a home whose log holds the rounds. Where it can, as
+root on Linux with version 1 of cgroups, it limits that process's memory, the system's file cache included.
 """
 
 import argparse
@@ -44,11 +44,18 @@ def random_payload(code, basis):
 
 def found(home, layout, rules):
     shapes = {region.name: region.shape for region in layout.regions}
-    tensors = tuple(TensorOrigin(name, "F32", shape, Noise(os.urandom(32), 1e-4)) for name, shape in shapes.items())
-    size = len(encode_header((name, torch.float32, shape) for name, shape in shapes.items())) + 4 * layout.parameters
+    tensors = tuple(
+        TensorOrigin(name, "F32", shape, Noise(os.urandom(32), 1e-4)) for name, shape in shapes.items()
+    )
+    size = (
+        len(encode_header((name, torch.float32, shape) for name, shape in shapes.items()))
+        + 4 * layout.parameters
+    )
     weights = home.blobs.put(recreated(Origin(bytes(32), tensors), size, None))
     task, sizes = TaskSpec(LoopSpec()).to_wire(), (layout.parameters, layout.payload_bytes)
-    manifest = Manifest("replay", os.urandom(32), rules, task, layout.recipe.to_wire(), *sizes, weights, (), ())
+    manifest = Manifest(
+        "replay", os.urandom(32), rules, task, layout.recipe.to_wire(), *sizes, weights, (), ()
+    )
     home.adopt(home.run_key().sign(manifest))
 
 
@@ -116,7 +123,11 @@ def main():
         shapes = {name: tuple(one.shape) for name, one in Llama(PRESETS[args.preset]).named_parameters()}
     layout = Layout(shapes, Recipe.pretraining())
     between = updates_between_checkpoints(layout.parameters, layout.payload_bytes)
-    with tempfile.TemporaryDirectory() as folder, memory_group(int(args.memory)) as group, Swarm(folder) as swarm:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        memory_group(int(args.memory)) as group,
+        Swarm(folder) as swarm,
+    ):
         with closing(Home(Path(folder, "host"))) as home:
             found(home, layout, Rules(1_000, 60.0, 1, 12.0, 150.0, checkpoint_updates=between))
             rounds = fill_log(home, layout, args.peers)
@@ -140,9 +151,9 @@ def main():
             assert written == trainers_checkpoint(home, layout, rounds), "the trainer's checkpoint differs"
     limit = f"limited to {args.memory / 1e9:g} GB" if group else "not limited"
     print(
-        f"{rounds} rounds of {args.peers} updates in {seconds:.1f} s, {seconds / rounds:.2f} s each, on one thread "
-        f"({cpu:.0f} CPU-seconds since its start). Memory was {limit}, and the node allocated at most "
-        f"{most[0] / 1e9:.2f} GB. Its checkpoint has the trainer's hash."
+        f"{rounds} rounds of {args.peers} updates in {seconds:.1f} s, {seconds / rounds:.2f} s each, "
+        f"on one thread ({cpu:.0f} CPU-seconds since its start). Memory was {limit}, and the node "
+        f"allocated at most {most[0] / 1e9:.2f} GB. Its checkpoint has the trainer's hash."
     )
 
 

@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 from collections import deque
-from dataclasses import replace
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -54,7 +54,9 @@ class StandInWorker:
     def submit(self, job):
         self._stop.clear()
         work = self._train if isinstance(job, jobs.Train) else partial(self._executor.perform, job)
-        self._thread.submit(work).add_done_callback(lambda done: self._deliver(done.exception() or done.result()))
+        self._thread.submit(work).add_done_callback(
+            lambda done: self._deliver(done.exception() or done.result())
+        )
 
     def _train(self):
         started = time.time()
@@ -134,7 +136,9 @@ def count_distinct_data():
 
 def manifest_for(rules, payload_bytes, weight_bytes, weights=bytes(32)):
     sizes = weight_bytes // 4, payload_bytes
-    return Manifest("links", os.urandom(32), rules, {}, {}, *sizes, weights, (), (), origins=(Origin(weights, ()),))
+    return Manifest(
+        "links", os.urandom(32), rules, {}, {}, *sizes, weights, (), (), origins=(Origin(weights, ()),)
+    )
 
 
 def found(home, rules, payload_bytes, weight_bytes):

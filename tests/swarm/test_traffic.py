@@ -29,7 +29,10 @@ def test_only_updates_cross_a_home_link(tmp_path):
         host.kill()
         agreed_round([*peers, swarm.peer("e", peers[1].address)], after=ends[0]["round"] + 10)
 
-    payload, once = manifest.payload_bytes, 4 * manifest.parameters + manifest.asset_bytes + manifest.shard_bytes
+    payload, once = (
+        manifest.payload_bytes,
+        4 * manifest.parameters + manifest.asset_bytes + manifest.shard_bytes,
+    )
     assert payload >= 20_000 and newest.round >= ROUNDS - 20
     for peer, end in zip(peers, ends, strict=True):
         until_then = peer.events()[: peer.events().index(end)]
