@@ -47,7 +47,6 @@ def measure(peers, scale, slowdown, rounds, *, hub, compute=None, delay=0.0):
                 net.addresses[where],
                 "--delay",
                 delay,
-                "--count-distinct",
                 *flags,
             )
             return swarm.start(NODE, *arguments, name=name, namespace=where), where
@@ -73,8 +72,8 @@ def measure(peers, scale, slowdown, rounds, *, hub, compute=None, delay=0.0):
         spans = list(zip(nodes, first, last, strict=True))
         updates = (last[0]["updates"] - first[0]["updates"]) / rounds
         seconds = median(end["at"] - begin["at"] for _, begin, end in spans) / rounds
-        sent, received, distinct = (
-            fmean(b[key] - a[key] for _, a, b in spans) / rounds for key in ("sent", "received", "distinct")
+        sent, received = (
+            fmean(b[key] - a[key] for _, a, b in spans) / rounds for key in ("sent", "received")
         )
         result = {"peers": peers, "delay": 2 * delay, "updates": updates, "round_seconds": seconds}
         if hub:  # without one, peers end a round too far apart to read their interfaces at one time
@@ -85,7 +84,7 @@ def measure(peers, scale, slowdown, rounds, *, hub, compute=None, delay=0.0):
             result |= {"exchange_seconds": seconds - 1, "exchange_over_floor": (seconds - 1) / floor}
         result |= {
             "sent_over_update": sent / payload,
-            "received_over_needed": received / distinct,
+            "received_over_needed": received / ((updates - updates / peers) * payload),
             "peer_cpu_seconds": peer_cpu,
             "host_cpu_seconds": host_cpu,
         }

@@ -18,7 +18,6 @@ import msgspec
 from distro_swarm.console.serving import serve
 from distro_swarm.core import jobs
 from distro_swarm.core.config import Config
-from distro_swarm.net.fetch.requests import Fetcher
 from distro_swarm.node.launch import Network, build_node
 from distro_swarm.node.node import Extras
 from distro_swarm.node.resources.budget import Room
@@ -122,18 +121,6 @@ def delay_writes(seconds):
     link.Link.__init__ = init
 
 
-def count_distinct_data():
-    """Returns the sizes, by hash, of what this node has fetched at least once."""
-    sizes, on_data = {}, Fetcher.on_data
-
-    def counting(self, peer, data, now):
-        sizes[hash(data.body[:64])] = len(data.body) + len(data.payload)
-        return on_data(self, peer, data, now)
-
-    Fetcher.on_data = counting
-    return sizes
-
-
 def manifest_for(rules, payload_bytes, weight_bytes, weights=bytes(32)):
     sizes = weight_bytes // 4, payload_bytes
     return Manifest(
@@ -155,14 +142,12 @@ def main(arguments):
     parser.add_argument("--payload", type=int)
     parser.add_argument("--weights", type=int, default=1_000)
     parser.add_argument("--max-disk", type=int, default=10**12)
-    parser.add_argument("--count-distinct", action="store_true")
     parser.add_argument("--compute", type=float)
     parser.add_argument("--delay", type=float, default=0)
     parser.add_argument("--hub", action="store_true")
     args = parser.parse_args(arguments)
     if args.delay:
         delay_writes(args.delay)
-    distinct = count_distinct_data() if args.count_distinct else {}
     here = Endpoint(args.host, PORT)
     network = Network(listen=here, announce=(here,), port_map=False, hub=args.hub)
     if args.join:
@@ -177,7 +162,7 @@ def main(arguments):
         extras = Extras(find_room=lambda: room, chores=StandInChores)
 
         def report(one):
-            say(**msgspec.to_builtins(one), distinct=sum(distinct.values()), stalls=stalls[0])
+            say(**msgspec.to_builtins(one), stalls=stalls[0])
             stalls[0][:] = [0.0, 0.0] if isinstance(one, RoundDone) else stalls[0]
 
         def build(_):

@@ -111,11 +111,9 @@ class Core:
             blobs, fetcher, stall_seconds, with_origin, lambda blob: act(chores.Recreate(blob))
         )
         context = Context(manifest, identity, log, blobs, random, ledger, links, catch_up, act)
-        self._routing = routing = Routing(context, fetcher, offers_hub=config.hub)
-        self._gossip = gossip = Gossip(context, fetcher, routing, capacity_of(manifest, config))
-        self._replies = Replies(
-            log, blobs, gossip, HUB_CACHE_BYTES if config.hub and routing.uses_hubs else 0
-        )
+        self._replies = replies = Replies(log, blobs, HUB_CACHE_BYTES if config.hub else 0)
+        self._routing = routing = Routing(context, fetcher, replies, offers_hub=config.hub)
+        self._gossip = gossip = Gossip(context, fetcher, routing, replies, capacity_of(manifest, config))
         self._budget = budget = LogBudget(context, config)
         self._checkpoints = checkpoints = Checkpoints(
             context, config, fetcher, downloads, budget, self._jumped, now
@@ -254,6 +252,10 @@ class Core:
             case messages.Hub():
                 self._neighbours.by_key[peer].serves = True
                 self._routing.on_hub(peer)
+            case messages.Subscribe(is_on):
+                self._routing.on_subscribe(peer, is_on)
+            case messages.Streamed():
+                self._gossip.on_streamed(peer, message, now)
             case messages.Head():
                 self._neighbours.by_key[peer].head = message
                 self._admission.refusers.clear()
@@ -261,8 +263,7 @@ class Core:
                 self._served_at = now
                 if blob:
                     self._checkpoints.lease(blob, now)
-                features = self._neighbours.by_key[peer].features
-                packs = blob and features and "packed" in features.kinds
+                packs = blob and self._neighbours.by_key[peer].knows("packed")
                 self._neighbours.send(
                     peer, Answer(message, self._replies.packed if packs else self._replies.plain)
                 )

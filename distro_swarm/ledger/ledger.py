@@ -45,6 +45,7 @@ class Ledger:
         self._refused: set[Block] = set()
         self._unspread: set[bytes] = set()  # own updates that no neighbour has yet
         self._expected = self._regulars()
+        self._last_turn = 0, 0, 0  # for which slot, and how many authors
         self._round_lengths: deque[float] = deque(maxlen=5)  # in seconds, lately
 
     @property
@@ -54,6 +55,13 @@ class Ledger:
     @property
     def has_unspread(self) -> bool:
         return bool(self._unspread)
+
+    @property
+    def undelivered(self) -> int:
+        """How many other regulars have yet to deliver for the next round."""
+        return len(
+            self._expected - self.pool.arrivals.get(self.head.round + 1, {}).keys() - {self._identity.key}
+        )
 
     def is_unspread(self, update: bytes) -> bool:
         return update in self._unspread
@@ -229,9 +237,11 @@ class Ledger:
         """Nodes seal in an order drawn afresh each round, so that usually only the first has to."""
         if self._identity.key not in authors:
             return len(authors)
-        salt = self._run + slot.to_bytes(8, "big")
-        mine = digest(salt + self._identity.key)
-        return sum(digest(salt + author) < mine for author in authors)
+        if self._last_turn[:2] != (slot, len(authors)):  # it is asked for after every event
+            salt = self._run + slot.to_bytes(8, "big")
+            mine = digest(salt + self._identity.key)
+            self._last_turn = slot, len(authors), sum(digest(salt + author) < mine for author in authors)
+        return self._last_turn[2]
 
     def _seal(self, now: float) -> Block:
         held_back = self._held_back(self.head.round + 1)

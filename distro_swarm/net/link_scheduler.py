@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from ..protocol import limits, messages
 from ..protocol.limits import CHUNK_BYTES, MAX_IDS_PER_MESSAGE, PIECE_BYTES
-from ..protocol.messages import Data, Have, Head, Message, Missing, Offer, Packed, Want
-from .neighbours import Answer, Pace
+from ..protocol.messages import Data, Have, Head, Message, Missing, Offer, Packed, Streamed, Want
+from .neighbours import Answer, Item, Pace, Stream
 
 SLICE_BYTES = 16_384  # the most that is read at once, or written at once under a cap
 PACED_BYTES = 8_192
@@ -35,7 +35,7 @@ def wire_bytes(size: int) -> float:
 
 def work_of(message: Message) -> float:
     match message:
-        case Data() | Packed() | Missing():
+        case Data() | Packed() | Streamed() | Missing():
             return 0.1  # asked for, or else the end of the link
         case Have(ids) | Want(ids):
             return 1 + len(ids) / 4
@@ -97,13 +97,14 @@ class LinkSchedule:
         self._messages: deque[Message] = deque()
         self._urgent: deque[tuple[bytes, Callable[[bytes], Message]]] = deque()
         self._bulk: deque[tuple[bytes, Callable[[bytes], Message]]] = deque()
+        self._streams: deque[Stream] = deque()  # a hub adds none for a subscriber that falls behind
         self._large_messages = self._replies_due = 0
         self._work, self._slice_read_at = Rate(WORK_PER_SECOND, 2 * WORK_PER_SECOND), -math.inf
         self._pace = Rate(None, PACED_BYTES)
         self.frame_limit = limits.MAX_UNASKED_BYTES  # the longest message to read
         self.has_overflowed = False  # then the link must end
 
-    def push(self, item: Message | Answer | Pace) -> None:
+    def push(self, item: Item) -> None:
         if self.has_overflowed:
             return
         match item, self._messages[-1] if self._messages else None:
@@ -111,12 +112,15 @@ class LinkSchedule:
                 self._pace.per_second = bytes_per_second
             case Answer(want, read), _:
                 (self._bulk if want.blob else self._urgent).extend((id_, read) for id_ in want.ids)
+            case Stream() as stream, _:
+                self._streams.append(stream)
+                return
             case Head() as head, Head():
                 self._messages[-1] = head
             case Have(ids), Have(earlier) if len(earlier) + len(ids) <= MAX_IDS_PER_MESSAGE:
                 self._messages[-1] = Have(earlier + ids)
             case _:
-                assert not isinstance(item, Answer | Pace)
+                assert not isinstance(item, Answer | Stream | Pace)
                 self._large_messages += isinstance(item, _LARGE)
                 self._messages.append(item)
         if isinstance(item, Want | messages.GetCheckpoint):
@@ -133,12 +137,17 @@ class LinkSchedule:
         if self._messages:
             self._large_messages -= isinstance(self._messages[0], _LARGE)
             return self._messages.popleft()
+        while self._streams and not self._urgent:
+            if streamed := self._streams.popleft().read():
+                return self._noted(streamed, now)
         if not (self._urgent or (self._bulk and self._scheduler.grants_chunk(now))):
             return None
         is_urgent = bool(self._urgent)
         id_, read = (self._urgent or self._bulk).popleft()
-        reply = read(id_)
-        if is_urgent and isinstance(reply, Data) and len(reply.body) == PIECE_BYTES:
+        return self._noted(read(id_), now) if is_urgent else read(id_)
+
+    def _noted(self, reply: Message, now: float) -> Message:
+        if isinstance(reply, Data | Streamed) and len(reply.body) == PIECE_BYTES:
             self._scheduler.note_piece(now)
         return reply
 

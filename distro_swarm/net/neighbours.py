@@ -18,14 +18,24 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """A part of an update for a subscriber, likewise read late. By then the update may be gone."""
+
+    read: Callable[[], Message | None]
+
+
+@dataclass(frozen=True)
 class Pace:
     bytes_per_second: float | None  # from now on; None is as fast as the link takes them
+
+
+Item = Message | Answer | Stream | Pace
 
 
 @dataclass(frozen=True)
 class Send:
     peer: bytes
-    item: Message | Answer | Pace
+    item: Item
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,9 @@ class Neighbour:
     features: Features | None = None  # until it answers; the first release never does
     serves: bool = False  # a bootstrap or a hub, which has the upload to spare for checkpoints and history
 
+    def knows(self, kind: str) -> bool:
+        return self.features is not None and kind in self.features.kinds
+
 
 @dataclass
 class Neighbours:
@@ -77,11 +90,11 @@ class Neighbours:
     release: Release = FIRST_RELEASE  # the run's, which every neighbour can read
     by_key: dict[bytes, Neighbour] = field(default_factory=dict)
 
-    def send(self, peer: bytes, item: Message | Answer | Pace) -> None:
+    def send(self, peer: bytes, item: Item) -> None:
         """A neighbour is sent only what its release knows."""
         link = self.by_key.get(peer)
         reader = link.features.release if link and link.features else self.release
-        if fitted := item if isinstance(item, Answer | Pace) else fit(item, reader):
+        if fitted := item if isinstance(item, Answer | Stream | Pace) else fit(item, reader):
             self.act(Send(peer, fitted))
 
     def broadcast(self, message: Message) -> None:

@@ -111,6 +111,20 @@ class Fresh(Struct, frozen=True, tag="fresh"):
     pieces: Annotated[int, Meta(ge=0, le=MAX_PIECES)]  # how many the sender holds, from the first on
 
 
+class Subscribe(Struct, frozen=True, tag="subscribe"):
+    """Asks a hub to send each new update unasked, or to stop that."""
+
+    is_on: bool
+
+
+class Streamed(Struct, frozen=True, tag="streamed"):
+    """From a hub to a subscriber: an update's record, and then each of its pieces."""
+
+    update: Hash
+    body: bytes
+    payload: bytes = b""  # with the record, if it is one piece
+
+
 class Want(Struct, frozen=True, tag="want"):
     """Asks for things by hash; each gets one `Data` or `Missing`. Parts of a blob yield to all else."""
 
@@ -190,7 +204,7 @@ _FirstMessage = (
     | Offer
     | Contacts
 )
-_KnownMessage = _FirstMessage | Features | Packed
+_KnownMessage = _FirstMessage | Features | Packed | Subscribe | Streamed
 Message = _KnownMessage | Unknown
 
 FEATURES = Features(THIS_RELEASE, tuple(kind.__struct_config__.tag for kind in get_args(_KnownMessage)))

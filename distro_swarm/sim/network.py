@@ -22,7 +22,7 @@ OVERHEAD_BYTES = 120  # TCP, encryption and framing
 def size_of(message: messages.Message) -> int:
     """An estimate: encoding every message would double the cost of a run."""
     match message:
-        case messages.Data(body, payload):
+        case messages.Data(body, payload) | messages.Streamed(_, body, payload):
             return OVERHEAD_BYTES + len(body) + len(payload)
         case messages.Packed(body):
             return OVERHEAD_BYTES + len(body)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..net.link_scheduler import SLICE_BYTES, LinkSchedule, LinkScheduler
-from ..net.neighbours import Answer, Pace
+from ..net.neighbours import Item
 from ..protocol.codec import pack
 from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, PIECE_BYTES
@@ -29,7 +29,7 @@ class Link:
         self.peer, self.schedule = stream.peer, LinkSchedule(scheduler)
         self._reader, self._writer, self._has_mail = stream.reader, stream.writer, asyncio.Event()
 
-    def send(self, item: Message | Answer | Pace) -> None:
+    def send(self, item: Item) -> None:
         self.schedule.push(item)
         self._has_mail.set()
         if self.schedule.has_overflowed:

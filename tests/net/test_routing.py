@@ -25,10 +25,10 @@ class Bench:
         context = SimpleNamespace(
             manifest=SimpleNamespace(rules=RULES, payload_bytes=payload_bytes),
             identity=SimpleNamespace(key=ME),
-            ledger=SimpleNamespace(pool=SimpleNamespace(pending={})),
+            ledger=SimpleNamespace(pool=SimpleNamespace(pending={}), head=SimpleNamespace(round=0)),
             neighbours=self.neighbours,
         )
-        self.routing = Routing(context, fetcher, offers_hub=is_hub)
+        self.routing = Routing(context, fetcher, None, offers_hub=is_hub)
         for peer in (HUB, A, B):
             self.neighbours.by_key[peer] = Neighbour(True, 0, 0)
             fetcher.link_up(peer)
@@ -69,9 +69,10 @@ def test_only_very_small_updates_use_no_hub():
 
 def test_a_hub_announces_an_arriving_update_in_growing_steps():
     bench, incoming, announced = Bench(is_hub=True), Incoming(A, 0.0, 0.0, {A: 43}), []
+    incoming.update = SimpleNamespace(pieces=range(43))
     bench.told()
     for incoming.leading in range(1, 43):
-        bench.routing.announce_part(ID, incoming)
+        bench.routing.announce_part(ID, b"piece", incoming)
         if told := bench.told():
             assert told.keys() == {HUB, B}
             announced.append(told[B].pieces)

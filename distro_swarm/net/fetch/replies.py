@@ -5,18 +5,18 @@ from collections.abc import Iterable
 
 from ...protocol.codec import digest
 from ...protocol.limits import CHUNK_BYTES, PIECE_BYTES
-from ...protocol.messages import Data, Missing, Packed, Seals
+from ...protocol.messages import Data, Missing, Packed, Seals, Streamed
 from ...protocol.packing import pack_chunk
 from ...store.blobs import BlobStore
 from ...store.log import Log
-from ..gossip.gossip import Gossip
 
 
 class Replies:
     """What this disk has damaged counts as missing: a neighbour would take it for an attack."""
 
-    def __init__(self, log: Log, blobs: BlobStore, gossip: Gossip, cache_bytes: int) -> None:
-        self._log, self._blobs, self._gossip = log, blobs, gossip
+    def __init__(self, log: Log, blobs: BlobStore, cache_bytes: int) -> None:
+        self._log, self._blobs = log, blobs
+        self.unlogged: dict[bytes, bytes] = {}  # by hash: the records and pieces of unfinished updates
         self._most_cached = cache_bytes // PIECE_BYTES
         # A hub sends each piece to every neighbour, and must not read and hash it for each of them.
         self._cached: OrderedDict[bytes, Data] = OrderedDict()
@@ -24,16 +24,20 @@ class Replies:
     def plain(self, id_: bytes) -> Data | Missing:
         if data := self._cached.get(id_):
             return data
-        if part := self._gossip.streamed(id_):
+        if part := self.unlogged.get(id_):
             return Data(part)
         data = self._from_log(id_)
         if data is None or digest(data.body) != id_:
             return Missing(id_) if (chunk := self._blobs.chunk(id_)) is None else Data(chunk)
-        if len(data.body) <= PIECE_BYTES:
+        if len(data.body) + len(data.payload) <= PIECE_BYTES:
             self._cached[id_] = data
             if len(self._cached) > self._most_cached:
                 self._cached.popitem(last=False)
         return data
+
+    def streamed(self, update: bytes, part: bytes) -> Streamed | None:
+        reply = self.plain(part)
+        return Streamed(update, reply.body, reply.payload) if isinstance(reply, Data) else None
 
     def packed(self, id_: bytes) -> Data | Packed | Missing:
         reply = self.plain(id_)

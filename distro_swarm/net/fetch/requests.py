@@ -90,8 +90,11 @@ class Fetcher:
 
     def widen(self, hub: bytes) -> None:
         lane = self._urgent[hub]
-        if lane.target_delay < HUB_DELAY_SECONDS:
-            lane.target_delay, lane.window = HUB_DELAY_SECONDS, MAX_WINDOW_BYTES // 4
+        lane.target_delay, lane.window = HUB_DELAY_SECONDS, max(lane.window, MAX_WINDOW_BYTES // 4)
+
+    def be_patient(self, peer: bytes) -> None:
+        """A hub's requests wait behind the data that it sends, and that is no reason to ask for less."""
+        self._urgent[peer].target_delay = HUB_DELAY_SECONDS
 
     def is_delivering(self, peer: bytes) -> bool:
         return bool(self._urgent[peer].flight) and not self._urgent[peer].stalled

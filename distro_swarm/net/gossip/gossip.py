@@ -6,19 +6,20 @@ from functools import partial
 
 from ...ledger.chain import Obstacle, check_update, obstacle
 from ...ledger.standing import is_welcome
+from ...protocol.codec import digest
 from ...protocol.errors import FormatError
 from ...protocol.limits import MAX_PENDING_BYTES, MAX_PENDING_UPDATES, MAX_PIECES, PIECE_BYTES
-from ...protocol.messages import Data, Fresh
+from ...protocol.messages import Data, Fresh, Streamed
 from ...protocol.records import Update
 from ..context import Context
+from ..fetch.replies import Replies
 from ..fetch.requests import Fetcher
 from .incoming import Incoming
-from .routing import Routing
+from .routing import CLOSE_ROUNDS, Routing
 
 MOST_RIVALS = 4  # for one author and slot; an honest peer redoes a slot only after a reorganisation
 RECORD_BYTES = 320
 MOST_UNSPREAD = 2
-CLOSE_ROUNDS = 2  # a node that is no further behind is taking part
 
 
 def most_pending(payload_bytes: int) -> int:
@@ -27,7 +28,9 @@ def most_pending(payload_bytes: int) -> int:
 
 
 class Gossip:
-    def __init__(self, context: Context, fetcher: Fetcher, routing: Routing, capacity: int) -> None:
+    def __init__(
+        self, context: Context, fetcher: Fetcher, routing: Routing, replies: Replies, capacity: int
+    ) -> None:
         """`capacity` is the most updates that the log may hold."""
         self._manifest = manifest = context.manifest
         self._ledger, self._log, self._capacity = context.ledger, context.log, capacity
@@ -37,7 +40,7 @@ class Gossip:
         self._awaited: set[bytes] = (
             set()
         )  # of those, the ones that a seal names. The log keeps room for them.
-        self._parts: dict[bytes, bytes] = {}  # by hash: the records and pieces of unfinished updates
+        self._parts = replies.unlogged
         self._size = min(manifest.payload_bytes, PIECE_BYTES) + RECORD_BYTES
         self._most_pending = most_pending(manifest.payload_bytes)
         self._opened: Counter[bytes] = Counter()  # unfinished fetches, by their opener
@@ -57,10 +60,6 @@ class Gossip:
         """More own updates would only queue behind these. Bounded, as neighbours may never take them."""
         since = now - self._ledger.rules.patience_seconds / 2
         return bool(self._neighbours.by_key) and self._ledger.count_unspread(since) >= MOST_UNSPREAD
-
-    def streamed(self, id_: bytes) -> bytes | None:
-        """A part of an update that is not yet whole, and so not in the log."""
-        return self._parts.get(id_)
 
     def spread(self, update: Update, now: float, incoming: Incoming | None = None) -> None:
         """For an update that is in the log."""
@@ -95,15 +94,28 @@ class Gossip:
             if id_ in self._ledger.pool.updates:
                 self._note_spread(id_, now)
             elif self._has_room(peer, id_):
-                self._fetch_whole(id_, peer, now)
+                self._fetch_whole(id_, peer, now, is_unstreamed=peer == self._routing.subscribed)
 
     def on_fresh(self, peer: bytes, fresh: Fresh, now: float) -> None:
         if update := self._ledger.pool.updates.get(fresh.id):
             if fresh.pieces >= len(update.pieces):
                 self._note_spread(fresh.id, now)
+        elif self._routing.is_spare_hub(peer):
+            if fresh.pieces * PIECE_BYTES >= self._manifest.payload_bytes:
+                self.on_have(peer, [fresh.id], now)
         elif self._has_room(peer, fresh.id):
             pieces = MAX_PIECES if self._is_one_piece else fresh.pieces
             self._add_source(fresh.id, self._open(fresh.id, peer, now), peer, pieces, now)
+
+    def on_streamed(self, peer: bytes, part: Streamed, now: float) -> None:
+        self._routing.note_streamed(peer, len(part.body), now)
+        id_, hash_, data = part.update, digest(part.body), Data(part.body, part.payload)
+        if hash_ == id_ and id_ not in self._ledger.pool.updates and self._has_room(peer, id_):
+            self._open(id_, peer, now)
+        if (incoming := self._incoming.get(id_)) and hash_ in incoming.lacking(id_):
+            incoming.sources.setdefault(peer, 0)
+            self._fetcher.cancel(hash_, id_)
+            (self._on_piece if incoming.update else self._on_record)(id_, hash_, data, now)
 
     def _note_spread(self, id_: bytes, now: float) -> None:
         self._ledger.note_spread(id_, now)
@@ -116,10 +128,11 @@ class Gossip:
         lacking = [id_ for id_ in ids if id_ not in self._ledger.pool.updates]
         if len(set(lacking) - self._awaited) > max(0, self._room):
             return False
-        sources = [peer, *self._routing.hubs_past(self._ledger.head.round + CLOSE_ROUNDS, now)]
+        hubs = self._routing.hubs_past(self._ledger.head.round + CLOSE_ROUNDS, now)
         for id_ in lacking:
-            for source in dict.fromkeys(sources):
-                self._fetch_whole(id_, source, now).awaited = True
+            for source in dict.fromkeys([peer, *hubs]):
+                is_unstreamed = source in hubs and (id_ not in self._parts or not self._routing.subscribed)
+                self._fetch_whole(id_, source, now, is_unstreamed=is_unstreamed).awaited = True
         self._awaited.update(lacking)
         return True
 
@@ -163,9 +176,9 @@ class Gossip:
             self._incoming[id_] = Incoming(peer, now, now)
         return self._incoming[id_]
 
-    def _fetch_whole(self, id_: bytes, peer: bytes, now: float) -> Incoming:
+    def _fetch_whole(self, id_: bytes, peer: bytes, now: float, *, is_unstreamed: bool) -> Incoming:
         incoming = self._open(id_, peer, now)
-        if self._routing.keeps_in_reserve(peer, incoming, now):
+        if not is_unstreamed and self._routing.keeps_in_reserve(peer, incoming, now):
             if not incoming.reserves:
                 incoming.progress_at = now
             incoming.reserves[peer] = None
@@ -202,6 +215,7 @@ class Gossip:
             self._awaited.update([id_] * incoming.awaited)
             for peer in incoming.sources:
                 self._ask(id_, incoming, peer)
+            self._routing.announce_part(id_, id_, incoming)
 
     def _is_worth_holding(self, update: Update) -> bool:
         head, rules = self._ledger.head, self._ledger.rules
@@ -223,8 +237,8 @@ class Gossip:
         incoming.progress_at, self._parts[hash_] = now, data.body
         if incoming.awaited:
             self.awaited_progress_at = now
+        self._routing.announce_part(id_, hash_, incoming)
         if incoming.leading < len(update.pieces):
-            self._routing.announce_part(id_, incoming)
             return
         self._forget(id_)
         *whole, _ = pieces = [incoming.pieces[piece] for piece in update.pieces]

@@ -18,6 +18,7 @@ class Incoming:
     pieces: dict[bytes, bytes] = field(default_factory=dict)
     leading: int = 0  # pieces held, from the first on
     announced: int = 0  # of those, by a hub
+    subscribers: frozenset[bytes] = frozenset()  # to whom a hub streams it
 
     def lacking(self, id_: bytes, first: int = 0, end: int | None = None) -> list[bytes]:
         if self.update is None:

@@ -1,26 +1,32 @@
 """Whom a node tells of an update, uploads its own to, and fetches from.
 
-Without hubs, it tells every neighbour and fetches from any. With them, it uploads to one hub, which announces
-its pieces as they come; the other neighbours are told later, and are asked only if the hubs fail to deliver.
+Without hubs, it tells every neighbour and fetches from any. With them, it uploads to one hub and subscribes to
+it. That hub sends it each piece as it comes, unasked, since requests would wait behind the node's own upload.
+The other neighbours are told later, and are asked only if the hub fails to deliver. To a node that has not
+subscribed, or is behind, a hub only announces the pieces.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from ...protocol.codec import digest
+from ...protocol.errors import FormatError
 from ...protocol.limits import KIB, MAX_IDS_PER_MESSAGE, MAX_PIECES, PIECE_BYTES
-from ...protocol.messages import Fresh, Have, Hub
+from ...protocol.messages import Fresh, Have, Hub, Subscribe
 from ...protocol.records import Update
 from ..context import Context
+from ..fetch.replies import Replies
 from ..fetch.requests import Fetcher
-from ..neighbours import Pace
+from ..neighbours import Pace, Stream
 from .incoming import Incoming
+from .pacing import StreamSpeed, upload_pace
 
 LEAST_HUB_BYTES = 8 * KIB  # of a payload; a smaller one costs an uplink next to nothing
 MOST_UNANNOUNCED = 8  # pieces
-UPLOAD_LEAD = 1.6
+CLOSE_ROUNDS = 2  # a node that is no further behind is taking part
 CROWD = 64  # updates that wait for a seal; with more, announcing each one alone would outweigh them
 NEARLY_AS_FAST = 0.5
 FIRST_SCORE, MOST_SCORE = 3, 16
@@ -38,14 +44,18 @@ class _Record:
 
 
 class Routing:
-    def __init__(self, context: Context, fetcher: Fetcher, *, offers_hub: bool) -> None:
+    def __init__(self, context: Context, fetcher: Fetcher, replies: Replies, *, offers_hub: bool) -> None:
         self._rules, self._payload_bytes = context.manifest.rules, context.manifest.payload_bytes
         self._me, self._pool, self._neighbours = context.identity.key, context.ledger.pool, context.neighbours
-        self._fetcher = fetcher
+        self._ledger, self._fetcher, self._replies = context.ledger, fetcher, replies
         self.uses_hubs = self._payload_bytes >= LEAST_HUB_BYTES
         self._offers_hub, self._is_hub = offers_hub, offers_hub and self.uses_hubs
         self._hubs: dict[bytes, _Record] = {}
         self._gone: dict[bytes, _Record] = {}  # so that linking again wipes no record
+        self._subscribers: set[bytes] = set()
+        self.subscribed: bytes | None = None  # to which hub
+        self._may_stream: set[bytes] = set()  # hubs that it has subscribed to, on their present links
+        self._stream_speed = StreamSpeed()
         self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
         self._batch_seconds = min(self._rules.grace_seconds / 16, 1.0)
         self._backup_seconds = self._rules.grace_seconds / 6  # most have heard from a hub already
@@ -56,10 +66,16 @@ class Routing:
     def link_up(self, peer: bytes) -> None:
         if self._offers_hub:
             self._neighbours.send(peer, Hub())
+        if self._is_hub:
+            self._fetcher.be_patient(peer)
         self.announce(self._pool.pending, [peer])
 
     def link_down(self, peer: bytes) -> None:
         self._paces.pop(peer, None)
+        self._subscribers.discard(peer)
+        self._may_stream.discard(peer)
+        if peer == self.subscribed:
+            self.subscribed = None
         if record := self._hubs.pop(peer, None):
             self._gone = dict([*self._gone.items(), (peer, record)][-REMEMBERED_HUBS:])
 
@@ -67,6 +83,31 @@ class Routing:
         if self.uses_hubs:
             self._hubs.setdefault(peer, self._gone.pop(peer, _Record()))
             self._fetcher.widen(peer)
+
+    def on_subscribe(self, peer: bytes, is_on: bool) -> None:
+        if self._is_hub:
+            (self._subscribers.add if is_on else self._subscribers.discard)(peer)
+
+    def _subscribe(self, now: float) -> None:
+        """It stays with a hub for as long as that works. Hubs fetch from each other instead."""
+        if self._is_hub or self.subscribed in self._working_hubs(now):
+            return
+        if self.subscribed:
+            self._neighbours.send(self.subscribed, Subscribe(False))
+        self.subscribed = None
+        if (hub := self._hub_for_upload(now)) and self._neighbours.by_key[hub].knows("subscribe"):
+            self.subscribed = hub
+            self._may_stream.add(hub)
+            self._neighbours.send(hub, Subscribe(True))
+
+    def note_streamed(self, peer: bytes, size: int, now: float) -> None:
+        if peer not in self._may_stream:
+            raise FormatError("it sent an update that was not asked for")
+        self._hubs_busy_at = now
+        self._stream_speed.note(size, now)
+
+    def is_spare_hub(self, peer: bytes) -> bool:
+        return peer in self._hubs and self.subscribed not in (None, peer)
 
     def _working_hubs(self, now: float) -> list[bytes]:
         return [peer for peer, record in self._hubs.items() if record.ignored_until <= now]
@@ -77,6 +118,8 @@ class Routing:
 
     def _hub_for_upload(self, now: float) -> bytes | None:
         """Among the fastest and the untried, each node draws its own, which spreads a swarm over them."""
+        if self.subscribed:
+            return self.subscribed
         speeds = {peer: self._fetcher.speed_of(peer) for peer in self._working_hubs(now)}
         least = NEARLY_AS_FAST * max(filter(None, speeds.values()), default=0)
         fast = [peer for peer, speed in speeds.items() if speed is None or speed >= least]
@@ -88,14 +131,34 @@ class Routing:
             for start in range(0, len(listed), MAX_IDS_PER_MESSAGE):
                 self._neighbours.send(peer, Have(listed[start : start + MAX_IDS_PER_MESSAGE]))
 
-    def announce_part(self, id_: bytes, incoming: Incoming) -> None:
+    def announce_part(self, id_: bytes, part: bytes, incoming: Incoming) -> None:
         """In growing steps: the first piece starts the downloads, and each announcement costs a request."""
+        if not (self._is_hub and incoming.update):
+            return
+        if part == id_:
+            incoming.subscribers = self._subscribers_for(incoming.update, incoming)
+        self._stream(id_, [part], incoming.subscribers)
         step = min(max(1, incoming.announced), MOST_UNANNOUNCED)
-        if self._is_hub and incoming.leading >= incoming.announced + step:
+        if incoming.announced + step <= incoming.leading < len(incoming.update.pieces):
             incoming.announced, fresh = incoming.leading, Fresh(id_, incoming.leading)
             for peer in self._neighbours.by_key:
-                if peer not in incoming.sources:
+                if peer not in incoming.sources and peer not in incoming.subscribers:
                     self._neighbours.send(peer, fresh)
+
+    def _subscribers_for(self, update: Update, incoming: Incoming | None) -> frozenset[bytes]:
+        if incoming and incoming.awaited:  # it is sealed, so most have it
+            return frozenset()
+        holders = {update.author, *incoming.sources, *incoming.reserves} if incoming else set()
+        first = self._ledger.head.round - CLOSE_ROUNDS
+        close = (peer for peer, head in self._neighbours.heads() if head.round >= first)
+        return frozenset(self._subscribers.intersection(close) - holders)
+
+    def _stream(self, id_: bytes, parts: Iterable[bytes], subscribers: frozenset[bytes]) -> None:
+        for part in parts if subscribers else ():
+            stream = Stream(partial(self._replies.streamed, id_, part))
+            for peer in self._neighbours.by_key:
+                if peer in subscribers:
+                    self._neighbours.send(peer, stream)
 
     def announce_whole(self, update: Update, incoming: Incoming | None, now: float) -> None:
         skipped: set[bytes] = set()
@@ -103,6 +166,11 @@ class Routing:
             too_late = update.slot + self._rules.staleness
             skipped = {peer for peer, head in self._neighbours.heads() if head.round >= too_late}
             skipped.update(incoming.sources, () if self._is_hub else incoming.reserves)
+        if incoming and incoming.update:
+            skipped |= incoming.subscribers
+        elif self._is_hub:
+            skipped |= (subscribers := self._subscribers_for(update, incoming))
+            self._stream(update.id, [update.id, *update.pieces * (len(update.pieces) > 1)], subscribers)
         is_own, is_from_hub = update.author == self._me, not skipped.isdisjoint(self._hubs)
         hub = None if is_from_hub else self._hub_for_upload(now)
         if hub and is_own:  # the others hear of it once this uplink is free again
@@ -125,7 +193,9 @@ class Routing:
 
     def flush(self, arriving: int, now: float) -> float:
         """Sets the uploads' pace and sends the announcements that waited. Returns when to be called again."""
-        if self._uploads or self._paces:
+        if not arriving:
+            self._stream_speed.pause()
+        if (self._uploads or self._paces) and self._payload_bytes > PIECE_BYTES:
             self._pace_uploads(arriving)
         if self._untold and now >= self._tell_at:
             self._tell_at = now + (self._backup_seconds if self._working_hubs(now) else self._batch_seconds)
@@ -135,15 +205,12 @@ class Routing:
         return self._tell_at if self._untold else math.inf
 
     def _pace_uploads(self, arriving: int) -> None:
-        """An own update goes out somewhat faster than each of the others is coming in.
-
-        A full uplink would hold up the acknowledgements and requests that keep those coming.
-        """
-        speed = sum(filter(None, map(self._fetcher.speed_of, self._hubs)))
+        speed = self._stream_speed.bytes_per_second if self.subscribed else None
+        speed = speed or sum(filter(None, map(self._fetcher.speed_of, self._hubs)))
         least = 2 * max(
             self._payload_bytes / self._rules.grace_seconds, PIECE_BYTES / self._fetcher.stall_seconds
         )
-        pace = max(UPLOAD_LEAD * speed / arriving, least) if speed and arriving else None
+        pace = upload_pace(speed, max(arriving, self._ledger.undelivered), least)
         paces = {hub: pace for hub, _ in self._uploads.values() if hub in self._hubs}
         for hub in self._paces | paces:
             if paces.get(hub) != self._paces.get(hub):
@@ -157,7 +224,7 @@ class Routing:
     def keeps_in_reserve(self, peer: bytes, incoming: Incoming, now: float) -> bool:
         """Whether to leave alone, for now, a neighbour that holds all of an update."""
         hubs = self._working_hubs(now)
-        return bool(hubs) and peer not in hubs and not incoming.is_overdue
+        return bool(hubs) and (peer not in hubs or bool(self.subscribed)) and not incoming.is_overdue
 
     def may_be_unchecked(self, incoming: Incoming) -> bool:
         """A hub passes pieces on before it can see whether they add up to the payload."""
@@ -173,7 +240,9 @@ class Routing:
                     record.back_offs = 0
 
     def _note_miss(self, now: float) -> None:
-        for record in map(self._hubs.__getitem__, self._working_hubs(now)):
+        for record in map(
+            self._hubs.__getitem__, [self.subscribed] if self.subscribed else self._working_hubs(now)
+        ):
             record.score -= 2
             if record.score < 0:
                 record.ignored_until = now + self._rules.patience_seconds * 2**record.back_offs
@@ -183,6 +252,7 @@ class Routing:
         """Gives up on uploads that a hub has not taken. Returns the updates to stop waiting for."""
         if not self.uses_hubs:
             return []
+        self._subscribe(now)
         if any(map(self._fetcher.is_delivering, self._hubs)):  # its announcements queue behind its data
             self._hubs_busy_at = now
         for id_, (hub, since) in list(self._uploads.items()):
