@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
-from distro_swarm.core import core
+from distro_swarm.net.fetch.replies import Replies
 from distro_swarm.net.overlay import Overlay
 from distro_swarm.optim import Compressor
-from distro_swarm.protocol import messages
+from distro_swarm.protocol import messages, release
+from distro_swarm.train import prepare
 from distro_swarm.train.learner import Learner
 from distro_swarm.train.tasks.language import LanguageObjective
 from distro_swarm.transport import link
@@ -68,7 +69,7 @@ def wrong_clock(offset, jump_every):
 
 
 def other_version():
-    link.WIRE_VERSION = messages.WIRE_VERSION = 99
+    release.THIS_RELEASE = release.FIRST_RELEASE
 
 
 def no_peer_exchange():
@@ -88,15 +89,20 @@ def slow_upload(bytes_per_second, record):
     link.Link.write = write
 
 
-def corrupt_chunks():
-    original = core.answer
+def without_origins():
+    """For a host whose first weights must be downloaded."""
+    prepare._sources = lambda *_: {}
 
-    def answer(id_, log, blobs):
-        reply = original(id_, log, blobs)
-        is_chunk = isinstance(reply, messages.Data) and blobs.has_chunk(id_)
+
+def corrupt_chunks():
+    original = Replies.plain
+
+    def plain(self, id_):
+        reply = original(self, id_)
+        is_chunk = isinstance(reply, messages.Data) and self._blobs.has_chunk(id_)
         return messages.Data(reply.body[::-1]) if is_chunk else reply
 
-    core.answer = answer
+    Replies.plain = plain
     paced()
 
 

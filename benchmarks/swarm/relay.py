@@ -9,7 +9,7 @@ import tempfile
 import time
 from functools import partial
 
-from distro_swarm.core import core
+from distro_swarm.net.fetch.replies import Replies
 from distro_swarm.protocol.messages import Missing
 from tests import faults, netns
 from tests.harness import Swarm, agreed_round, until
@@ -30,12 +30,13 @@ patience_seconds = 20
 
 def withholding_chunks(flag):
     """Once that file exists, the host gives nobody a chunk, so weights and data must come from a home."""
-    original = core.answer
+    original = Replies.plain
 
-    def answer(id_, log, blobs):
-        return Missing(id_) if flag.exists() and blobs.has_chunk(id_) else original(id_, log, blobs)
+    def plain(self, id_):
+        return Missing(id_) if flag.exists() and self._blobs.has_chunk(id_) else original(self, id_)
 
-    core.answer = answer
+    Replies.plain = plain
+    faults.without_origins()
 
 
 def advertised(peer):

@@ -1,7 +1,7 @@
 """The slow work that the core hands to a model, one job at a time, and what comes back."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..ledger.chain import Block, counted_tokens, extend
 from ..ledger.credit import Credits
@@ -93,7 +93,7 @@ class WrapUp:
 @dataclass(frozen=True)
 class Moved:
     state: bytes  # the weights' checksum after a `Load`, `Apply` or `Rewind`
-    shares: Sequence[Contribution] = ()  # of an `Apply`, as they were read
+    shares: Sequence[Contribution] = field(default=(), compare=False, repr=False)  # that an `Apply` read
 
 
 @dataclass(frozen=True)

@@ -74,12 +74,21 @@ class ChainSync:
 
     def expected_round(self, now: float) -> int | None:
         """How long the better chain is that is on its way, if one is."""
-        if self._jumper.is_jumping(now):
+        if self._jumper.is_jumping(now) or any(map(self._is_ahead_alone, self._trusted)):
             return MAX_ROUNDS
         if not self._pulls:
             return None
         heads = (self._head(peer) for peer, pull in self._pulls.items() if not self._is_stalled(pull, now))
         return max((head.round for head in heads), default=None)
+
+    def _is_ahead_alone(self, seed: bytes) -> bool:
+        """Whether it has a better chain that this node can take only once it is stranded.
+
+        Training meanwhile would make a heavier seal on an old round, and undo all of a lone survivor's work.
+        """
+        link = self._neighbours.by_key.get(seed)
+        tip = self._ledger.tree.blocks.get(link.head.tip) if link and link.head else None
+        return tip is not None and tip.rank > self._ledger.head.rank and not tip.is_full(self._rules)
 
     def is_close(self, expected_round: int | None) -> bool:
         return (expected_round or 0) <= self._ledger.head.round + CLOSE_ROUNDS

@@ -100,7 +100,7 @@ class LinkSchedule:
         self._streams: deque[Stream] = deque()  # a hub adds none for a subscriber that falls behind
         self._large_messages = self._replies_due = 0
         self._work, self._slice_read_at = Rate(WORK_PER_SECOND, 2 * WORK_PER_SECOND), -math.inf
-        self._pace = Rate(None, PACED_BYTES)
+        self._pace = Rate(None, PIECE_BYTES)  # the first piece goes at once, to start the others downloading
         self.frame_limit = limits.MAX_UNASKED_BYTES  # the longest message to read
         self.has_overflowed = False  # then the link must end
 

@@ -1,17 +1,18 @@
 """Checkpoint records as files beside the log, so that a run can go on from its weights if the log is lost."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from ..protocol.codec import digest
 from ..protocol.errors import FormatError
 from ..protocol.records import Checkpoint
-from .files import make_folder, remove, write_atomically
+from .files import make_folder, remove, sync_file, sync_folder, write_atomically
 
 
 class CheckpointFiles:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._syncing = folder, ThreadPoolExecutor(1, "checkpoints")
 
     def _path(self, checkpoint: Checkpoint) -> Path:
         return self.folder / f"{checkpoint.id.hex()}.bin"
@@ -29,7 +30,13 @@ class CheckpointFiles:
         path, body = self._path(checkpoint), checkpoint.encode()
         if not (path.exists() and path.read_bytes() == body):
             make_folder(self.folder)
-            write_atomically(path, body)
+            write_atomically(path, body, sync=False)  # the disk is busy with its weights just now
+            self._syncing.submit(self._sync, path)
+
+    def _sync(self, path: Path) -> None:
+        with suppress(OSError):  # it may be gone already, and the log has it too
+            sync_file(path)
+        sync_folder(self.folder)
 
     def delete(self, checkpoint: Checkpoint) -> None:
         remove(self._path(checkpoint))

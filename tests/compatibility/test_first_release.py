@@ -42,15 +42,25 @@ def test_its_homes_and_invitations_go_on_and_its_peers_train_with_todays(swarm, 
     govern("end", prepare=today)
     state = old.finish()
     assert upgraded.finish() == new.finish() == state
-    for prepare in (released, today):
-        verified = json.loads(swarm.command("verify", "--home", host.home, "--json", prepare=prepare).stdout)
+    for home, prepare in ((old.home, released), (old.home, today), (host.home, today)):
+        verified = json.loads(swarm.command("verify", "--home", home, "--json", prepare=prepare).stdout)
         assert (verified["start"], verified["state"]) == (0, state)
     assert_nobody_was_banned(swarm)
 
 
-def test_its_peer_joins_a_run_that_todays_code_founded(swarm, released, today):
+def test_its_peer_is_told_which_release_a_new_run_needs(swarm, released, today):
+    host = swarm.host(small_run(10**6), prepare=today)
+    assert "distro-swarm 0.2" in swarm.peer("old", host.address, prepare=released).refusal()
+
+
+def test_its_long_payloads_are_kept_and_its_peer_uses_todays_hub(swarm, released, today):
     run_file = small_run(10**6).replace("compression = 100", "compression = 8")
-    host = swarm.host(run_file.replace("feed_forward = 64", "feed_forward = 3072"), prepare=today)
+    founder = swarm.host(run_file.replace("feed_forward = 64", "feed_forward = 3072"), prepare=released)
+    first = swarm.peer("old", founder.address, prepare=released)
+    founder.wait_for_round(2)
+    first.kill()
+    founder.kill()
+    host = swarm.host(None, prepare=today)
     assert host.wait_for("joined")["payload_bytes"] > PIECE_BYTES  # so that the host is a hub
     old, new = (
         swarm.peer("old", host.address, prepare=released),
@@ -61,6 +71,7 @@ def test_its_peer_joins_a_run_that_todays_code_founded(swarm, released, today):
     swarm.command("end", "--home", host.home, module=BOOTSTRAP)
 
     assert old.finish() == new.finish()
+    assert new.chain()[2]["seal"] == founder.chain()[2]["seal"]
     assert_all_were_linked([host, old, new])
     assert_nobody_was_banned(swarm)
 

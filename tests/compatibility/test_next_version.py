@@ -23,7 +23,10 @@ def received(node):
 
 
 def test_three_releases_train_one_run_and_each_gets_what_it_can_read(swarm, released, later):
-    host = swarm.host(small_run(10**6), prepare=later)
+    founder = swarm.host(small_run(10**6), prepare=released)
+    founder.wait_for("joined")
+    founder.kill()
+    host = swarm.host(None, prepare=later)
     peers = [
         swarm.peer(name, host.address, prepare=prepare)
         for name, prepare in {"old": released, "today": next_version.use, "next": later}.items()

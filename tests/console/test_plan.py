@@ -6,6 +6,7 @@ import pytest
 
 from distro_bootstrap.main import main
 from distro_swarm.core.config import Config
+from distro_swarm.node.resources.planning import ACKNOWLEDGED_SHARE
 from distro_swarm.protocol.manifest import Rules
 from distro_swarm.sim.machine import Hardware
 from distro_swarm.sim.model import MemoryBlobs
@@ -55,7 +56,8 @@ def test_it_predicts_simulated_swarms_to_which_it_was_not_fitted(capsys, way, pe
     seconds, *traffic = ((end - start) / 4 for start, end in zip(totals_at(2), totals_at(6), strict=True))
 
     assert plan[way]["exchange_seconds"] == pytest.approx(seconds - home.batch_seconds, rel=0.2)
-    assert [plan[way]["sent"], plan[way]["received"]] == pytest.approx(traffic, rel=0.15)
+    sent = plan[way]["sent"] - ACKNOWLEDGED_SHARE * plan[way]["received"]  # the simulator has no TCP
+    assert [sent, plan[way]["received"]] == pytest.approx(traffic, rel=0.15)
     assert len(world.finish()) == peers * rules.rounds, "with its settings, every update lands"
 
 

@@ -21,7 +21,7 @@ BULK = [Data(bytes([number]) * 100_000) for number in range(10)]
         (None, None, None, BULK, 0),
         (1e5, None, None, BULK, 10.4),
         (None, 1e5, None, BULK, 10.4),
-        (None, None, 1e5, BULK[:1], 0.9),
+        (None, None, 1e5, BULK[:1], 0.35),
         (None, None, None, [GetCheckpoint()] * 10, 3),
     ],
 )

@@ -141,19 +141,19 @@ def test_without_limits_a_write_is_whole_and_at_once():
 
 def test_a_paced_write_goes_in_timed_slices_until_the_pace_is_lifted():
     link = link_with(Pace(PACED_BYTES))
-    parts = writes(link, PIECE_BYTES)
+    parts, at_once = writes(link, 2 * PIECE_BYTES), PIECE_BYTES // PACED_BYTES
 
-    assert [next(parts) for _ in range(3)] == [(at, PACED_BYTES) for at in (0, 1, 2)]
+    assert [next(parts) for _ in range(at_once + 2)] == [(at, PACED_BYTES) for at in (*[0] * at_once, 1, 2)]
     link.push(Pace(None))
-    assert list(parts) == [(2, PIECE_BYTES - 3 * PACED_BYTES)]
+    assert list(parts) == [(2, PIECE_BYTES - 2 * PACED_BYTES)]
 
 
 @quickly
 @given(st.floats(1e4, 1e5), st.floats(1e4, 1e5))
 def test_the_slower_of_a_pace_and_a_cap_decides(pace, cap):
-    *_, (end, _) = writes(link_with(Pace(pace), scheduler=LinkScheduler(cap)), 10**6)
+    *_, (end, _) = writes(link_with(Pace(pace), scheduler=LinkScheduler(cap)), 10**7)
 
-    assert end == pytest.approx(10**6 / min(pace, cap / 1.052), rel=0.02)
+    assert end == pytest.approx(10**7 / min(pace, cap / 1.052), rel=0.02)
 
 
 def test_a_pace_does_not_hold_up_requests_once_the_download_has_run_dry():

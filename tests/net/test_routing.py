@@ -100,7 +100,9 @@ def test_only_a_hub_says_so_and_announces_parts(is_hub):
     bench = Bench(is_hub=is_hub, has_hub=False)
     assert bench.told() == dict.fromkeys((HUB, A, B) * is_hub, Hub())
 
-    bench.routing.announce_part(ID, Incoming(A, 0, 0, {A: 2}, leading=1))
+    bench.routing.announce_part(
+        ID, b"piece", Incoming(A, 0, 0, {A: 2}, update=SimpleNamespace(pieces=(1, 2)), leading=1)
+    )
     assert bench.told() == dict.fromkeys((HUB, B) * is_hub, Fresh(ID, 1))
 
 

@@ -11,18 +11,20 @@ from distro_swarm.sim.world import share_landed
 from distro_swarm.store.log import stored_bytes
 from tests.sim.builders import notices, said, world_of
 
+PAYLOAD = 10_000  # so that it goes through the hub
 
-def limited(updates, **others):
-    return Config(True, log_limit=updates * stored_bytes(200), **others)
+
+def limited(updates, payload=200):
+    return Config(True, log_limit=updates * stored_bytes(payload))
 
 
 def test_24_peers_do_not_take_a_node_past_its_limit():
-    world, _ = world_of(23, 18, checkpoint_every=100)
-    nodes, most = [world.add(config=limited(128), trains=trains) for trains in (True, False)], []
-    world.run(lambda: most.extend(node.log.updates for node in nodes) or world.round == 18)
+    world, _ = world_of(23, 14, checkpoint_every=100, patience_seconds=4.0, sizes={"payload_bytes": PAYLOAD})
+    nodes, most = [world.add(config=limited(104, PAYLOAD), trains=trains) for trains in (True, False)], []
+    world.run(lambda: most.extend(node.log.updates for node in nodes) or world.round == 14)
     applied = world.finish()
 
-    assert max(most) <= 128 < len(applied) / 3
+    assert max(most) <= 104 < len(applied) / 3
     assert share_landed(nodes[:1], applied) == 1
 
 

@@ -1,11 +1,14 @@
 """Hubs spare home uplinks, and nothing depends on them."""
 
+from collections import Counter
+
 import pytest
 
-from distro_swarm.net.neighbours import Pace, Send
+from distro_swarm.core import events
+from distro_swarm.net.neighbours import Pace, Send, Stream
 from distro_swarm.protocol.limits import PIECE_BYTES
 from distro_swarm.protocol.manifest import Rules
-from distro_swarm.protocol.messages import Fresh
+from distro_swarm.protocol.messages import Fresh, Streamed, Want
 from distro_swarm.sim.machine import Hardware, Machine
 from distro_swarm.sim.world import World, share_landed
 
@@ -17,7 +20,7 @@ class Mute(Machine):
     """Offers to be a hub, takes the uploads and tells nobody."""
 
     def perform(self, action):
-        if not (isinstance(action, Send) and isinstance(action.item, Fresh)):
+        if not (isinstance(action, Send) and isinstance(action.item, Fresh | Stream)):
             super().perform(action)
 
 
@@ -112,4 +115,38 @@ def test_only_an_upload_to_a_hub_is_paced_and_it_stays_ahead_of_the_download():
 
     paced, paces = zip(*me.paces, strict=True)
     assert set(paced) == {hub.identity.key} and paces[-1] is None
-    assert min(filter(None, paces)) == pytest.approx(1.6 * download / (peers - 1), rel=0.5)
+    assert min(filter(None, paces)) == pytest.approx(1.3 * download / (peers - 1), rel=0.25)
+
+
+class Counted(Machine):
+    def perform(self, action):
+        if isinstance(action, Send):
+            self.sent[type(action.item)] += 1
+        super().perform(action)
+
+
+def test_a_subscriber_asks_for_nothing_and_is_sent_nothing_while_it_is_behind():
+    world, _, _ = home_swarm()
+    world.run(lambda: world.round >= 1)
+    peer = world.add(
+        Hardware(batch_seconds=4, upload=1e6, download=1e7),
+        kind=type("Mine", (Counted,), {"sent": Counter()}),
+    )
+    world.run(lambda: peer.round >= 3)
+    peer.sent.clear()
+    world.run(lambda: peer.round >= 6)
+    assert peer.sent[Want] == 0
+
+    peer.pause()
+    before = world.network.ports[peer].received
+    world.run(lambda: world.round >= 12)
+    assert world.network.ports[peer].received - before < 4 * PEERS * PAYLOAD
+
+
+def test_an_update_that_is_streamed_unasked_ends_the_link():
+    world, _, (first, second, *_) = home_swarm()
+    world.run(lambda: second.identity.key in first.core.view().neighbours)
+
+    first.handle(events.Received(second.identity.key, Streamed(bytes(32), b"record")))
+
+    assert second.identity.key not in first.core.view().neighbours

@@ -29,6 +29,8 @@ def test_random_faults_break_no_promise_and_most_work_lands(first):
         pytest.param(1308, id="a withholder outlives the others"),
         pytest.param(1369, id="a flipped bit near a pause"),
         pytest.param(1450, id="three flipped bits in a row"),
+        pytest.param(3734, id="a peer joins as a lone trainer finishes"),
+        pytest.param(4104, id="a peer returns as a lone trainer finishes"),
     ],
 )
 def test_a_seed_that_once_failed(seed):

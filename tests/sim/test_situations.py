@@ -1,5 +1,7 @@
 """What the random seeds do not measure: who waits, whose work counts, and what it costs."""
 
+import pytest
+
 from distro_swarm.core.config import Config
 from distro_swarm.net.overlay import DEGREE
 from distro_swarm.protocol import reports
@@ -167,3 +169,14 @@ def test_a_peer_with_no_data_says_so_and_trains_once_a_node_has_it():
         host.blobs.put(shard)
 
     assert share_landed([peer], world.finish()) == 1
+
+
+@pytest.mark.parametrize("joins_at", [10, 24])
+def test_a_joiner_does_not_undo_the_work_of_a_lone_trainer(joins_at):
+    world, (lone,) = world_of(1, 24, faults=1, sizes={"weight_bytes": MIB, "is_seeded": True})
+    world.run(lambda: world.round >= joins_at)
+    world.add()
+    world.finish()
+
+    assert all(undone.round >= joins_at for undone in said(world.running[0], reports.Reorg))
+    assert len(said(lone, reports.Landed)) >= 24

@@ -98,7 +98,7 @@ def test_bad_messages_neither_stall_a_peer_nor_grow_it(running, kind):
 
 def test_a_source_of_corrupt_chunks_is_dropped_and_the_download_goes_on(swarm, running):
     _, peer = running
-    liar = swarm.peer("liar", peer.address, prepare=faults.corrupt_chunks)
+    liar = swarm.peer("liar", peer.address, "--hub", "on", prepare=faults.corrupt_chunks)
     agreed_round([peer, liar])
 
     joiner = swarm.peer("joiner", liar.address, prepare=faults.paced)

@@ -44,7 +44,7 @@ def test_one_survivor_goes_on_and_a_newcomer_joins_through_it(swarm):
 
 
 def test_a_run_outlives_its_trainers_and_its_first_bootstrap(swarm):
-    first = swarm.host(small_run(ENDLESS, checkpoint_every=10))
+    first = swarm.host(small_run(ENDLESS, checkpoint_every=10), prepare=faults.without_origins)
     second = swarm.host(None, "--join", first.address, name="second")
     [old] = paced_peers(swarm, first.address, ["old"])
     second.wait_for_round(45)
@@ -127,7 +127,7 @@ def test_a_download_resumes_after_its_source_and_the_joiner_both_die(swarm, tmp_
         "feed_forward = 64", "feed_forward = 4096"
     )
     slow = {name: partial(faults.slow_upload, 300_000, tmp_path / f"{name}.sent") for name in "ab"}
-    host = swarm.host(text.replace("compression = 100", "compression = 1000"))
+    host = swarm.host(text.replace("compression = 100", "compression = 1000"), prepare=faults.without_origins)
     sources = [
         swarm.peer(name, host.address, prepare=partial(faults.together, faults.paced, slow[name]))
         for name in "ab"

@@ -23,7 +23,7 @@ def test_unlike_peers_and_a_late_one_end_identical_and_export_to_transformers(sw
     swarm.command("init", run_file, "--preset", "tiny", "--data", texts, "--rounds", 36, module=BOOTSTRAP)
     with run_file.open("a") as file:
         file.write("min_peers = 3\ncheckpoint_every = 8\nstaleness = 4\ntoken_cap = 128\n")
-    host = swarm.host(run_file)
+    host = swarm.host(run_file, prepare=faults.without_origins)
     peers = [
         swarm.peer("plain", host.address, prepare=faults.paced),
         swarm.peer("no-simd", host.address, env={"ATEN_CPU_CAPABILITY": "default"}),

@@ -17,6 +17,8 @@ def test_a_transport_keeps_the_contract(swarm, transport):
 def test_a_mixed_swarm_ends_with_identical_weights(swarm):
     host = swarm.host(small_run(24, min_peers=2))
     mirror = swarm.host(None, "--join", host.address, "--transport", "libp2p", name="mirror", env={})
+    mirror.wait_for("joined")
+    assert "libtorch" not in Path(f"/proc/{mirror.pid}/maps").read_text(), "until it has rounds to replay"
     peers = [
         swarm.peer("go", mirror.address),
         swarm.peer("python", host.address, "--transport", "LibP2P", env={}),
@@ -25,4 +27,3 @@ def test_a_mixed_swarm_ends_with_identical_weights(swarm):
     agreed_round(peers)
     assert len({peer.finish() for peer in peers}) == 1
     assert mirror.wait_for_round(24)["seal"] == peers[0].chain()[24]["seal"]
-    assert "libtorch" not in Path(f"/proc/{mirror.pid}/maps").read_text()

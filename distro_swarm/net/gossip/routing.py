@@ -1,7 +1,7 @@
 """Whom a node tells of an update, uploads its own to, and fetches from.
 
-Without hubs, it tells every neighbour and fetches from any. With them, it uploads to one hub and subscribes to
-it. That hub sends it each piece as it comes, unasked, since requests would wait behind the node's own upload.
+Without hubs, it tells every neighbour and fetches from any. With them, it uploads to one hub and subscribes
+to it. That hub sends it each piece as it comes, unasked, since requests would wait behind its own upload.
 The other neighbours are told later, and are asked only if the hub fails to deliver. To a node that has not
 subscribed, or is behind, a hub only announces the pieces.
 """

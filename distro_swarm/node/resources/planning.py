@@ -8,15 +8,15 @@ from msgspec.structs import replace
 from ...net.gossip.gossip import most_pending
 from ...net.gossip.routing import LEAST_HUB_BYTES
 from ...net.overlay import MAX_LINKS, SOUGHT_BOOTSTRAPS
-from ...protocol.limits import MAX_UPDATES_PER_SEAL
+from ...protocol.limits import MAX_UPDATES_PER_SEAL, PIECE_BYTES
 from ...protocol.manifest import Manifest, Rules
 from ...train.compute.memory_modes import MEMORY_MODES
 from ...train.runfile.rules import updates_between_checkpoints
 from .budget import PROCESS_BYTES, RECORD_BYTES, needs_of, usual_disk
 
 WIRE_SHARE = 1.06  # TCP, encryption and framing
-HUB_SLACK = 1.15  # an exchange against its slowest link's time
-HUB_SHARE_OF_BOTH = 0.88  # and against its upload's and download's together, which overlap little
+ACKNOWLEDGED_SHARE = 66 / (2 * 1_514)  # of a download, that goes back up: a header for every second packet
+HUB_SLACK = 1.1  # an exchange against its slowest link's time
 GOSSIP_SLACK = 1.3
 GRACE_EXCHANGES = 1.5
 PACKED_SHARE = 0.84  # of fp32 weights, on the wire
@@ -99,8 +99,14 @@ def _exchange(update: float, peers: int, links: Links, *, through_hub: bool) -> 
     if not through_hub:
         return received, received, GOSSIP_SLACK * received / min(links.upload, links.download)
     fan_out = peers * received / links.hub_upload if links.hub_upload else 0
-    up, down = update / links.upload, received / links.download
-    return update, received, max(HUB_SLACK * max(up, down, fan_out), HUB_SHARE_OF_BOTH * (up + down))
+    up, down = (update + ACKNOWLEDGED_SHARE * received) / links.upload, received / links.download
+    # No download starts before the first piece is up, and the last pieces come down after every upload.
+    piece = min(1, PIECE_BYTES / update)
+    return (
+        update,
+        received,
+        HUB_SLACK * max(up + piece * down, piece * update / links.upload + max(down, fan_out)),
+    )
 
 
 def _way(work: Workload, peers: int, links: Links, *, through_hub: bool) -> Way:
@@ -111,6 +117,7 @@ def _way(work: Workload, peers: int, links: Links, *, through_hub: bool) -> Way:
         for size in range(2, min(MAX_UPDATES_PER_SEAL, most_pending(work.payload_bytes)) + 1)
         if _exchange(update, size, links, through_hub=through_hub)[2] <= work.compute_seconds(size)
     )
+    sent += ACKNOWLEDGED_SHARE * received
     seconds = max(compute, exchange) if work.rules.overlap else compute + exchange
     rounds, step = MONTH_SECONDS / seconds, peers * compute * work.tokens_per_second
     return Way(
