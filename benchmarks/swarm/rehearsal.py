@@ -51,12 +51,18 @@ class Rehearsal:
         self.disk, self.memory = defaultdict(int), defaultdict(list)
 
     def plan(self):
-        work = Workload(self.weights // 4, 857, self.payload, Rules(**self.rules), 1 / COMPUTE_SECONDS)
+        work = Workload(
+            self.weights // 4,
+            857,
+            self.payload,
+            Rules(**self.rules | {"rounds": self.args.rounds}),
+            1 / COMPUTE_SECONDS,
+        )
         return plan(work, self.args.peers, Links(self.up, self.down, None))
 
     def start(self, name, *flags):
         where = self.places[name] = self.places.get(name) or self.net.public_host()
-        home = self.swarm.folder / name
+        (home := self.swarm.folder / name).mkdir(exist_ok=True)
         arguments = (home, self.net.addresses[where], "--delay", DELAY_SECONDS, *flags)
         return self.swarm.start(NODE, *arguments, name=name, namespace=where, home=home)
 
@@ -150,12 +156,12 @@ class Rehearsal:
             / self.payload,
             "loop_late_seconds": {
                 "median": median(late),
-                "p99": quantiles(late, n=100)[-1],
+                "p99": quantiles(late, n=100, method="inclusive")[-1],
                 "most": max(late),
             },
             "loop_cpu_seconds": {
                 "median": median(busy),
-                "p99": quantiles(busy, n=100)[-1],
+                "p99": quantiles(busy, n=100, method="inclusive")[-1],
                 "most": max(busy),
             },
             "disk_over_limit": {

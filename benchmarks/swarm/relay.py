@@ -52,7 +52,7 @@ class Start:
         withhold = partial(withholding_chunks, flag)
         host = swarm.host(RUN, "--announce", announce, namespace=self._at_host, prepare=withhold)
         self._relay = f"{host.address}/p2p-circuit/"
-        self.checkpoint_bytes = 4 * host.wait_for("joined")["parameters"]
+        self.checkpoint_bytes = 3 * host.wait_for("joined")["parameters"]  # at least, once it is packed
         self.peers = []
         self._join("cone", host.address)
         flag.touch()
@@ -98,7 +98,8 @@ def main(argv=None):
             start = Start(internet, swarm, args.round_seconds)
             times.append(start.join_through(start.peers[0], "symmetric"))
             print(
-                f"Start {number}: {start.checkpoint_bytes:,} bytes crossed, in {times[-1]:.1f} s", flush=True
+                f"Start {number}: {start.checkpoint_bytes:,} bytes or more crossed, in {times[-1]:.1f} s",
+                flush=True,
             )
             if number == args.starts and args.minutes:
                 stay_reachable(start, args.minutes)

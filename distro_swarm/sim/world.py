@@ -126,7 +126,7 @@ class World:
             view = (
                 machine.core.view() if machine.core and machine.is_honest and machine.paused is None else None
             )
-            if machine.log.updates > capacity_of(self.manifest, machine.config) + rules.staleness:  # its own
+            if machine.log.updates > capacity_of(self.manifest, machine.config):
                 raise BrokenPromise(
                     f"{machine.name}'s log holds {machine.log.updates} updates, over its limit"
                 )

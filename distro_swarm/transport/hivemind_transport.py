@@ -228,10 +228,11 @@ class HivemindTransport:
             if self._directory is None:
                 is_client = not self._placement.is_public
                 self._directory = await Directory.open(self._p2p, self._identity, contact.run, is_client)
-            await self._directory.meet([_id(peer) for peer in neighbours])
-            await self._directory.publish(contact)
+            directory = self._directory  # a new daemon clears it, at any of these waits
+            await directory.meet([_id(peer) for peer in neighbours])
+            await directory.publish(contact)
             if search:
-                return await self._directory.search()
+                return await directory.search()
         return []
 
     async def failure(self) -> None:

@@ -59,7 +59,8 @@ class Gossip:
     def is_backed_up(self, now: float) -> bool:
         """More own updates would only queue behind these. Bounded, as neighbours may never take them."""
         since = now - self._ledger.rules.patience_seconds / 2
-        return bool(self._neighbours.by_key) and self._ledger.count_unspread(since) >= MOST_UNSPREAD
+        is_queued = bool(self._neighbours.by_key) and self._ledger.count_unspread(since) >= MOST_UNSPREAD
+        return is_queued or self._room < 0
 
     def spread(self, update: Update, now: float, incoming: Incoming | None = None) -> None:
         """For an update that is in the log."""
@@ -80,7 +81,8 @@ class Gossip:
 
     @property
     def _room(self) -> int:
-        return self._capacity - self._log.updates - len(self._awaited)
+        """One place is kept for the update that this node may be training for."""
+        return self._capacity - 1 - self._log.updates - len(self._awaited)
 
     def can_hold_round(self, updates: int) -> bool:
         return updates <= self._capacity // 4
