@@ -27,7 +27,7 @@ AT_ONCE = 3  # on two cores, since swarms mostly wait
 COMMANDS = [
     "gpu.check --toy --device cpu --out {scratch}/gpu-check.json",
     "swarm.slow_peer --rounds 1 --scale 0.1",
-    "swarm.rehearsal --peers 3 --rounds 6 --scale 40",
+    "swarm.rehearsal --peers 3 --rounds 6",
     "tasks.federated --rounds 2",
     "swarm.links busy --peers 2 --scale 20 --slowdown 1 --rounds 1",
     "swarm.relay --starts 1 --minutes 0.01 --round-seconds 0.1",

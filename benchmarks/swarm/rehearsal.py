@@ -1,7 +1,7 @@
 """The real case on one machine: a hub and 32 real nodes on shaped links, for 300 rounds with churn.
 
 Payloads, weights, disk limits and link speeds are all divided by the scale, which keeps the times the same.
-The model is a stand-in that sleeps for a second, and there is no overlap, so that the exchange can be timed.
+The model is a stand-in that sleeps for half a second, and there is no overlap, so that the exchange can be timed.
 Needs root.
 """
 
@@ -29,7 +29,7 @@ from .links import DOWN, NODE, TIMEOUT, UP, UPDATE_BYTES, wire_bytes
 
 WEIGHT_BYTES, MAX_DISK = 4_820_000_000, 37_000_000_000  # a little over the least that a peer accepts
 DELAY_SECONDS = 0.02  # each way
-COMPUTE_SECONDS = 1.0
+COMPUTE_SECONDS = 0.5
 ROUNDS_BETWEEN_KILLS = 12
 JOINS_AT = (1 / 15, 1 / 4)  # of the run: a newcomer replaces a peer
 WARM_ROUNDS = 3  # links are shaped after round 1, since handshakes do not scale down with them
@@ -129,7 +129,7 @@ class Rehearsal:
                 stalls += [done["stalls"]] * (done["round"] > WARM_ROUNDS)
         assert all(len(found - {None}) <= 1 for found in states.values()), "two replicas differ"
         published = {one["update"] for node in self.swarm.processes for one in node.events("published")}
-        late, busy = zip(*stalls, strict=True)
+        late, stalled = zip(*stalls, strict=True)
         planned, momentum = self.plan(), 2 * self.weights  # the stand-in saves none
         first, last = (self.steady.events("round")[at] for at in (WARM_ROUNDS, -1))
         rounds, wire = (
@@ -159,10 +159,10 @@ class Rehearsal:
                 "p99": quantiles(late, n=100, method="inclusive")[-1],
                 "most": max(late),
             },
-            "loop_cpu_seconds": {
-                "median": median(busy),
-                "p99": quantiles(busy, n=100, method="inclusive")[-1],
-                "most": max(busy),
+            "loop_stall_seconds": {
+                "median": median(stalled),
+                "p99": quantiles(stalled, n=100, method="inclusive")[-1],
+                "most": max(stalled),
             },
             "disk_over_limit": {
                 name: (used + momentum) / self.max_disk for name, used in self.disk.items() if name != "hub"
@@ -188,7 +188,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=300)
-    parser.add_argument("--scale", type=int, default=20)
+    parser.add_argument("--scale", type=int, default=40)
     args = parser.parse_args()
     if reason := netns.why_unavailable():
         sys.exit(reason)

@@ -89,15 +89,19 @@ def executor_for(manifest, blobs):
 
 
 def watch_loop():
-    """Keeps the longest that the loop was late, which includes waiting for a core, and its most CPU time."""
+    """Keeps the longest that the loop was late: in all, and without the time that it waited for a core."""
     longest, loop = [0.0, 0.0], asyncio.get_running_loop()
+    counters = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
-    def beat(due, used):
-        now, using = time.monotonic(), time.thread_time()
-        longest[:] = max(longest[0], now - due), max(longest[1], using - used)
-        loop.call_later(BEAT_SECONDS, beat, now + BEAT_SECONDS, using)
+    def queued_seconds():
+        return int(os.pread(counters, 100, 0).split()[1]) / 1e9
 
-    loop.call_later(2, lambda: beat(time.monotonic(), time.thread_time()))  # once the node has started
+    def beat(due, before):
+        late, queued = time.monotonic() - due, queued_seconds()
+        longest[:] = max(longest[0], late), max(longest[1], late - (queued - before))
+        loop.call_later(BEAT_SECONDS, beat, time.monotonic() + BEAT_SECONDS, queued)
+
+    loop.call_later(2, lambda: beat(time.monotonic(), queued_seconds()))  # once the node has started
     return longest
 
 
