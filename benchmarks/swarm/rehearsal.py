@@ -1,7 +1,7 @@
 """The real case on one machine: a hub and 32 real nodes on shaped links, for 300 rounds with churn.
 
-Payloads, weights, disk limits and link speeds are all divided by the scale, which keeps the times the same.
-The model is a stand-in that sleeps for half a second, and there is no overlap, so that the exchange can be timed.
+Payloads, weights and disk limits are all divided by one scale, and link speeds by another. The model is a
+stand-in that sleeps for half a second, and there is no overlap, so that the exchange can be timed.
 Needs root.
 """
 
@@ -40,7 +40,7 @@ class Rehearsal:
     def __init__(self, swarm, net, args):
         self.swarm, self.net, self.args = swarm, net, args
         self.payload, self.weights = UPDATE_BYTES // args.scale, WEIGHT_BYTES // args.scale
-        self.up, self.down = UP / args.scale, DOWN / args.scale
+        self.up, self.down = UP / args.link_scale, DOWN / args.link_scale
         self.floor = max((args.peers - 1) * self.payload / self.down, self.payload / self.up)
         between = updates_between_checkpoints(WEIGHT_BYTES // 4, UPDATE_BYTES)
         self.rules = {"rounds": 10**6, "round_seconds": 60.0, "token_cap": 1, "min_peers": args.peers}
@@ -189,6 +189,7 @@ def main():
     parser.add_argument("--peers", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--scale", type=int, default=40)
+    parser.add_argument("--link-scale", type=int, default=30)
     args = parser.parse_args()
     if reason := netns.why_unavailable():
         sys.exit(reason)

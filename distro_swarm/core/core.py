@@ -253,7 +253,7 @@ class Core:
                 self._neighbours.by_key[peer].serves = True
                 self._routing.on_hub(peer)
             case messages.Subscribe(is_on):
-                self._routing.on_subscribe(peer, is_on)
+                self._routing.streams.on_subscribe(peer, is_on=is_on)
             case messages.Streamed():
                 self._gossip.on_streamed(peer, message, now)
             case messages.Head():

@@ -17,7 +17,7 @@ from ..protocol.reports import Notice
 from .catch_up import JUMPED, Links, Trigger
 from .context import Context
 from .gossip.gossip import Gossip
-from .gossip.routing import CLOSE_ROUNDS
+from .gossip.streams import CLOSE_ROUNDS
 from .neighbours import Misbehaviour
 
 MAX_DISTRUST_SECONDS = 60.0

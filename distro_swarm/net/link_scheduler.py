@@ -97,7 +97,7 @@ class LinkSchedule:
         self._messages: deque[Message] = deque()
         self._urgent: deque[tuple[bytes, Callable[[bytes], Message]]] = deque()
         self._bulk: deque[tuple[bytes, Callable[[bytes], Message]]] = deque()
-        self._streams: deque[Stream] = deque()  # a hub adds none for a subscriber that falls behind
+        self._streams: deque[Stream] = deque(maxlen=limits.MAX_STREAMED_PARTS)
         self._large_messages = self._replies_due = 0
         self._work, self._slice_read_at = Rate(WORK_PER_SECOND, 2 * WORK_PER_SECOND), -math.inf
         self._pace = Rate(None, PIECE_BYTES)  # the first piece goes at once, to start the others downloading

@@ -38,6 +38,7 @@ MAX_PENDING_UPDATES = 16_384
 MAX_PENDING_BYTES = 2 * GIB  # of their payloads, though room for 256 is always kept
 MAX_QUEUED_REPLIES = 16  # the larger ones: seals, offers, contacts and statuses
 MAX_QUEUED_ITEMS = 8_192  # on one link, in each direction
+MAX_STREAMED_PARTS = 32_768  # that wait on one link; beyond that the subscriber must ask for the oldest
 MAX_ADDRESSES = 12
 MAX_ADDRESS_CHARS = 400
 MAX_NAME_CHARS = 64

@@ -55,8 +55,10 @@ def seed_weights(model: nn.Module) -> dict[str, Source]:
 def _cached(repository: str, revision: str, file: str) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
-    path = try_to_load_from_cache(repository, file, revision=revision)
-    return path if isinstance(path, str) else None
+    with suppress(ValueError):  # a name that the Hub would not allow
+        if isinstance(path := try_to_load_from_cache(repository, file, revision=revision), str):
+            return path
+    return None
 
 
 def _sample(tensor: Tensor) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distro_swarm.net.link_scheduler import PACED_BYTES, SLICE_BYTES, LinkSchedule, LinkScheduler
-from distro_swarm.net.neighbours import Answer, Pace
+from distro_swarm.net.neighbours import Answer, Pace, Stream
 from distro_swarm.protocol import limits
 from distro_swarm.protocol.limits import CHUNK_BYTES, MAX_IDS_PER_MESSAGE, PIECE_BYTES
 from distro_swarm.protocol.messages import (
@@ -19,6 +19,7 @@ from distro_swarm.protocol.messages import (
     Missing,
     Offer,
     Seals,
+    Streamed,
     Want,
 )
 
@@ -207,3 +208,13 @@ def test_a_long_message_is_read_only_while_a_blob_or_an_offer_is_due(request_, r
         assert link.frame_limit == limits.MAX_FRAME_BYTES
         link.book_message(reply, 0)
     assert link.frame_limit == limits.MAX_UNASKED_BYTES
+
+
+def test_streamed_parts_follow_requested_ones_and_only_so_many_wait():
+    parts = [Stream(lambda number=number: Streamed(bytes(32), b"%d" % number)) for number in range(40_000)]
+    link = link_with(Stream(lambda: None), *parts, Answer(Want((b"id",)), Missing))
+
+    sent = list(iter(lambda: link.pop(0.0), None))
+
+    assert sent[0] == Missing(b"id") and sent[1:] == [part.read() for part in parts[-32_768:]]
+    assert not link.has_overflowed

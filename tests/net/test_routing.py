@@ -72,7 +72,7 @@ def test_a_hub_announces_an_arriving_update_in_growing_steps():
     incoming.update = SimpleNamespace(pieces=range(43))
     bench.told()
     for incoming.leading in range(1, 43):
-        bench.routing.announce_part(ID, b"piece", incoming)
+        bench.routing.streams.announce_part(ID, b"piece", incoming)
         if told := bench.told():
             assert told.keys() == {HUB, B}
             announced.append(told[B].pieces)
@@ -100,7 +100,7 @@ def test_only_a_hub_says_so_and_announces_parts(is_hub):
     bench = Bench(is_hub=is_hub, has_hub=False)
     assert bench.told() == dict.fromkeys((HUB, A, B) * is_hub, Hub())
 
-    bench.routing.announce_part(
+    bench.routing.streams.announce_part(
         ID, b"piece", Incoming(A, 0, 0, {A: 2}, update=SimpleNamespace(pieces=(1, 2)), leading=1)
     )
     assert bench.told() == dict.fromkeys((HUB, B) * is_hub, Fresh(ID, 1))

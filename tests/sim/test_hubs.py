@@ -150,3 +150,22 @@ def test_an_update_that_is_streamed_unasked_ends_the_link():
     first.handle(events.Received(second.identity.key, Streamed(bytes(32), b"record")))
 
     assert second.identity.key not in first.core.view().neighbours
+
+
+def test_one_pause_of_a_good_hub_does_not_drive_its_peers_away():
+    rules = Rules(16, 4.0, 800, 2.0, 40.0, min_peers=12)
+    world = World(1, rules, payload_bytes=20_000)
+    hub = world.add(FAST, trains=False)
+    peers = [world.add(Hardware(batch_seconds=4)) for _ in range(12)]
+    world.run(lambda: world.round >= 4)
+    hub.perform = lambda action: (
+        isinstance(getattr(action, "item", None), Stream) or Machine.perform(hub, action)
+    )
+    world.run(lambda: world.round >= 5)
+    del hub.perform
+    world.run(lambda: world.round >= 7)
+    before = [world.network.ports[peer].sent for peer in peers]
+    world.run(lambda: world.round >= 12)
+
+    sent = [world.network.ports[peer].sent - start for peer, start in zip(peers, before, strict=True)]
+    assert max(sent) < 5 * 2 * 20_000

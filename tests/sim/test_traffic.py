@@ -115,7 +115,7 @@ def test_first_weights_from_a_seed_are_not_downloaded(rounds):
 
 @pytest.mark.parametrize("has_hub", [True, False])
 def test_a_joiner_catches_up_when_updates_take_most_of_its_downlink(has_hub):
-    peers, payload, weights, seconds = 4, 70_000, 16 * CHUNK_BYTES, 4.0
+    peers, payload, weights, seconds = 4, 70_000, 16 * CHUNK_BYTES, 2.0
     rules = Rules(10**6, seconds, 800, 4.0, 30.0, checkpoint_updates=weights // 2 // payload)
     world = World(1, rules, payload_bytes=payload, weight_bytes=weights)
     config = Config(True, log_bytes=3 * weights)
@@ -128,8 +128,14 @@ def test_a_joiner_catches_up_when_updates_take_most_of_its_downlink(has_hub):
         host.crash()
     download, began = peers * payload / seconds / 0.8, world.clock.now
     joiner = world.add(Hardware(seconds, download=download), via=others[:1], config=config)
+    before = [(port(one).sent, len(one.published)) for one in others]
     world.run(lambda: said(joiner, reports.Landed))
 
+    uploads = [
+        (port(one).sent - sent) / (len(one.published) - count) / payload
+        for one, (sent, count) in zip(others, before, strict=True)
+    ]
+    assert not has_hub or max(uploads) < 1.2, "its backlog is not the hub's fault"
     # The checkpoint, and up to half as much log, must come through the fifth of the link that is left.
     assert world.clock.now - began < (2.25 if has_hub else 3.5) * weights / (0.2 * download)
     assert sum(isinstance(one, reports.Reorg) for _, one in joiner.reports) == 0

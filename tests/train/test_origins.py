@@ -130,3 +130,11 @@ def test_an_origin_makes_no_more_than_its_blob_holds():
     huge = Origin(bytes(32), (TensorOrigin("a", "F32", (2**40,), None),))
     with pytest.raises(FormatError, match="size"):
         next(origins.recreated(huge, 1_000, None))
+
+
+def test_a_wrong_origin_costs_only_time(tmp_path):
+    host = found(tmp_path, 'preset = "tiny"')
+    (origin,) = host.manifest.origins
+    host.manifest = replace(host.manifest, origins=(replace(origin, tensors=origin.tensors[1:]),))
+
+    assert recreate(host, tmp_path / "joiner")[0] == 0

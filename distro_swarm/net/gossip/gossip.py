@@ -15,7 +15,8 @@ from ..context import Context
 from ..fetch.replies import Replies
 from ..fetch.requests import Fetcher
 from .incoming import Incoming
-from .routing import CLOSE_ROUNDS, Routing
+from .routing import Routing
+from .streams import CLOSE_ROUNDS
 
 MOST_RIVALS = 4  # for one author and slot; an honest peer redoes a slot only after a reorganisation
 RECORD_BYTES = 320
@@ -37,9 +38,7 @@ class Gossip:
         self._neighbours, self._fetcher, self._routing = context.neighbours, fetcher, routing
         self._is_one_piece = manifest.payload_bytes <= PIECE_BYTES  # then the payload comes with the record
         self._incoming: dict[bytes, Incoming] = {}
-        self._awaited: set[bytes] = (
-            set()
-        )  # of those, the ones that a seal names. The log keeps room for them.
+        self._awaited: set[bytes] = set()  # of those, what a seal names; the log keeps room for them
         self._parts = replies.unlogged
         self._size = min(manifest.payload_bytes, PIECE_BYTES) + RECORD_BYTES
         self._most_pending = most_pending(manifest.payload_bytes)
@@ -75,9 +74,8 @@ class Gossip:
 
     def _has_disk(self) -> bool:
         """For an update that no seal names yet."""
-        return self._room > 0 and len(self._ledger.pool.pending) < min(
-            self._most_pending, self._capacity // 4
-        )
+        most = min(self._most_pending, self._capacity // 4)
+        return self._room > 0 and len(self._ledger.pool.pending) < most
 
     @property
     def _room(self) -> int:
@@ -217,7 +215,7 @@ class Gossip:
             self._awaited.update([id_] * incoming.awaited)
             for peer in incoming.sources:
                 self._ask(id_, incoming, peer)
-            self._routing.announce_part(id_, id_, incoming)
+            self._routing.streams.announce_part(id_, id_, incoming)
 
     def _is_worth_holding(self, update: Update) -> bool:
         head, rules = self._ledger.head, self._ledger.rules
@@ -239,7 +237,7 @@ class Gossip:
         incoming.progress_at, self._parts[hash_] = now, data.body
         if incoming.awaited:
             self.awaited_progress_at = now
-        self._routing.announce_part(id_, hash_, incoming)
+        self._routing.streams.announce_part(id_, hash_, incoming)
         if incoming.leading < len(update.pieces):
             return
         self._forget(id_)

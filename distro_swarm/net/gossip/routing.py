@@ -2,15 +2,13 @@
 
 Without hubs, it tells every neighbour and fetches from any. With them, it uploads to one hub and subscribes
 to it. That hub sends it each piece as it comes, unasked, since requests would wait behind its own upload.
-The other neighbours are told later, and are asked only if the hub fails to deliver. To a node that has not
-subscribed, or is behind, a hub only announces the pieces.
+The other neighbours are told later, and are asked only if the hub fails to deliver.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 
 from ...protocol.codec import digest
 from ...protocol.errors import FormatError
@@ -20,13 +18,12 @@ from ...protocol.records import Update
 from ..context import Context
 from ..fetch.replies import Replies
 from ..fetch.requests import Fetcher
-from ..neighbours import Pace, Stream
+from ..neighbours import Pace
 from .incoming import Incoming
 from .pacing import StreamSpeed, upload_pace
+from .streams import CLOSE_ROUNDS, Streams
 
 LEAST_HUB_BYTES = 8 * KIB  # of a payload; a smaller one costs an uplink next to nothing
-MOST_UNANNOUNCED = 8  # pieces
-CLOSE_ROUNDS = 2  # a node that is no further behind is taking part
 CROWD = 64  # updates that wait for a seal; with more, announcing each one alone would outweigh them
 NEARLY_AS_FAST = 0.5
 FIRST_SCORE, MOST_SCORE = 3, 16
@@ -41,25 +38,28 @@ class _Record:
     score: int = FIRST_SCORE  # updates delivered; a miss costs two
     back_offs: int = 0
     ignored_until: float = -math.inf
+    least_score: int = 0  # for now: a round's updates can all be missed at once, in one hitch
+    missed_at: float = -math.inf
 
 
 class Routing:
     def __init__(self, context: Context, fetcher: Fetcher, replies: Replies, *, offers_hub: bool) -> None:
         self._rules, self._payload_bytes = context.manifest.rules, context.manifest.payload_bytes
         self._me, self._pool, self._neighbours = context.identity.key, context.ledger.pool, context.neighbours
-        self._ledger, self._fetcher, self._replies = context.ledger, fetcher, replies
+        self._ledger, self._fetcher = context.ledger, fetcher
         self.uses_hubs = self._payload_bytes >= LEAST_HUB_BYTES
         self._offers_hub, self._is_hub = offers_hub, offers_hub and self.uses_hubs
         self._hubs: dict[bytes, _Record] = {}
         self._gone: dict[bytes, _Record] = {}  # so that linking again wipes no record
-        self._subscribers: set[bytes] = set()
+        self.streams = Streams(context, replies, is_hub=self._is_hub)
         self.subscribed: bytes | None = None  # to which hub
         self._may_stream: set[bytes] = set()  # hubs that it has subscribed to, on their present links
         self._stream_speed = StreamSpeed()
         self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
         self._batch_seconds = min(self._rules.grace_seconds / 16, 1.0)
         self._backup_seconds = self._rules.grace_seconds / 6  # most have heard from a hub already
-        self._tell_at = self._hubs_busy_at = -math.inf
+        self._tell_at = self._hubs_busy_at = self._behind_at = -math.inf
+        self._least_lag = math.inf  # in rounds, since it fell behind
         self._uploads: dict[bytes, tuple[bytes, float]] = {}  # own updates: to which hub, and since when
         self._paces: dict[bytes, float | None] = {}
 
@@ -72,7 +72,7 @@ class Routing:
 
     def link_down(self, peer: bytes) -> None:
         self._paces.pop(peer, None)
-        self._subscribers.discard(peer)
+        self.streams.on_subscribe(peer, is_on=False)
         self._may_stream.discard(peer)
         if peer == self.subscribed:
             self.subscribed = None
@@ -83,10 +83,6 @@ class Routing:
         if self.uses_hubs:
             self._hubs.setdefault(peer, self._gone.pop(peer, _Record()))
             self._fetcher.widen(peer)
-
-    def on_subscribe(self, peer: bytes, is_on: bool) -> None:
-        if self._is_hub:
-            (self._subscribers.add if is_on else self._subscribers.discard)(peer)
 
     def _subscribe(self, now: float) -> None:
         """It stays with a hub for as long as that works. Hubs fetch from each other instead."""
@@ -131,46 +127,13 @@ class Routing:
             for start in range(0, len(listed), MAX_IDS_PER_MESSAGE):
                 self._neighbours.send(peer, Have(listed[start : start + MAX_IDS_PER_MESSAGE]))
 
-    def announce_part(self, id_: bytes, part: bytes, incoming: Incoming) -> None:
-        """In growing steps: the first piece starts the downloads, and each announcement costs a request."""
-        if not (self._is_hub and incoming.update):
-            return
-        if part == id_:
-            incoming.subscribers = self._subscribers_for(incoming.update, incoming)
-        self._stream(id_, [part], incoming.subscribers)
-        step = min(max(1, incoming.announced), MOST_UNANNOUNCED)
-        if incoming.announced + step <= incoming.leading < len(incoming.update.pieces):
-            incoming.announced, fresh = incoming.leading, Fresh(id_, incoming.leading)
-            for peer in self._neighbours.by_key:
-                if peer not in incoming.sources and peer not in incoming.subscribers:
-                    self._neighbours.send(peer, fresh)
-
-    def _subscribers_for(self, update: Update, incoming: Incoming | None) -> frozenset[bytes]:
-        if incoming and incoming.awaited:  # it is sealed, so most have it
-            return frozenset()
-        holders = {update.author, *incoming.sources, *incoming.reserves} if incoming else set()
-        first = self._ledger.head.round - CLOSE_ROUNDS
-        close = (peer for peer, head in self._neighbours.heads() if head.round >= first)
-        return frozenset(self._subscribers.intersection(close) - holders)
-
-    def _stream(self, id_: bytes, parts: Iterable[bytes], subscribers: frozenset[bytes]) -> None:
-        for part in parts if subscribers else ():
-            stream = Stream(partial(self._replies.streamed, id_, part))
-            for peer in self._neighbours.by_key:
-                if peer in subscribers:
-                    self._neighbours.send(peer, stream)
-
     def announce_whole(self, update: Update, incoming: Incoming | None, now: float) -> None:
         skipped: set[bytes] = set()
         if incoming:  # those who hold it, and, while this node catches up, those who are long past it
             too_late = update.slot + self._rules.staleness
             skipped = {peer for peer, head in self._neighbours.heads() if head.round >= too_late}
             skipped.update(incoming.sources, () if self._is_hub else incoming.reserves)
-        if incoming and incoming.update:
-            skipped |= incoming.subscribers
-        elif self._is_hub:
-            skipped |= (subscribers := self._subscribers_for(update, incoming))
-            self._stream(update.id, [update.id, *update.pieces * (len(update.pieces) > 1)], subscribers)
+        skipped |= self.streams.send_whole(update, incoming)
         is_own, is_from_hub = update.author == self._me, not skipped.isdisjoint(self._hubs)
         hub = None if is_from_hub else self._hub_for_upload(now)
         if hub and is_own:  # the others hear of it once this uplink is free again
@@ -243,7 +206,9 @@ class Routing:
         for record in map(
             self._hubs.__getitem__, [self.subscribed] if self.subscribed else self._working_hubs(now)
         ):
-            record.score -= 2
+            if now - record.missed_at > self._rules.grace_seconds:
+                record.least_score, record.missed_at = record.score - MOST_SCORE // 2, now
+            record.score = max(record.score - 2, record.least_score)
             if record.score < 0:
                 record.ignored_until = now + self._rules.patience_seconds * 2**record.back_offs
                 record.score, record.back_offs = FIRST_SCORE, min(record.back_offs + 1, MOST_BACK_OFFS)
@@ -262,12 +227,21 @@ class Routing:
                 if hub in self._hubs:
                     self._note_miss(now)
                 self._neighbours.broadcast(Fresh(id_, MAX_PIECES))
+        self._note_lag(now)
         return [id_ for id_, one in arriving.items() if one.is_waiting and self._is_overdue(one, now)]
 
+    def _note_lag(self, now: float) -> None:
+        """A node that is catching up waits for its own backlog, which is no fault of the hub's."""
+        lag = max((head.round for _, head in self._neighbours.heads()), default=0) - self._ledger.head.round
+        if lag <= CLOSE_ROUNDS:
+            self._least_lag = math.inf
+        elif lag <= self._least_lag + self._rules.staleness:  # else it is losing ground
+            self._least_lag, self._behind_at = min(self._least_lag, lag), now
+
     def _is_overdue(self, incoming: Incoming, now: float) -> bool:
-        rules, waited = self._rules, now - incoming.since
+        rules = self._rules
         if not incoming.reserves:  # with nobody else to ask, the slow part may well be its author's uplink
-            return waited > rules.patience_seconds
+            return now - incoming.since > rules.patience_seconds
         is_quiet = now - max(incoming.progress_at, self._hubs_busy_at) > self._fetcher.stall_seconds
-        is_slow = waited > max(rules.round_seconds, rules.grace_seconds)
+        is_slow = now - max(incoming.since, self._behind_at) > max(rules.round_seconds, rules.grace_seconds)
         return is_quiet or is_slow or not self._working_hubs(now)

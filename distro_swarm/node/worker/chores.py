@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 from ...core import chores, jobs
@@ -41,7 +42,8 @@ class Chores:
                 self._home.log.sync()
                 return chores.Synced()
             case chores.Recreate(blob):
-                self._recreate(blob)
+                with suppress(FormatError):  # an origin is only a hint
+                    self._recreate(blob)
                 return chores.Recreated(blob)
         try:
             return chores.Replayed(self.replay(chore))
