@@ -46,6 +46,7 @@ COMMANDS = [
     "optimizer.suite --only crowd --results {scratch}/results.jsonl",
     "optimizer.report --plot {scratch}/results.svg",
     "swarm.replay --preset tiny --peers 2",
+    "swarm.traffic --rounds 6",
     "swarm.hub --peers 3",
     "swarm.sizes 3",
     "dashboard --peers 1 --rounds 100 --repeats 1",

@@ -1,8 +1,8 @@
 """How many bytes one core of a hub serves in a second of its own time.
 
 The hub is the product's core, log and links on one event loop. A second process plays its peers, over local
-sockets: each uploads one update, asks for every piece that the hub announces, and reads the answers. The
-transport's daemon, which encrypts on other cores, is left out.
+sockets: each subscribes, uploads one update, and reads all the others'. The transport's
+daemon, which encrypts on other cores, is left out.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import os
 import socket
 import tempfile
 import time
-from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from random import Random
@@ -37,32 +36,35 @@ from distro_swarm.transport.link import frame
 from .stand_in import found
 
 STEP_SECONDS = 0.05  # between two of a peer's pieces, as on a 10 Mbit/s uplink
-MOST_ASKED = 64  # pieces that a peer has asked for and not yet read
 
 
 class Peer(asyncio.BufferedProtocol):
     """Reads frames without copying a piece, or it would be the slower side."""
 
-    def __init__(self, manifest, update, payload, updates, done):
-        self._manifest, self._update, self._payload = manifest, update, payload
-        self._updates, self._done = updates, done
-        self._buffer, self._end, self._known = bytearray(1 << 20), 0, defaultdict(lambda: -1)
-        self._wanted, self._asked, self._uploads = [], 0, []
-        self._lacking = sum(1 + len(one.pieces) for one in updates.values() if one is not update)
+    def __init__(self, manifest, update, payload, peers, done):
+        self._manifest, self._update, self._payload, self._done = manifest, update, payload, done
+        self._buffer, self._end, self._uploads = bytearray(1 << 20), 0, []
+        self._lacking = (peers - 1) * (1 + len(update.pieces))
 
     def connection_made(self, transport):
         self._send = lambda message: transport.write(frame(message))
         self._send(messages.Hello.of(self._manifest, None))
+        self._send(messages.Subscribe(True))
+        self._beat()
+
+    def _beat(self):
+        self._send(messages.Head(self._manifest.id, 0, 0, 0))
+        asyncio.get_running_loop().call_later(10, self._beat)
 
     def publish(self):
         self._send(messages.Fresh(self._update.id, len(self._update.pieces)))
-        self.upload()
+        self._upload()
 
-    def upload(self):
+    def _upload(self):
         if self._uploads:
             at = PIECE_BYTES * self._update.pieces.index(self._uploads.pop(0))
             self._send(messages.Data(self._payload[at : at + PIECE_BYTES]))
-        asyncio.get_running_loop().call_later(STEP_SECONDS, self.upload)
+        asyncio.get_running_loop().call_later(STEP_SECONDS, self._upload)
 
     def get_buffer(self, _):
         return memoryview(self._buffer)[self._end :]
@@ -73,33 +75,17 @@ class Peer(asyncio.BufferedProtocol):
             self._end - start >= 4
             and (end := start + 4 + int.from_bytes(buffer[start : start + 4])) <= self._end
         ):
-            if buffer[start + 5 : start + 10] == b"\xa4data":
-                self._asked, self._lacking = self._asked - 1, self._lacking - 1
+            if buffer[start + 5 : start + 14] == b"\xa8streamed":
+                self._lacking -= 1
                 if not self._lacking:
                     self._done.set_result(None)
-            elif value_at(body := bytes(buffer[start + 4 : end]), 0) in ("fresh", "want", "missing"):
-                self._on_message(messages.decode_message(body))
+            elif value_at(body := bytes(buffer[start + 4 : end]), 0) == "want":
+                if (ids := messages.decode_message(body).ids) == (self._update.id,):
+                    self._send(messages.Data(self._update.encode()))
+                else:
+                    self._uploads += ids
             start = end
         buffer[: self._end - start], self._end = buffer[start : self._end], self._end - start
-        if self._wanted and self._asked <= MOST_ASKED // 2:
-            ids, self._wanted = (
-                self._wanted[: MOST_ASKED - self._asked],
-                self._wanted[MOST_ASKED - self._asked :],
-            )
-            self._asked += len(ids)
-            self._send(messages.Want(tuple(ids)))
-
-    def _on_message(self, message):
-        match message:
-            case messages.Fresh(id_, pieces):
-                known, self._known[id_] = self._known[id_], pieces
-                self._wanted += [id_] * (known < 0) + list(self._updates[id_].pieces[max(0, known) : pieces])
-            case messages.Want((self._update.id,)):
-                self._send(messages.Data(self._update.encode()))
-            case messages.Want(ids):
-                self._uploads += ids
-            case _:
-                raise AssertionError("the hub lacks something that it announced")
 
 
 def play_peers(manifest, keys, sockets, start):
@@ -112,9 +98,9 @@ def play_peers(manifest, keys, sockets, start):
             )
             for key, payload in zip(keys, payloads, strict=True)
         ]
-        updates, ends = {update.id: update for update in own}, [loop.create_future() for _ in keys]
+        ends = [loop.create_future() for _ in keys]
         for update, payload, done, one in zip(own, payloads, ends, sockets, strict=True):
-            peers.append(peer := Peer(manifest, update, payload, updates, done))
+            peers.append(peer := Peer(manifest, update, payload, len(keys), done))
             await loop.create_unix_connection(lambda peer=peer: peer, sock=one)
         await asyncio.sleep(1)
         start.set()
