@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from distro_swarm.console.flags import add_json, one_of
-from distro_swarm.console.units import parse_rate, parse_size, ratio, seconds, size, whole_number
+from distro_swarm.console.flags import add_json, add_number, one_of
+from distro_swarm.console.units import parse_rate, parse_size, ratio, seconds, size
 from distro_swarm.protocol.limits import MAX_ROUNDS, MAX_UPDATES_PER_SEAL
 from distro_swarm.train.presets import PRESETS
 
@@ -34,10 +34,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     model.add_argument("run_file", type=Path, nargs="?", metavar="RUN.toml", help="a run file")
     model.add_argument("--preset", type=one_of(*PRESETS), help=", ".join(PRESETS))
     model.add_argument("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal language model")
-    model.add_argument(
-        "--parameters", type=whole_number(10_000, 15 * 10**9), metavar="N", help="any other, such as 7B"
-    )
-    parser.add_argument("--peers", type=whole_number(2, MAX_UPDATES_PER_SEAL), default=8, metavar="N")
+    add_number(model, "--parameters", 10_000, 15 * 10**9, help="any other, such as 7B")
+    add_number(parser, "--peers", 2, MAX_UPDATES_PER_SEAL, default=8)
     for flag, default in (("--upload", "10Mbit"), ("--download", "100Mbit")):
         parser.add_argument(
             flag, type=parse_rate, default=default, metavar="RATE", help=f"a peer's (default: {default})"
@@ -55,15 +53,10 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         metavar="N",
         help="how long a peer trains for one update (default: fits the model)",
     )
-    parser.add_argument(
-        "--batch-tokens", type=whole_number(1, 2**40), metavar="N", help="the size of a step, such as 4M"
-    )
-    parser.add_argument("--rounds", type=whole_number(1, MAX_ROUNDS), metavar="N", help="the run's length")
-    parser.add_argument(
-        "--tokens-per-second",
-        type=whole_number(1, 10**9),
-        metavar="N",
-        help="of one peer (default: an estimate for a 24 GB card)",
+    add_number(parser, "--batch-tokens", 1, 2**40, help="the size of a step, such as 4M")
+    add_number(parser, "--rounds", 1, MAX_ROUNDS, help="the run's length")
+    add_number(
+        parser, "--tokens-per-second", 1, 10**9, help="of one peer (default: an estimate for a 24 GB card)"
     )
     parser.add_argument(
         "--monthly-traffic",
@@ -140,7 +133,7 @@ def _assumptions(plan: "Plan", args: argparse.Namespace) -> list[str]:
     return [
         "This assumes:",
         f"  {plan.compression:,.0f}× compression{default} (--compression)",
-        f"  {plan.compute_seconds:,.3g} s of compute a round (--round-seconds, --batch-tokens)",
+        f"  {round(plan.compute_seconds, 2):,g} s of compute a round (--round-seconds, --batch-tokens)",
         f"  {plan.peer_tokens_per_second:,.0f} tokens a second at each peer (--tokens-per-second)",
         f"  {links} at each peer (--upload, --download)",
         f"  {plan.rounds:,} rounds (--rounds)",

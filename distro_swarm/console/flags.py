@@ -46,7 +46,7 @@ def print_result(args: argparse.Namespace, text: str, event: str, /, **fields: o
     print(json.dumps({"event": event, **fields}) if args.json else text)
 
 
-def add_number(parser: argparse.ArgumentParser, flag: str, lowest: int, highest: int, **more: Any) -> None:
+def add_number(parser: argparse._ActionsContainer, flag: str, lowest: int, highest: int, **more: Any) -> None:
     parser.add_argument(flag, type=whole_number(lowest, highest), metavar="N", **more)
 
 

@@ -96,6 +96,7 @@ class Log(Database):
     ) -> None:
         self._path, self._copies, self._payloads = path, copies, payloads or Payloads()
         self._root: Checkpoint | None = None
+        self._may_need_sweep = True
         self._pieces: dict[bytes, list[tuple[bytes, int]]] = {}  # by hash: updates, and the place in each
         self.updates = 0  # on the disk, counting those that wait to be swept
         settings = "PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 16777216;"
@@ -236,12 +237,15 @@ class Log(Database):
 
     def sweep(self) -> bool:
         """Deletes some of what is from before the root. Returns whether there may be more."""
+        if not self._may_need_sweep:
+            return False
         limits = self.root.round, SWEPT_AT_ONCE
         with self.transaction():
             rows = self._db.execute("SELECT id, body FROM updates WHERE round < ? LIMIT ?", limits).fetchall()
             self._delete(rows)
             query = "DELETE FROM seals WHERE round IN (SELECT round FROM seals WHERE round <= ? LIMIT ?)"
-            return SWEPT_AT_ONCE in (len(rows), self._db.execute(query, limits).rowcount)
+            self._may_need_sweep = SWEPT_AT_ONCE in (len(rows), self._db.execute(query, limits).rowcount)
+        return self._may_need_sweep
 
     def pending(self) -> list[Update]:
         return [
@@ -359,6 +363,7 @@ class Log(Database):
     def _cut_before(self, root: Checkpoint, held: Iterable[bytes]) -> None:
         """The root's own updates stay, since the ledger's oldest block still names them."""
         self._spare(held, root.round)
+        self._may_need_sweep = True
         self._db.execute("DELETE FROM standings WHERE round <= ?", (root.round,))
         self._set_root(root)
 

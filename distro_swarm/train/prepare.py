@@ -22,7 +22,7 @@ from .origins import hub_sources, origin_of, seed_weights
 from .parameters import count_layers, fixed, freeze, trained
 from .run_data import encode, note_idle_settings, sources_of
 from .runfile import RunFile
-from .runfile.rules import updates_between_checkpoints
+from .runfile.rules import with_checkpoints
 from .spec import AssetName, TaskSpec
 from .tasks.catalog import draft_model, outline_model
 from .tasks.objective import Draft
@@ -112,11 +112,10 @@ def assemble(
     if frozen := fixed(model):
         assets["frozen"] = blobs.put(encode_tensors(frozen))
         origins.append(origin_of(assets["frozen"], frozen, None, sources or {}))
-    between = rules.checkpoint_updates or updates_between_checkpoints(layout.parameters, layout.payload_bytes)
     return Manifest(
         name=name,
         nonce=secrets.token_bytes(32),
-        rules=msgspec.structs.replace(rules, checkpoint_updates=between),
+        rules=with_checkpoints(rules, layout.parameters, layout.payload_bytes),
         task=msgspec.structs.replace(spec, assets=assets).to_wire(),
         optimizer=recipe.to_wire(),
         parameters=layout.parameters,
@@ -124,7 +123,6 @@ def assemble(
         weights=weights,
         assets=tuple(assets.values()),
         shards=shards,
-        release=spec.release,
         asset_bytes=blobs.size(assets.values()),
         shard_bytes=blobs.size(shards),
         origins=tuple(filter(None, origins)),

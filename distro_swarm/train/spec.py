@@ -8,7 +8,6 @@ from msgspec import Meta
 from ..protocol.codec import Hash, decode_map
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
-from ..protocol.release import FIRST_RELEASE, Release
 from .presets import MAX_CONTEXT, LlamaShape, UNetShape
 
 TASK_VERSION = 2  # added kv_heads
@@ -83,10 +82,6 @@ class TaskSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def _version(self) -> int:
         """The oldest that can say this task, so that earlier releases join whatever they can train."""
         return 2 if isinstance(self.model, LlamaSpec) and self.model.shape.kv_heads else 1
-
-    @property
-    def release(self) -> Release:
-        return FIRST_RELEASE if self._version == 1 else Release(0, 2)
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:

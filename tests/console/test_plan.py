@@ -92,6 +92,8 @@ def test_numbers_may_be_written_as_people_say_them(capsys):
     plan = planned(capsys, "plan", "--parameters", "7B", "--compression", "1,000x", "--round-seconds", "2m")
 
     assert (plan["parameters"], plan["update_bytes"], plan["compute_seconds"]) == (7e9, 14e6, 120)
+    assert main([*REPORT, "--round-seconds", "1h"]) == 0
+    assert " 3,600 s of compute" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

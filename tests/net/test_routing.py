@@ -10,7 +10,7 @@ from distro_swarm.net.gossip.routing import Routing
 from distro_swarm.net.neighbours import Neighbour, Neighbours
 from distro_swarm.protocol.limits import MAX_PIECES, PIECE_BYTES
 from distro_swarm.protocol.manifest import Rules
-from distro_swarm.protocol.messages import Fresh, Have, Hub
+from distro_swarm.protocol.messages import Fresh, Have, Head, Hub
 
 ME, HUB, A, B, ID = b"me", b"hub", b"a", b"b", b"id"
 RULES = Rules(10, 30.0, 800, 6.0, 100.0)
@@ -21,7 +21,7 @@ class Bench:
     def __init__(self, *, payload_bytes=2 * PIECE_BYTES, is_hub=False, has_hub=True):
         self.sent = []
         self.neighbours = Neighbours(self.sent.append)
-        fetcher = Fetcher(self.neighbours, stall_seconds=5.0)
+        self.fetcher = fetcher = Fetcher(self.neighbours, stall_seconds=5.0)
         context = SimpleNamespace(
             manifest=SimpleNamespace(rules=RULES, payload_bytes=payload_bytes),
             identity=SimpleNamespace(key=ME),
@@ -120,6 +120,25 @@ def test_a_neighbour_is_asked_only_once_the_hub_has_gone_quiet():
 
     assert [routing.keeps_in_reserve(peer, incoming, 0) for peer in (HUB, A)] == [False, True]
     assert [routing.tick({ID: incoming}, now) for now in (4, 6)] == [[], [ID]]
+
+
+@pytest.mark.parametrize(("ahead", "is_overdue"), [([A], True), ([HUB, A], False)])
+def test_a_slow_hub_is_excused_only_while_most_neighbours_are_ahead(ahead, is_overdue):
+    bench, incoming = Bench(), Incoming(A, 0, 39, reserves={A: None})
+    for peer, neighbour in bench.neighbours.by_key.items():
+        neighbour.head = Head(bytes(32), 9 * (peer in ahead), 0, 0)
+
+    assert bench.routing.tick({ID: incoming}, 40) == [ID] * is_overdue
+
+
+def test_a_hub_cannot_widen_its_window_by_offering_itself_again():
+    bench = Bench()
+    lane = bench.fetcher._urgent[HUB]
+    lane.window = PIECE_BYTES
+
+    bench.routing.on_hub(HUB)
+
+    assert lane.window == PIECE_BYTES
 
 
 def test_a_hub_that_misses_is_ignored_for_twice_as_long_each_time_even_if_it_links_again():

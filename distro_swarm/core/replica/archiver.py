@@ -53,10 +53,8 @@ class Archiver:
         self.is_replaying = False
 
     @property
-    def is_at_rest(self) -> bool:
-        return not self.is_replaying and not (
-            self._steps and self._steps[-1].block.id != self._ledger.head.id
-        )
+    def _is_at_head(self) -> bool:
+        return self._steps[-1].block.id == self._ledger.head.id
 
     def advance(self, now: float) -> float:
         """Returns when to be called again."""
@@ -64,7 +62,7 @@ class Archiver:
             return math.inf
         if self._checkpoints.newest is not self._base:
             self._start_from(self._checkpoints.newest, now)
-        if not self._steps or self._catch_up.state.weights is Weights.FETCHING or self.is_at_rest:
+        if not self._steps or self._catch_up.state.weights is Weights.FETCHING or self._is_at_head:
             return math.inf
         while self._steps and self._log.round_of(self._steps[-1].block.id) is None:
             self._steps.pop()
@@ -72,7 +70,7 @@ class Archiver:
         if not self._steps:
             self._start_from(self._base, now)
         until = self._steps[-1].block.totals.updates + READ_AT_ONCE
-        while self._steps and not (self.is_replaying or self.is_at_rest):
+        while self._steps and not (self.is_replaying or self._is_at_head):
             if self._steps[-1].block.totals.updates >= until:
                 return now
             self._read_round(now)

@@ -112,7 +112,7 @@ class Gossip:
         id_, hash_, data = part.update, digest(part.body), Data(part.body, part.payload)
         if hash_ == id_ and id_ not in self._ledger.pool.updates and self._has_room(peer, id_):
             self._open(id_, peer, now)
-        if (incoming := self._incoming.get(id_)) and hash_ in incoming.lacking(id_):
+        if (incoming := self._incoming.get(id_)) and incoming.lacks(id_, hash_):
             incoming.sources.setdefault(peer, 0)
             self._fetcher.cancel(hash_, id_)
             (self._on_piece if incoming.update else self._on_record)(id_, hash_, data, now)

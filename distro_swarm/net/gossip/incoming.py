@@ -25,6 +25,9 @@ class Incoming:
             return [id_]
         return [piece for piece in dict.fromkeys(self.update.pieces[first:end]) if piece not in self.pieces]
 
+    def lacks(self, id_: bytes, part: bytes) -> bool:
+        return (part not in self.pieces and part in self.update.pieces) if self.update else part == id_
+
     def add(self, hash_: bytes, piece: bytes) -> None:
         assert self.update is not None
         self.pieces[hash_] = piece

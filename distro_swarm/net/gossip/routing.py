@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import median_low
 
 from ...protocol.codec import digest
 from ...protocol.errors import FormatError
@@ -80,8 +81,8 @@ class Routing:
             self._gone = dict([*self._gone.items(), (peer, record)][-REMEMBERED_HUBS:])
 
     def on_hub(self, peer: bytes) -> None:
-        if self.uses_hubs:
-            self._hubs.setdefault(peer, self._gone.pop(peer, _Record()))
+        if self.uses_hubs and peer not in self._hubs:
+            self._hubs[peer] = self._gone.pop(peer, _Record())
             self._fetcher.widen(peer)
 
     def _subscribe(self, now: float) -> None:
@@ -232,7 +233,8 @@ class Routing:
 
     def _note_lag(self, now: float) -> None:
         """A node that is catching up waits for its own backlog, which is no fault of the hub's."""
-        lag = max((head.round for _, head in self._neighbours.heads()), default=0) - self._ledger.head.round
+        rounds = [head.round for _, head in self._neighbours.heads()]
+        lag = median_low(rounds or [0]) - self._ledger.head.round  # any one neighbour may lie
         if lag <= CLOSE_ROUNDS:
             self._least_lag = math.inf
         elif lag <= self._least_lag + self._rules.staleness:  # else it is losing ground

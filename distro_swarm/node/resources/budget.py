@@ -47,10 +47,10 @@ def _least_log(manifest: Manifest) -> int:
     return max(LEAST_UPDATES, 3 * rounds * USUAL_PEERS) * stored_bytes(manifest.payload_bytes)
 
 
-def _log_to_join(manifest: Manifest) -> int:
-    """The most that lies between two checkpoints, in a swarm of `MANY_PEERS`."""
+def log_to_join(manifest: Manifest, peers: int = MANY_PEERS) -> int:
+    """The most that lies between two checkpoints."""
     rules = manifest.rules
-    updates = min(rules.rounds, rules.checkpoint_every) * MANY_PEERS
+    updates = min(rules.rounds, rules.checkpoint_every) * peers
     return min(updates, rules.checkpoint_updates or updates) * (manifest.payload_bytes + RECORD_BYTES)
 
 
@@ -63,7 +63,7 @@ def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs
     return Needs(
         memory=trains * (in_memory + manifest.asset_bytes) + (0 if is_gpu else PROCESS_BYTES),
         disk=on_disk * weights + manifest.asset_bytes + data + _least_log(manifest) + SMALL_FILES_BYTES,
-        download=weights + manifest.asset_bytes + data + _log_to_join(manifest),
+        download=weights + manifest.asset_bytes + data + log_to_join(manifest),
         round_bytes_per_peer=manifest.payload_bytes + RECORD_BYTES,
         round_seconds=manifest.rules.round_seconds,
     )

@@ -11,8 +11,8 @@ from ...net.overlay import MAX_LINKS, SOUGHT_BOOTSTRAPS
 from ...protocol.limits import MAX_UPDATES_PER_SEAL, PIECE_BYTES
 from ...protocol.manifest import Manifest, Rules
 from ...train.compute.memory_modes import MEMORY_MODES
-from ...train.runfile.rules import updates_between_checkpoints
-from .budget import PROCESS_BYTES, RECORD_BYTES, needs_of, usual_disk
+from ...train.runfile.rules import with_checkpoints
+from .budget import PROCESS_BYTES, RECORD_BYTES, log_to_join, needs_of, usual_disk
 
 WIRE_SHARE = 1.06  # TCP, encryption and framing
 ACKNOWLEDGED_SHARE = 66 / (2 * 1_514)  # of a download, that goes back up: a header for every second packet
@@ -181,11 +181,10 @@ def _hubs_for(peers: int) -> int:
 
 
 def plan(work: Workload, peers: int, links: Links) -> Plan:
-    parameters, payload, rules = work.parameters, work.payload_bytes, work.rules
-    between = rules.checkpoint_updates or updates_between_checkpoints(parameters, payload)
-    rules, blank = replace(rules, checkpoint_updates=between), bytes(32)
+    parameters, payload, blank = work.parameters, work.payload_bytes, bytes(32)
+    rules = with_checkpoints(work.rules, parameters, payload)
     manifest = Manifest("", blank, rules, {}, {}, parameters, payload, blank, (), (), 4 * work.frozen)
-    log = min(between, min(rules.checkpoint_every, rules.rounds) * peers) * (payload + RECORD_BYTES)
+    log = log_to_join(manifest, peers)
     gossip, hub = _ways(work, peers, links)
     advised, settings = _recommend(work, peers, links) or (None, {})
     recommended = _quickest(advised, peers, links) if advised else None

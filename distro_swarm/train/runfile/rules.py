@@ -15,6 +15,11 @@ def updates_between_checkpoints(parameters: int, payload_bytes: int) -> int:
     return max(1, max(4 * parameters // 2, LEAST_LOG_BYTES) // payload_bytes)
 
 
+def with_checkpoints(rules: Rules, parameters: int, payload_bytes: int) -> Rules:
+    between = rules.checkpoint_updates or updates_between_checkpoints(parameters, payload_bytes)
+    return msgspec.structs.replace(rules, checkpoint_updates=between)
+
+
 def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[str, Any]) -> Rules:
     """Larger models get longer rounds, and a cap that only a fast GPU reaches."""
     if parameters < 2e6:

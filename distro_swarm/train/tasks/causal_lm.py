@@ -57,11 +57,15 @@ def outline_causal_lm(run_file: RunFile, name: str) -> Draft:
     """Shapes only, so it needs no weights."""
     section = run_file.model
     config, context, _ = _text_settings(run_file, run_file.folder_or_name(name))
-    rank = section.lora_rank
-    lora = Lora(rank, section.lora_alpha or rank, section.lora_targets) if rank else None
+    lora = _lora(run_file)
     with shapes_only():
         model = _adapted(run_file, _blank_model(config), lora)
     return Draft(TransformersSpec(context, lora), model, {}, None, context, not section.from_scratch)
+
+
+def _lora(run_file: RunFile) -> Lora | None:
+    section, rank = run_file.model, run_file.model.lora_rank
+    return Lora(rank, section.lora_alpha or rank, section.lora_targets) if rank else None
 
 
 def _adapted(run_file: RunFile, model: Any, lora: Lora | None) -> Any:
@@ -156,8 +160,7 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
             "Choose a decoder, such as a GPT-2, Llama or Qwen.",
         )
     settings = model.config.to_dict()
-    rank = section.lora_rank
-    lora = Lora(rank, section.lora_alpha or rank, section.lora_targets) if rank else None
+    lora = _lora(run_file)
     model = _adapted(run_file, model, lora)
     adapted = [f".{key}" for key, layer in model.named_modules() if hasattr(layer, "base_layer")]
     for target in section.lora_targets:
