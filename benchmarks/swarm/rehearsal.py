@@ -23,7 +23,7 @@ from distro_swarm.node.resources.planning import Links, Workload, plan
 from distro_swarm.protocol.manifest import Rules
 from distro_swarm.train.runfile.rules import updates_between_checkpoints
 from tests import netns
-from tests.harness import Swarm
+from tests.harness import Swarm, until
 
 from .links import DOWN, NODE, TIMEOUT, UP, UPDATE_BYTES, wire_bytes
 
@@ -78,7 +78,7 @@ class Rehearsal:
         self.hub = self.start("hub", "--rules", json.dumps(self.rules), *sizes, "--hub")
         for number in range(self.args.peers):
             self.start_peer(f"peer{number}")
-        self.hub.wait_for("round", timeout=TIMEOUT)
+        until(lambda: self.check_alive(self.peers) or self.hub.round, "round 1", TIMEOUT)
         for name in self.peers:
             self.shape(name)
         self.steady = steady = self.peers["peer0"]
@@ -106,10 +106,13 @@ class Rehearsal:
             for name in [name for name, at in returns.items() if at <= time.time()]:
                 del returns[name]
                 self.start_peer(name)
-            for node in (self.hub, *(one for name, one in self.peers.items() if name not in returns)):
-                assert node.status is None, node.story()
+            self.check_alive(self.peers.keys() - returns.keys())
             self.sample(round_)
             time.sleep(SAMPLE_SECONDS)
+
+    def check_alive(self, names):
+        for node in (self.hub, *map(self.peers.get, names)):
+            assert node.status is None, node.story()
 
     def sample(self, round_):
         for name in ("hub", "peer0", *self.joiners):

@@ -21,7 +21,7 @@ from ..net.gossip.routing import Routing
 from ..net.neighbours import Admit, Answer, Decline, Drop, LinkAction, Misbehaviour, Neighbour, Neighbours
 from ..net.orders import OrderBook
 from ..net.overlay import Overlay
-from ..net.statuses import StatusBook
+from ..net.statuses import StatusBook, heartbeat_seconds
 from ..protocol import messages
 from ..protocol.admission import Pass
 from ..protocol.errors import FormatError
@@ -133,7 +133,7 @@ class Core:
             self._scheduler = Scheduler(context, config, checkpoints, shard_cache, publisher, reporter, act)
         self._idleness = Idleness(rules.round_seconds)
         self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
-        self._heartbeat_seconds = min(max(rules.patience_seconds / 3, 1.0), 10.0)
+        self._heartbeat_seconds = heartbeat_seconds(rules)
         self._silence_seconds = max(10.0, 3 * self._heartbeat_seconds)
         self._now = self._tick_at = self._tidy_at = self._heartbeat_at = now
         self._wake_at, self._served_at = math.inf, -math.inf

@@ -15,6 +15,10 @@ LEAST_STATUS_SECONDS = 3.0
 ASKED_AT_ONCE = 4
 
 
+def heartbeat_seconds(rules: Rules) -> float:
+    return min(max(rules.patience_seconds / 3, 1.0), 10.0)
+
+
 def status_seconds(rules: Rules) -> float:
     return max(LEAST_STATUS_SECONDS, rules.round_seconds / 4)
 

@@ -12,7 +12,7 @@ from ..protocol.blob import BlobIndex
 from ..protocol.codec import digest
 from ..protocol.errors import FormatError
 from ..protocol.limits import CHUNK_BYTES
-from .files import once_free, remove, write_atomically
+from .files import read_file, remove, write_atomically
 
 
 def in_chunks(parts: Iterable[bytes | memoryview]) -> Iterator[bytes]:
@@ -63,13 +63,9 @@ class BlobStore:
         self._unwanted: set[bytes] = set()  # chunks that count as deleted, and whose files are still there
         self._lock, self._deleting = threading.Lock(), ThreadPoolExecutor(1, "deleting")
 
-    def _name(self, chunk: bytes) -> str:
-        """As text, since a checkpoint's 18,000 `Path`s would hold up the node."""
+    def _path(self, chunk: bytes) -> str:
         name = chunk.hex()
         return f"{self._folder}{os.sep}{name[:2]}{os.sep}{name[2:]}"
-
-    def _path(self, chunk: bytes) -> Path:
-        return Path(self._name(chunk))
 
     def close(self) -> None:
         self._deleting.shutdown()
@@ -80,7 +76,7 @@ class BlobStore:
             self._unwanted.discard(chunk)
         if self.chunk(chunk) is None:
             path = self._path(chunk)
-            path.parent.mkdir(parents=True, exist_ok=True)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             try:
                 write_atomically(path, data, sync=False)
             except PermissionError:  # on Windows, if another thread has just stored it and is reading it
@@ -93,14 +89,10 @@ class BlobStore:
             os.sync()
 
     def has_chunk(self, chunk: bytes) -> bool:
-        return chunk not in self._unwanted and os.access(self._name(chunk), os.F_OK)
+        return chunk not in self._unwanted and os.access(self._path(chunk), os.F_OK)
 
     def chunk(self, chunk: bytes) -> bytes | None:
-        if chunk in self._unwanted:
-            return None
-        try:
-            data = once_free(self._path(chunk).read_bytes)
-        except FileNotFoundError:
+        if chunk in self._unwanted or (data := read_file(self._path(chunk))) is None:
             return None
         if digest(data) != chunk:
             self.delete_chunk(chunk)  # so that it is fetched again
@@ -118,7 +110,7 @@ class BlobStore:
     def all_blobs(self) -> Iterator[tuple[bytes, BlobIndex]]:
         """Every blob whose index is here."""
         for chunk in list(self.all_chunks()):
-            if self._path(chunk).stat().st_size != CHUNK_BYTES:  # spares reading nearly all of them
+            if os.path.getsize(self._path(chunk)) != CHUNK_BYTES:  # spares reading nearly all of them
                 with suppress(FormatError):
                     if index := self.index(chunk):
                         yield chunk, index

@@ -1,4 +1,8 @@
-"""Writes that a crash, a power cut or a full disk cannot leave half done."""
+"""Writes that a crash, a power cut or a full disk cannot leave half done.
+
+Names may be text, because a `Path` interns its name. With a checkpoint's 18,000, Python keeps rebuilding
+its table of such strings, and holds up every thread meanwhile.
+"""
 
 import os
 import secrets
@@ -25,10 +29,20 @@ def once_free(action: Callable[[], T]) -> T:
     return action()
 
 
-def remove(path: Path) -> None:
+def read_file(path: str, start: int = 0, size: int | None = None) -> bytes | None:
+    """None if there is no such file."""
+    with suppress(FileNotFoundError), once_free(lambda: open(path, "rb", buffering=0)) as file:
+        file.seek(start)
+        return file.read(size or -1)
+    return None
+
+
+def remove(path: Path | str) -> None:
     """On Windows a file that stays open stays, until the next start clears it away."""
     try:
-        once_free(lambda: path.unlink(missing_ok=True))
+        once_free(lambda: os.unlink(path))
+    except FileNotFoundError:
+        pass
     except PermissionError:
         if not IS_WINDOWS:
             raise
@@ -62,25 +76,25 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
 
 
 @contextmanager
-def replacing(path: Path, *, mode: int = 0o644, sync: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: Path | str, *, mode: int = 0o644, sync: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once the block has ended without an error."""
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{_PARTIAL}")
+    partial = f"{path}.{secrets.token_hex(4)}{_PARTIAL}"
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        once_free(lambda: partial.replace(path))
+        once_free(lambda: os.replace(partial, path))
     except BaseException:
         with suppress(OSError):
             remove(partial)
         raise
     if sync:
-        sync_folder(path.parent)
+        sync_folder(Path(path).parent)
 
 
-def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, sync: bool = True) -> None:
+def write_atomically(path: Path | str, data: bytes, *, mode: int = 0o644, sync: bool = True) -> None:
     with replacing(path, mode=mode, sync=sync) as file:
         file.write(data)
 

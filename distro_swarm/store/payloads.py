@@ -2,11 +2,10 @@
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from ..protocol.limits import MIB
-from .files import make_folder, remove, replacing, sync_folder
+from .files import make_folder, read_file, remove, replacing, sync_folder
 
 MOST_UNWRITTEN_BYTES = 256 * MIB  # then `put` waits for the disk
 
@@ -61,7 +60,7 @@ class PayloadFiles(Payloads):
 
     def _write(self, id_: bytes, payload: bytes) -> None:
         make_folder(self._folder)
-        with replacing(Path(self._path(id_)), sync=False) as file:
+        with replacing(self._path(id_), sync=False) as file:
             file.write(payload)
             file.flush()
             os.fsync(file.fileno())
@@ -70,19 +69,14 @@ class PayloadFiles(Payloads):
             self._in_memory.pop(id_, None)
 
     def read(self, id_: bytes, start: int = 0, size: int | None = None) -> bytes | None:
-        if (unwritten := super().read(id_, start, size)) is not None:
-            return unwritten
-        with suppress(FileNotFoundError), open(self._path(id_), "rb", buffering=0) as file:  # noqa: PTH123
-            file.seek(start)
-            return file.read(size or -1)
-        return None
+        return super().read(id_, start, size) or read_file(self._path(id_), start, size)
 
     def file(self, id_: bytes) -> Path | None:
         return None if id_ in self._in_memory else Path(self._path(id_))
 
     def delete(self, id_: bytes) -> None:
         super().delete(id_)
-        self._disk.submit(remove, Path(self._path(id_))).add_done_callback(self._note_failure)
+        self._disk.submit(remove, self._path(id_)).add_done_callback(self._note_failure)
 
     def ids(self) -> set[bytes]:
         return super().ids() | {bytes.fromhex(path.name) for path in self._folder.glob("[0-9a-f]" * 64)}

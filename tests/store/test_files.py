@@ -51,7 +51,7 @@ def held_open(monkeypatch):
 
     def refusing(original):
         def attempt(*paths, **options):
-            if path := next((one for one in paths if refusals[one] > 0), None):
+            if path := next((one for one in map(Path, paths) if refusals[one] > 0), None):
                 refusals[path] -= 1
                 raise PermissionError(errno.EACCES, "used by another process", str(path))
             return original(*paths, **options)
@@ -59,7 +59,7 @@ def held_open(monkeypatch):
         return attempt
 
     for name in ("replace", "rename", "unlink"):
-        monkeypatch.setattr(Path, name, refusing(getattr(Path, name)))
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
     monkeypatch.setattr(files, "IS_WINDOWS", True, raising=False)
     monkeypatch.setattr(files, "_RETRY_SECONDS", (0, 0, 0), raising=False)
     return refusals
@@ -77,18 +77,18 @@ def test_a_file_that_is_open_for_a_moment_is_still_replaced(tmp_path, held_open)
 def test_a_chunk_that_another_thread_stored_and_is_reading_counts_as_stored(tmp_path, held_open, monkeypatch):
     store = BlobStore(tmp_path)
     chunk = store.put_chunk(b"data")
-    held_open[store._path(chunk)] = 99
+    held_open[Path(store._path(chunk))] = 99
     answers = iter([None, b"data"])  # the other thread comes between the check and the rename
     monkeypatch.setattr(store, "chunk", lambda _: next(answers))
 
     assert store.put_chunk(b"data") == chunk
-    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [store._path(chunk)]
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [Path(store._path(chunk))]
 
 
 def test_a_chunk_that_stays_open_is_deleted_by_a_later_sweep(tmp_path, held_open):
     store = BlobStore(tmp_path)
     blob = store.put(b"data")
-    held_open[store._path(blob)] = 99
+    held_open[Path(store._path(blob))] = 99
     store.delete(blob, sparing=[])
     assert list(store.all_chunks()) == [blob]
     held_open.clear()

@@ -1,6 +1,7 @@
 import sqlite3
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -135,11 +136,23 @@ def test_one_read_finds_every_torn_chunk(tmp_path):
     blob = store.put(bytes([number]) * CHUNK_BYTES for number in range(8))
     torn = store.index(blob).chunks[1:7]
     for chunk in torn:
-        store._path(chunk).write_bytes(b"")
+        Path(store._path(chunk)).write_bytes(b"")
 
     with pytest.raises(BlobMissing):
         store.read(blob)
     assert [chunk for chunk in store.index(blob).chunks if not store.has_chunk(chunk)] == torn
+
+
+def test_no_chunk_name_is_interned(tmp_path, monkeypatch):
+    store, interned = BlobStore(tmp_path), []
+    monkeypatch.setattr("sys.intern", lambda name: interned.append(name) or name)
+
+    blob = store.put(b"weights")
+    assert store.has(blob) and store.read(blob) == b"weights"
+    store.delete(blob, sparing=[])
+    store.close()
+
+    assert not interned and not list(store.all_chunks())
 
 
 def test_deleting_a_blob_spares_shared_chunks(tmp_path):

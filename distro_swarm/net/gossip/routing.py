@@ -26,6 +26,7 @@ from .streams import CLOSE_ROUNDS, Streams
 
 LEAST_HUB_BYTES = 8 * KIB  # of a payload; a smaller one costs an uplink next to nothing
 CROWD = 64  # updates that wait for a seal; with more, announcing each one alone would outweigh them
+BACKUP_SHARE = 1 / 6  # of the grace time, between announcements that most have had from a hub already
 NEARLY_AS_FAST = 0.5
 FIRST_SCORE, MOST_SCORE = 3, 16
 MOST_BACK_OFFS = 6
@@ -58,7 +59,7 @@ class Routing:
         self._stream_speed = StreamSpeed()
         self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
         self._batch_seconds = min(self._rules.grace_seconds / 16, 1.0)
-        self._backup_seconds = self._rules.grace_seconds / 6  # most have heard from a hub already
+        self._backup_seconds = BACKUP_SHARE * self._rules.grace_seconds
         self._tell_at = self._hubs_busy_at = self._behind_at = -math.inf
         self._least_lag = math.inf  # in rounds, since it fell behind
         self._uploads: dict[bytes, tuple[bytes, float]] = {}  # own updates: to which hub, and since when

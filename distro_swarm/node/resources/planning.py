@@ -6,8 +6,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ...net.gossip.gossip import most_pending
-from ...net.gossip.routing import LEAST_HUB_BYTES
-from ...net.overlay import MAX_LINKS, SOUGHT_BOOTSTRAPS
+from ...net.gossip.routing import BACKUP_SHARE, LEAST_HUB_BYTES
+from ...net.overlay import DEGREE, MAX_LINKS, SOUGHT_BOOTSTRAPS
+from ...net.statuses import heartbeat_seconds, status_seconds
 from ...protocol.limits import MAX_UPDATES_PER_SEAL, PIECE_BYTES
 from ...protocol.manifest import Manifest, Rules
 from ...train.compute.memory_modes import MEMORY_MODES
@@ -16,6 +17,8 @@ from .budget import PROCESS_BYTES, RECORD_BYTES, log_to_join, needs_of, usual_di
 
 WIRE_SHARE = 1.06  # TCP, encryption and framing
 ACKNOWLEDGED_SHARE = 66 / (2 * 1_514)  # of a download, that goes back up: a header for every second packet
+SMALL_MESSAGE_BYTES = 220  # in a packet of its own, with its acknowledgement
+ID_BYTES, STATUS_BYTES = 34, 400
 HUB_SLACK = 1.1  # an exchange against its slowest link's time
 GOSSIP_SLACK = 1.3
 GRACE_EXCHANGES = 1.5
@@ -109,6 +112,14 @@ def _exchange(update: float, peers: int, links: Links, *, through_hub: bool) -> 
     )
 
 
+def _small_messages(rules: Rules, peers: int, exchange: float, seconds: float) -> float:
+    """The bytes of a round's announcements, heads and statuses, which are the same in each direction."""
+    announcements = 1 + min(peers, 1 + exchange / (BACKUP_SHARE * rules.grace_seconds))
+    heads, statuses = 1 + seconds / heartbeat_seconds(rules), seconds / status_seconds(rules)
+    to_each = SMALL_MESSAGE_BYTES * (announcements + heads + statuses) + STATUS_BYTES * statuses
+    return min(peers, 2 * DEGREE) * (to_each + ID_BYTES * peers)
+
+
 def _way(work: Workload, peers: int, links: Links, *, through_hub: bool) -> Way:
     update, compute = WIRE_SHARE * (work.payload_bytes + RECORD_BYTES), work.compute_seconds(peers)
     sent, received, exchange = _exchange(update, peers, links, through_hub=through_hub)
@@ -117,8 +128,9 @@ def _way(work: Workload, peers: int, links: Links, *, through_hub: bool) -> Way:
         for size in range(2, min(MAX_UPDATES_PER_SEAL, most_pending(work.payload_bytes)) + 1)
         if _exchange(update, size, links, through_hub=through_hub)[2] <= work.compute_seconds(size)
     )
-    sent += ACKNOWLEDGED_SHARE * received
     seconds = max(compute, exchange) if work.rules.overlap else compute + exchange
+    small = _small_messages(work.rules, peers, exchange, seconds)
+    sent, received = sent + ACKNOWLEDGED_SHARE * received + small, received + small
     rounds, step = MONTH_SECONDS / seconds, peers * compute * work.tokens_per_second
     return Way(
         sent=round(sent),
