@@ -107,6 +107,7 @@ def main():
     parser.add_argument("--scale", type=int, default=5, help="divides payloads and links")
     parser.add_argument("--slowdown", type=float, default=5, help="divides links again, for lack of cores")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--delay", type=float, default=0, help="seconds added to a message, each way")
     parser.add_argument("--exchange", type=float, help="for busy: seconds, if the hub case has been run")
     args = parser.parse_args()
     if reason := netns.why_unavailable():
@@ -117,7 +118,7 @@ def main():
             compute = args.exchange or measure(*case, hub=True)["exchange_seconds"]
             measure(*case, hub=True, delay=0.05, compute=compute)
         else:
-            measure(*case, hub=args.case == "hub")
+            measure(*case, hub=args.case == "hub", delay=args.delay)
 
 
 if __name__ == "__main__":
