@@ -15,7 +15,7 @@ from ..protocol.records import Checkpoint, Seal, Update
 from ..protocol.standing import Order
 from .chain import Block, block_at, extend, obstacle, one_for_each_invitation
 from .pool import Pool
-from .standing import goes_on, is_welcome
+from .standing import goes_on, is_welcome, last_round
 from .tree import Switch, Tree
 
 
@@ -187,7 +187,9 @@ class Ledger:
         arrivals = self.pool.arrivals.get(slot)
         if not arrivals or (due := self.closing_since(slot, now) + self.rules.grace_seconds) == math.inf:
             return math.inf
-        if not self._held_back(slot):
+        # If this node died with the only copy of a last seal's update, the others would finish without it.
+        awaits_spread = self._unspread and slot >= last_round(self.head.standing, self.rules)
+        if not (awaits_spread or self._held_back(slot)):
             due = min(due, self._idle_since(slot), self._straggling_since(slot), self._batch_since(slot, now))
             if self._expected and self._expected <= arrivals.keys():
                 due = min(due, max(arrivals[author] for author in self._expected))

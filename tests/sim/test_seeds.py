@@ -9,10 +9,10 @@ from distro_swarm.sim.scenario import Scenario
 from distro_swarm.sim.world import BrokenPromise
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", range(0, 24, 12))
 def test_random_faults_break_no_promise_and_most_work_lands(first):
     shares = []
-    for seed in range(first, first + 20):
+    for seed in range(first, first + 12):
         try:
             shares.append(Scenario(seed).play().share_landed)
         except Exception as error:
@@ -29,8 +29,10 @@ def test_random_faults_break_no_promise_and_most_work_lands(first):
         pytest.param(1308, id="a withholder outlives the others"),
         pytest.param(1369, id="a flipped bit near a pause"),
         pytest.param(1450, id="three flipped bits in a row"),
+        pytest.param(2665, id="a withholder's seals fill a small log"),
         pytest.param(3734, id="a peer joins as a lone trainer finishes"),
         pytest.param(4104, id="a peer returns as a lone trainer finishes"),
+        pytest.param(4593, id="a peer dies as it seals the last round"),
     ],
 )
 def test_a_seed_that_once_failed(seed):

@@ -99,6 +99,9 @@ class Fetcher:
     def is_delivering(self, peer: bytes) -> bool:
         return bool(self._urgent[peer].flight) and not self._urgent[peer].stalled
 
+    def is_stalled(self, peer: bytes) -> bool:
+        return self._urgent[peer].stalled
+
     def speed_of(self, peer: bytes) -> float | None:
         """Bytes a second, while a round's traffic was asked of it."""
         return self._urgent[peer].speed

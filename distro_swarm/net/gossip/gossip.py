@@ -149,9 +149,16 @@ class Gossip:
             incoming.reserves.clear()
 
     def forget_hopeless(self) -> None:
-        for id_ in [id_ for id_ in self._incoming if not self.is_coming(id_)]:
+        for id_ in [id_ for id_ in self._incoming if not self.is_coming(id_) or self._wastes_room(id_)]:
             self._forget(id_)
         self._opened = Counter(incoming.opener for incoming in self._incoming.values())
+
+    def _wastes_room(self, id_: bytes) -> bool:
+        """Or a neighbour could fill the log with seals whose updates it never sends."""
+        if id_ not in self._awaited or self._room >= self._capacity // 4:
+            return False
+        sources = self._incoming[id_].sources.keys() & self._neighbours.by_key.keys()
+        return bool(sources) and all(map(self._fetcher.is_stalled, sources))
 
     def _has_room(self, peer: bytes, id_: bytes) -> bool:
         head = self._neighbours.by_key[peer].head
