@@ -68,6 +68,7 @@ class Trigger(StrEnum):
     OUTVOTED = "the other replicas have different weights"
     REBUILT = "the replay has reached the doubted round"
     OUTRUN = "replaying failed, or is slower than the run"
+    NO_SOURCE = "no newer checkpoint has been on its way within the run's patience"
     STORED = "a newer checkpoint is on disk"
 
 
@@ -86,6 +87,7 @@ TRANSITIONS: dict[tuple[StrEnum, Trigger], StrEnum] = {
     (Chain.JUMPING_AGAIN, Trigger.LEVEL): Chain.JUMPING,
     (Weights.ARCHIVING, Trigger.OUTRUN): Weights.FETCHING,
     (Weights.FETCHING, Trigger.STORED): Weights.ARCHIVING,
+    (Weights.FETCHING, Trigger.NO_SOURCE): Weights.ARCHIVING,
     (Weights.MISSING, Trigger.LOADED): Weights.LOADED,
     (Weights.LOADED, Trigger.FAR): Weights.BEHIND,
     (Weights.LOADED, Trigger.UNLOADED): Weights.MISSING,

@@ -33,6 +33,7 @@ def test_random_faults_break_no_promise_and_most_work_lands(first):
         pytest.param(3734, id="a peer joins as a lone trainer finishes"),
         pytest.param(4104, id="a peer returns as a lone trainer finishes"),
         pytest.param(4593, id="a peer dies as it seals the last round"),
+        pytest.param(4728, id="a bootstrap falls behind, and no newer checkpoint is trusted"),
     ],
 )
 def test_a_seed_that_once_failed(seed):

@@ -148,6 +148,8 @@ class Checkpoints:
         head, rules, catch_up = self._ledger.head.round, self._ledger.rules, self._catch_up
         if position is not None:
             catch_up.fire(Trigger.FAR if head - position > window(rules) else Trigger.NEAR, now)
+        elif self._is_fetching_in_vain(now):
+            catch_up.fire(Trigger.NO_SOURCE, now)
         links, _, weights = catch_up.state
         if not self._neighbours.by_key or self.is_jumping(now):
             return
@@ -162,6 +164,14 @@ class Checkpoints:
             held = self.newest.round if self.newest else -1
             if held < 0 or weights is Weights.FETCHING:
                 self._seek(held, now)
+
+    def _is_fetching_in_vain(self, now: float) -> bool:
+        catch_up, patience = self._catch_up, self._ledger.rules.patience_seconds
+        is_late = (
+            catch_up.state.weights is Weights.FETCHING
+            and catch_up.seconds_in(Weights.FETCHING, now) > patience
+        )
+        return is_late and not self.is_fetching(now)
 
     def _seek(self, after_round: int, now: float) -> None:
         """Fetches a checkpoint of this chain that is past that round, trying another if one stalls."""
