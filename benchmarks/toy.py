@@ -35,6 +35,7 @@ COMMANDS = [
     "swarm.soak --rounds 140",
     "tasks.diffusion {scratch}/diffusion.png --rounds 2",
     "tasks.finetune chat --model {scratch}/base --rounds 2 --round-seconds 2",
+    "tasks.short_runs --model {scratch}/base --rounds 2",
     "audits --rounds 3 --peers 3 --honest-seeds 3",
     "swarm.quality --rounds 3 --lr 1e-3",
     "swarm.caps --megabits 5 --seconds 1",

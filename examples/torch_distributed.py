@@ -34,9 +34,10 @@ def main() -> None:
     losses = []
     for _ in range(args.steps):
         inputs = torch.randn(256, 64, device=args.device)
-        loss = nn.functional.mse_loss(model(inputs), inputs[:, :4].sin())
         optimizer.zero_grad()
-        loss.backward()
+        with optimizer.looking_ahead():
+            loss = nn.functional.mse_loss(model(inputs), inputs[:, :4].sin())
+            loss.backward()
         optimizer.step()
         losses.append(loss.item())
 

@@ -27,6 +27,11 @@ def distro(
     compressors = [Compressor(layout, "cpu") for _ in range(setting.peers)]
     arriving: dict[int, list[Contribution]] = defaultdict(list)
     largest = 0
+
+    def apply(round: int) -> None:
+        updates = arriving.pop(round)
+        apply_round(layout, weights, updates, recipe.rate(round, setting.rounds, len(updates)))
+
     for round in range(1, setting.rounds + 1):
         for peer, compressor in enumerate(compressors):
             if look_ahead:
@@ -39,9 +44,9 @@ def distro(
             tokens = setting.sequences * setting.context
             arriving[round + delay].append(Contribution(payload, tokens, overlap + delay))
         if applied := round - overlap:
-            apply_round(layout, weights, arriving.pop(applied), recipe.rate(applied, setting.rounds))
+            apply(applied)
     if overlap:
-        apply_round(layout, weights, arriving[setting.rounds], recipe.rate(setting.rounds, setting.rounds))
+        apply(setting.rounds)
     torch._foreach_copy_(list(model.values()), list(weights.values()))
     return largest
 

@@ -1,10 +1,12 @@
 """DisTrO as a `torch.optim.Optimizer`, alone or over a `torch.distributed` process group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, overload
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -23,9 +25,14 @@ class DisTrO(torch.optim.Optimizer):
     are copied to the others; from then on only payloads travel, and the weights stay identical. Do not
     wrap the model in `DistributedDataParallel`, which would all-reduce the gradients as well.
 
+    Take gradients inside `looking_ahead`, or in `step`'s closure, to train as well as a swarm does.
+    `damp` is for fine-tuning, together with `whiten=False`.
+
     Every argument but `process_group` can be set per parameter group, and schedulers may change `lr`.
     `payload_bytes` is the size of this rank's last update.
     """
+
+    _is_ahead = False
 
     def __init__(
         self,
@@ -37,11 +44,12 @@ class DisTrO(torch.optim.Optimizer):
         *,
         weight_decay: float = 0.0,
         stateless: bool = False,
+        damp: bool = False,
     ) -> None:
         self.process_group = process_group
         self.payload_bytes = 0
         self._compressors: list[Compressor] = []
-        settings = {"compression": compression, "whiten": whiten, "stateless": stateless}
+        settings = {"compression": compression, "whiten": whiten, "stateless": stateless, "damp": damp}
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **settings})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -56,6 +64,25 @@ class DisTrO(torch.optim.Optimizer):
             for parameter in param_group["params"]:
                 dist.broadcast(parameter.data, first_rank, self.process_group)
 
+    @contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """Lends the parameters a guess of where they are heading, for the forward and backward passes.
+
+        It takes a second copy of the weights meanwhile. Their own values are untouched.
+        """
+        own: dict[Tensor, Tensor] = {}
+        try:
+            for group, compressor in zip(self.param_groups, self._compressors, strict=True):
+                named = _named(group)
+                for name, guess in compressor.looked_ahead(named, float(group["lr"])):
+                    own[named[name]], named[name].data = named[name].data, guess
+            self._is_ahead = True
+            yield
+        finally:
+            self._is_ahead = False
+            for parameter, data in own.items():
+                parameter.data = data
+
     @overload
     def step(self, closure: None = None) -> None: ...
 
@@ -64,8 +91,12 @@ class DisTrO(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Alone, a gradient with NaN raises `NonFiniteGradient`. In a process group that rank abstains."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        if self._is_ahead:
+            raise UserError("A step inside looking_ahead() would be lost.", "Call step() after that block.")
+        loss = None
+        if closure:
+            with self.looking_ahead(), torch.enable_grad():
+                loss = closure()
         payloads = [self._compress(*pair) for pair in zip(self.param_groups, self._compressors, strict=True)]
         self.payload_bytes = sum(map(len, payloads))
         for group, compressor, payload in zip(self.param_groups, self._compressors, payloads, strict=True):
@@ -124,5 +155,6 @@ def _compressor_for(group: dict[str, Any]) -> Compressor:
         raise UserError("DisTrO cannot train complex parameters.", "Store them as pairs of real numbers.")
     settings = {name: group[name] for name in ("compression", "weight_decay", "whiten", "stateless")}
     recipe = Recipe.pretraining(lr=float(group["lr"]) or None, **settings)  # a warm-up may start at 0
+    recipe = replace(recipe, damp=bool(group.get("damp")))  # release 0.1's groups lack it
     layout = Layout({name: tuple(p.shape) for name, p in trained.items()}, recipe, stretch=True)
     return Compressor(layout, next(iter(trained.values())).device)

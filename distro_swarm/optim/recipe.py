@@ -1,5 +1,6 @@
 """The optimizer settings that all peers of a run must agree on. Needs no torch."""
 
+import math
 from fractions import Fraction
 from typing import Annotated, Any, Self
 
@@ -7,10 +8,11 @@ import msgspec
 from msgspec import Meta
 
 from ..protocol.codec import decode_map
-from ..protocol.errors import UserError
+from ..protocol.errors import FormatError, UserError
 
-PAYLOAD_VERSION = 1  # covers the payload's bytes and the arithmetic that applies them
+PAYLOAD_VERSION = 2  # covers the payload's bytes and the arithmetic that applies them; added least_warmup
 MAX_WARMUP_ROUNDS = 2_000
+FINETUNING_WARMUP_ROUNDS = 10  # at the full rate, the first steps damage a trained model
 
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -22,6 +24,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     whiten: bool
     stateless: bool  # keep no momentum between rounds
     damp: bool = False  # shrink the steepest directions, where whitening does not
+    least_warmup: Annotated[int, Meta(ge=0, le=MAX_WARMUP_ROUNDS)] = 0  # rounds, for a lone peer
 
     @classmethod
     def pretraining(
@@ -59,6 +62,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             whiten=False if whiten is None else whiten,
             stateless=stateless,
             damp=True,
+            least_warmup=FINETUNING_WARMUP_ROUNDS,
         )
 
     @classmethod
@@ -72,22 +76,29 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             ) from None
 
     def to_wire(self) -> dict[str, Any]:
-        return {"version": PAYLOAD_VERSION, **msgspec.structs.asdict(self)}
+        """In the oldest version that can say it."""
+        wire = {"version": PAYLOAD_VERSION, **msgspec.structs.asdict(self)}
+        if not self.least_warmup:
+            del wire["least_warmup"]
+            wire["version"] = 1
+        return wire
 
     @classmethod
     def from_wire(cls, wire: dict[str, Any]) -> Self:
         """The recipe in an untrusted manifest. Raises `FormatError`."""
-        return decode_map(wire, cls, "the optimizer recipe", PAYLOAD_VERSION)
+        recipe = decode_map(wire, cls, "the optimizer recipe", PAYLOAD_VERSION)
+        if wire["version"] == 1 and "least_warmup" in wire:
+            raise FormatError("the optimizer recipe has a setting that version 1 lacks")
+        return recipe
 
-    def rate(self, round: int, rounds: int) -> float:
+    def rate(self, round: int, rounds: int, updates: int = 1) -> float:
         """The step size of a 1-based round: a warm-up, a plateau, then a line down over the last half.
 
-        Rational arithmetic, rounded once, is the same everywhere.
+        A run's first updates all point one way, so their step grows as the root of their number, and the
+        least warm-up grows with it. Rational arithmetic, rounded once, is the same everywhere.
         """
         round = min(max(round, 1), rounds)
         warmup = min(max(rounds // 20, 1), MAX_WARMUP_ROUNDS)
-        if round <= warmup:
-            return float(Fraction(self.lr) * Fraction(round, warmup))
-        return float(
-            Fraction(self.lr) * min(Fraction(1), Fraction(2 * (rounds + 1 - round), rounds + 1 - warmup))
-        )
+        rise = Fraction(round, max(warmup, math.isqrt(self.least_warmup**2 * updates)))
+        fall = Fraction(2 * (rounds + 1 - round), rounds + 1 - warmup)
+        return float(Fraction(self.lr) * min(rise, 1, fall))

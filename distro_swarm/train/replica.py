@@ -93,7 +93,8 @@ class Replica:
         return checksum(self.weights)
 
     def apply(self, round: int, contributions: Sequence[Contribution]) -> None:
-        apply_round(self.layout, self.weights, contributions, self._rate(round))
+        rate = self._recipe.rate(round, self.rounds, len(contributions))
+        apply_round(self.layout, self.weights, contributions, rate)
 
     def held_out_loss(self) -> float | None:
         return None
@@ -136,9 +137,8 @@ class Replica:
             with suppress(ValueError):
                 self.compressor.load_state_dict(state)
 
-    def _rate(self, round: int) -> float:
-        return self._recipe.rate(round, self.rounds)
-
     def looked_ahead(self, slot: int, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
         """A guess of the weights after the round that is still travelling."""
-        return self.compressor.looked_ahead(self.weights, self._rate(slot - 1), dtype=dtype)
+        return self.compressor.looked_ahead(
+            self.weights, self._recipe.rate(slot - 1, self.rounds), dtype=dtype
+        )

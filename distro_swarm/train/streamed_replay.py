@@ -37,7 +37,9 @@ def replayed(manifest: Manifest, checkpoint: Iterable[bytes], rounds: Iterable[R
         raise FormatError(error.cause) from None
     if (layout.parameters, layout.payload_bytes) != (manifest.parameters, manifest.payload_bytes):
         raise FormatError("the weights are not of the size that the manifest declares")
-    steps = [step_of(layout, shares, recipe.rate(number, length)) for number, length, shares in rounds]
+    steps = [
+        step_of(layout, shares, recipe.rate(number, length, len(shares))) for number, length, shares in rounds
+    ]
     yield encode_header((name, torch.float32, shape) for name, shape in shapes.items())
     for regions in _batches(layout):
         parts = [(region, read(region.size).view(region.shape)) for region in regions]

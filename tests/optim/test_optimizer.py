@@ -12,7 +12,15 @@ import torch.distributed as dist
 from torch import nn
 
 from distro_swarm import DisTrO, UserError
-from distro_swarm.optim import NonFiniteGradient, checksum
+from distro_swarm.optim import (
+    Compressor,
+    Contribution,
+    Layout,
+    NonFiniteGradient,
+    Recipe,
+    apply_round,
+    checksum,
+)
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "torch_distributed.py"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -41,6 +49,44 @@ def test_it_trains_alone_and_reports_its_payload():
     losses = train(model, optimizer, 100)
     assert losses[-1] < 0.1 * losses[0]
     assert optimizer.payload_bytes == 2 * sum(p.numel() for p in model.parameters()) // 100
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        (Recipe.pretraining(100, weight_decay=0), {}),
+        (Recipe.finetuning(100), {"whiten": False, "damp": True}),
+    ],
+)
+def test_it_ends_with_the_bits_of_a_swarms_lone_peer(recipe, settings):
+    model, peer = network(), network()
+    train(model, DisTrO(model.parameters(), lr=3e-3, compression=100, **settings), 8)
+
+    named = {f"parameter {index}": one for index, one in enumerate(peer.parameters())}
+    weights = {name: one.detach().clone() for name, one in named.items()}
+    layout = Layout({name: tuple(one.shape) for name, one in named.items()}, recipe)
+    compressor = Compressor(layout, "cpu")
+    for _ in range(8):
+        compressor.look_ahead(weights, named, 3e-3)
+        train(peer, torch.optim.SGD(peer.parameters(), lr=0), 1)
+        payload = compressor.compress({name: one.grad for name, one in named.items()})
+        apply_round(layout, weights, [Contribution(payload, 1, 0)], 3e-3)
+
+    assert all(map(torch.equal, model.parameters(), weights.values()))
+
+
+def test_looking_ahead_gives_the_weights_back_and_refuses_a_step():
+    model = network()
+    optimizer = DisTrO(model.parameters(), lr=3e-3, compression=100)
+    train(model, optimizer, 2)
+    before = checksum(model.state_dict())
+
+    with pytest.raises(UserError, match="after that block"), optimizer.looking_ahead():
+        ahead = checksum(model.state_dict())
+        optimizer.step()
+
+    assert checksum(model.state_dict()) == before != ahead
+    optimizer.step()
 
 
 def test_a_model_too_small_for_the_ratio_still_trains():

@@ -38,6 +38,24 @@ def test_the_rate_rises_holds_and_falls():
     assert recipe.rate(1, 1) == 0.5
 
 
+def test_a_fine_tune_warms_up_however_short_it_is_and_longer_with_more_peers():
+    recipe = Recipe.finetuning(lr=0.5)
+    assert [recipe.rate(round, 3) for round in (1, 2, 3)] == [0.05, 0.1, 0.15]
+    assert [recipe.rate(10, 100, updates) for updates in (1, 4, 25)] == [0.5, 0.25, 0.1]
+    assert recipe.rate(50, 10_000, 25) == 0.05
+
+
+def test_each_version_reads_and_a_released_fine_tune_keeps_its_rate():
+    first = {"version": 1, "compression": 10_000, "lr": 0.5, "weight_decay": 0.0}
+    first |= {"whiten": False, "stateless": False, "damp": True}
+    second = first | {"version": 2, "least_warmup": 10}
+
+    assert Recipe.from_wire(first).to_wire() == first and Recipe.from_wire(first).rate(1, 3, 25) == 0.5
+    assert Recipe.finetuning(lr=0.5).to_wire() == second
+    with pytest.raises(FormatError, match="version 1 lacks"):
+        Recipe.from_wire(second | {"version": 1})
+
+
 def test_a_recipe_needs_no_torch():
     script = "import sys; from distro_swarm.optim import Recipe; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

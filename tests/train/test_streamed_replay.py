@@ -11,7 +11,7 @@ from distro_swarm.train.streamed_replay import mapped, replayed
 from distro_swarm.train.tensorfile import encode_tensors
 from tests.ledger.builders import Run
 
-RECIPE = Recipe.pretraining(compression=50)
+RECIPE = Recipe.finetuning(compression=50, weight_decay=0.1)
 SHAPES = {
     "tall": (700, 37),
     "wide": (20, 900),
@@ -46,7 +46,7 @@ def test_parts_of_any_size_give_a_trainers_bytes(part, kernels, monkeypatch, tmp
             LAYOUT,
             weights,
             [Contribution(one, 5 + n, n) for n, one in enumerate(payloads)],
-            RECIPE.rate(number, 6),
+            RECIPE.rate(number, 6, number),
         )
         paths = [tmp_path / f"{number}-{n}" for n in range(len(payloads))]
         files = [mapped(path, path.write_bytes(one)) for path, one in zip(paths, payloads, strict=True)]
