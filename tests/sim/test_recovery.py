@@ -1,5 +1,6 @@
 """Power cuts, torn chunks and copied keys, on the real core; and whether its advice names the cause."""
 
+import os
 import sqlite3
 
 import pytest
@@ -58,7 +59,7 @@ class OnDisk(Machine):
 
     def tear(self, blob, count):
         for chunk in self.blobs.index(blob).chunks[:count]:
-            self.blobs._path(chunk).write_bytes(b"")
+            os.truncate(self.blobs._path(chunk), 0)
 
     def perform(self, action):
         self.loads += isinstance(action, jobs.Load)

@@ -22,6 +22,7 @@ ID_BYTES, STATUS_BYTES = 34, 400
 HUB_SLACK = 1.1  # an exchange against its slowest link's time
 GOSSIP_SLACK = 1.3
 GRACE_EXCHANGES = 1.5
+LENGTHENING = 1.002
 PACKED_SHARE = 0.84  # of fp32 weights, on the wire
 BUSIEST_LINK = 0.8  # the share of a round that its exchange may take, so that a joiner can catch up
 LONGEST_ROUND_SECONDS = 20_000
@@ -163,11 +164,17 @@ def _recommend(work: Workload, peers: int, links: Links) -> tuple[Workload, dict
         least = max(
             way.exchange_seconds / BUSIEST_LINK, (way.sent + way.received) * MONTH_SECONDS / links.monthly
         )
-        if least <= LONGEST_ROUND_SECONDS and peers <= most_pending(work.payload_bytes):
-            break
+        while least <= LONGEST_ROUND_SECONDS and peers <= most_pending(work.payload_bytes):
+            longer, settings = _with_rounds_of(least, work, peers, way)
+            advised = _quickest(longer, peers, links)
+            if advised.monthly_sent + advised.monthly_received <= links.monthly:
+                return longer, settings
+            least *= LENGTHENING  # a longer round has more small messages
         work = replace(work, compression=2 * work.compression, payload_bytes=work.payload_bytes // 2)
-    else:
-        return None
+    return None
+
+
+def _with_rounds_of(least: float, work: Workload, peers: int, way: Way) -> tuple[Workload, dict[str, float]]:
     rules, compute = work.rules, max(work.compute_seconds(peers), least)
     seconds, tokens = (
         math.ceil(max(rules.round_seconds, compute)),
