@@ -102,7 +102,7 @@ class _BackgroundNode:
         """The script's thread holds all that there is to put away."""
 
 
-def _found(home: Home, model: nn.Module, rules: Rules, recipe: Recipe) -> None:
+def _found(home: Home, model: nn.Module, rules: Rules, recipe: Recipe, *, has_own_rate: bool) -> None:
     if home.manifest is None:
         if problem := home.lost_manifest():
             raise problem
@@ -112,7 +112,10 @@ def _found(home: Home, model: nn.Module, rules: Rules, recipe: Recipe) -> None:
         return
     between = rules.checkpoint_updates or home.manifest.rules.checkpoint_updates
     rules = msgspec.structs.replace(rules, checkpoint_updates=between)
-    if (home.manifest.rules, home.manifest.optimizer) != (rules, recipe.to_wire()):
+    founded = Recipe.from_wire(home.manifest.optimizer)  # a run keeps the defaults of its own release
+    lr = recipe.lr if has_own_rate else founded.lr
+    recipe = msgspec.structs.replace(recipe, lr=lr, least_warmup=founded.least_warmup)
+    if (home.manifest.rules, founded) != (rules, recipe):
         raise UserError(
             f"{home.folder} already holds a run with other settings.",
             "To start a new run, set DISTRO_HOME, or home=, to a new folder.",
@@ -162,7 +165,9 @@ class SwarmOptimizer:
         self._node = _BackgroundNode(
             Path(home or os.environ.get("DISTRO_HOME") or DEFAULT_HOME),
             network,
-            lambda opened: None if join else _found(opened, model, rules, recipe),
+            lambda opened: (
+                None if join else _found(opened, model, rules, recipe, has_own_rate=lr is not None)
+            ),
             self._noting_rounds(report),
         )
         atexit.register(self.close)

@@ -134,9 +134,7 @@ class Learner(Replica):
             try:
                 self._memory.enforce(room := self._memory.room())
                 self.micro_batches.begin(room)
-                with self._holding(slot if look_ahead else None):
-                    self._choose_checkpointing(draw, room)
-                    loss, tokens = self._accumulate(draw, should_stop)
+                loss, tokens = self._train(draw, room, look_ahead, should_stop)
                 if not math.isfinite(loss):
                     raise NonFiniteGradient("the loss is NaN or infinite")
                 payload = self._compress()
@@ -157,6 +155,31 @@ class Learner(Replica):
                     raise TooLittleMemory(self.device)
                 has_waited = True
                 time.sleep(RETRY_SECONDS)
+
+    def _train(
+        self, draw: Draw, room: int, look_ahead: bool, should_stop: Callable[[], bool]
+    ) -> tuple[float, int]:
+        """As `_accumulate`.
+
+        A fine-tune's look-ahead can overshoot for a round, so its loss is corrected to the agreed weights' by
+        the difference on the first sample.
+        """
+        is_corrected, correction = look_ahead and self.layout.recipe.damp, 0.0
+        with self._holding(draw.slot if look_ahead else None):
+            self._choose_checkpointing(draw, room)
+            loss, tokens = self._accumulate(draw, should_stop)
+            if is_corrected:
+                correction -= self._first_loss(draw)
+        if is_corrected:
+            with self._holding():
+                correction += self._first_loss(draw)
+        return loss + correction * tokens, tokens
+
+    def _first_loss(self, draw: Draw) -> float:
+        loss, tokens = self.engine.run(
+            [self.objective.batch(draw, range(self.objective.fewest_samples))], None
+        )
+        return float(loss) / max(tokens, 1)
 
     @contextmanager
     def _holding(self, ahead_to: int | None = None) -> Iterator[None]:

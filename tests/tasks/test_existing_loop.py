@@ -51,6 +51,17 @@ def step(model, optimizer, scale=1.0):
     optimizer.step(loss)
 
 
+def test_a_fine_tune_goes_on_under_the_defaults_that_it_was_founded_with(tmp_path, monkeypatch):
+    settings = {"home": tmp_path, "finetuning": True, "patience_seconds": 0.6, **QUICK}
+    with monkeypatch.context() as first_release:
+        first_release.setattr("distro_swarm.optim.recipe.FINETUNING_WARMUP_ROUNDS", 0)
+        SwarmOptimizer(small_model(), lr=7.5e-4, **settings).close()
+
+    with closing(SwarmOptimizer(model := small_model(), **settings)) as optimizer:
+        step(model, optimizer)
+        assert optimizer._replica[0].layout.recipe.to_wire().items() >= {"version": 1, "lr": 7.5e-4}.items()
+
+
 def test_a_loop_accumulates_skips_bad_steps_leaves_and_comes_back(tmp_path):
     events, settings = [], {"home": tmp_path, "rounds": 8, "token_cap": 3, "patience_seconds": 0.6, **QUICK}
     first, second = small_model(), small_model()

@@ -34,6 +34,18 @@ def test_a_deeper_model_is_fine_tuned_at_a_lower_rate(tmp_path, layers, settings
     assert manifest.optimizer["lr"] == pytest.approx(lr)
 
 
+def test_a_fine_tune_reports_the_loss_of_the_agreed_weights(tmp_path):
+    save_model(tmp_path, "llama")
+    run = build(tmp_path, 'name = "base"\ncontext = 32', swarm="token_cap = 32", optimizer="lr = 0.5")
+    ahead, plain = opened(*run), opened(*run)
+    assert compute(ahead) == compute(plain)
+
+    guessed, agreed = compute(ahead, 2, look_ahead=True), compute(plain, 2)
+
+    assert guessed.payload != agreed.payload
+    assert guessed.loss == pytest.approx(agreed.loss)
+
+
 @pytest.mark.parametrize("sizes", ["vocabulary = 256", "vocabulary = 300", "kv_heads = 2"])
 def test_the_built_in_llama_exports_to_transformers_and_starts_new_runs(tmp_path, sizes):
     shape = f"{MINI_LLAMA}\n{sizes}"
