@@ -92,7 +92,9 @@ class FlippedSigns(Bad):
     def train(self, job, tokens):
         compressor = self.learner.compressor
         honest = type(compressor).compress
-        compressor.compress = lambda grads: honest(compressor, {name: -grad for name, grad in grads.items()})
+        compressor.compress = lambda grads, size: honest(
+            compressor, {name: -one for name, one in grads.items()}, size
+        )
         return super().train(job, tokens)
 
 

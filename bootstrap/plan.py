@@ -54,6 +54,13 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="how long a peer trains for one update (default: fits the model)",
     )
     add_number(parser, "--batch-tokens", 1, 2**40, help="the size of a step, such as 4M")
+    add_number(
+        parser,
+        "--round-payloads",
+        1,
+        MAX_UPDATES_PER_SEAL,
+        help="shrink updates in a swarm of more peers than this",
+    )
     add_number(parser, "--rounds", 1, MAX_ROUNDS, help="the run's length")
     add_number(
         parser, "--tokens-per-second", 1, 10**9, help="of one peer (default: an estimate for a 24 GB card)"
@@ -86,7 +93,11 @@ def _workload(args: argparse.Namespace) -> "Workload":
     from distro_swarm.train.runfile.rules import derive_rules
     from distro_swarm.train.runfile.settings import DEFAULT_ROUNDS
 
-    chosen = {key: value for key in ("round_seconds", "batch_tokens") if (value := getattr(args, key))}
+    chosen = {
+        key: value
+        for key in ("round_seconds", "batch_tokens", "round_payloads")
+        if (value := getattr(args, key))
+    }
     if args.run_file:
         from distro_swarm.train.prepare import outline
         from distro_swarm.train.runfile import load_run_file

@@ -24,6 +24,7 @@ FIRST_AUDITED_SLOT = 21  # on the first weights, every batch gives much the same
 MOST_WATCHED = 32
 WATCHED_UPDATES = 500  # then an author makes room for another, in a swarm too large to watch whole
 SAME_PAYLOAD = 0.9
+COMPARABLE_SIZES = 1.4
 
 
 class Auditor:
@@ -36,6 +37,7 @@ class Auditor:
         self._shares_data = not TaskSpec.of(manifest).private
         self._can_redraw = self._shares_data and isinstance(learner.objective, LanguageObjective)
         self._dossiers: dict[bytes, Dossier] = {}
+        self._payload_bytes = manifest.payload_bytes  # when the dossiers were begun
         self.findings: dict[bytes, Offence] = {}
         self._random = random.SystemRandom()  # a cheat must not know which samples will be checked
         self.trained_seconds = self.spent_seconds = self._credit = 0.0
@@ -47,6 +49,7 @@ class Auditor:
         started = time.perf_counter()
         allowance = TIME_SHARE * trained_seconds
         self._credit = min(self._credit + allowance, SAVED_ROUNDS * allowance)
+        self._follow_payload_size()
         for author in barred & (self._dossiers.keys() | self.findings.keys()):
             self.findings.pop(author, None)
             self._forget(author)
@@ -63,6 +66,13 @@ class Auditor:
         self.trained_seconds += trained_seconds
         self.spent_seconds += spent
         return [Finding(author, offence) for author, offence in self.findings.items()]
+
+    def _follow_payload_size(self) -> None:
+        """Smaller payloads score less, so honest peers would fall short of earlier scores."""
+        size = self._learner.payload_bytes or self._payload_bytes
+        if max(size, self._payload_bytes) > COMPARABLE_SIZES * min(size, self._payload_bytes):
+            self._payload_bytes = size
+            self._dossiers.clear()
 
     def _others(self, author: bytes) -> list[Dossier]:
         return [dossier for key, dossier in self._dossiers.items() if key != author]

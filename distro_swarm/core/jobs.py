@@ -80,6 +80,7 @@ class Train:
     landed: tuple[Evidence, ...] = ()  # since the last one, in a run with audits
     barred: frozenset[bytes] = frozenset()
     me: bytes = b""
+    payload_bytes: int | None = None  # by default, a whole payload
 
 
 Job = Load | Apply | Rewind | Save | Measure | Train

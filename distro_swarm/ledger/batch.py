@@ -1,12 +1,21 @@
-"""How long a peer trains for one update, so that all of a round's updates add up to `batch_tokens`."""
+"""A peer's part of a round: how long it trains, given `batch_tokens`, and how much it sends."""
 
 from statistics import median
 
-from ..protocol.manifest import Rules
+from ..protocol.limits import MAX_UPDATES_PER_SEAL
+from ..protocol.manifest import Manifest, Rules
+from ..protocol.payload_sizes import fitting_size
 from .chain import Block, counted_tokens
 
 MEASURED_ROUNDS = 3
 FIRST_SHARE, LEAST_SHARE = 1 / 16, 1 / 1024  # of `round_seconds`
+
+
+def payload_size(head: Block, manifest: Manifest) -> int:
+    """For as many authors as the fullest of the last rounds had. A run's first rounds may have any number."""
+    counts = [len({author for author, _ in block.claims}) for block in head.ancestry(MEASURED_ROUNDS)]
+    updates = max(counts) if all(counts) else MAX_UPDATES_PER_SEAL
+    return fitting_size(manifest.payload_bytes, manifest.rules.round_payloads, updates)
 
 
 def batch_seconds(head: Block, rules: Rules) -> float:

@@ -19,6 +19,7 @@ class Pool:
         self.updates: dict[bytes, Update] = {}
         self.since: dict[bytes, float] = {}
         self.pending: dict[bytes, Update] = {}  # not in the head chain
+        self.pending_bytes = 0  # of their payloads
         self.rivals: Counter[tuple[bytes, int]] = Counter()  # how many are held for each claim
         self.includable: dict[tuple[bytes, int], Update] = {}  # by claim: fit for the next seal
         # For the next two rounds: when each author's update arrived, earliest first.
@@ -29,6 +30,7 @@ class Pool:
     def add(self, update: Update, now: float) -> None:
         if update.id not in self.updates:
             self.updates[update.id] = self.pending[update.id] = update
+            self.pending_bytes += update.size
             self.since[update.id] = now
             self.rivals[update.claim] += 1
             self._place(update)
@@ -54,6 +56,7 @@ class Pool:
             for update in block.updates:
                 self.pending.pop(update.id, None)
         self._head, self._tokens, self.batch_since = head, 0, math.inf
+        self._count_pending()
         self.includable.clear()
         self.arrivals.clear()
         for update in sorted(self.pending.values(), key=lambda update: self.since[update.id]):
@@ -65,6 +68,10 @@ class Pool:
                 del self.since[id_]
                 self.pending.pop(id_, None)
         self.rivals = Counter(update.claim for update in self.updates.values())
+        self._count_pending()
+
+    def _count_pending(self) -> None:
+        self.pending_bytes = sum(update.size for update in self.pending.values())
 
     def prune(self, last_slot: int, pinned: Container[bytes], *, is_short: bool) -> list[bytes]:
         """Forgets what is too old, or after `last_slot`, to matter. Returns their ids.

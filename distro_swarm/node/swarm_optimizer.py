@@ -22,11 +22,13 @@ from ..protocol import reports
 from ..protocol.address import parse_addresses, parse_endpoint
 from ..protocol.errors import FormatError, UserError
 from ..protocol.manifest import Manifest, Rules
+from ..protocol.release import FIRST_RELEASE
 from ..protocol.text import printable
 from ..store.blobs import BlobMissing
 from ..store.home import Home, open_home
 from ..train.loop import LoopReplica, check_is_loop, device_of, loop_settings
 from ..train.prepare import assemble
+from ..train.runfile.rules import with_checkpoints
 from ..train.spec import LoopSpec, TaskSpec
 from ..transport import loop as event_loop
 from .launch import Network, build_node
@@ -110,8 +112,8 @@ def _found(home: Home, model: nn.Module, rules: Rules, recipe: Recipe, *, has_ow
         home.blobs.sync()  # until a peer joins, this is the only copy
         home.adopt(home.run_key().sign(manifest))
         return
-    between = rules.checkpoint_updates or home.manifest.rules.checkpoint_updates
-    rules = msgspec.structs.replace(rules, checkpoint_updates=between)
+    if home.manifest.release > FIRST_RELEASE:
+        rules = with_checkpoints(rules, home.manifest.parameters, home.manifest.payload_bytes)
     founded = Recipe.from_wire(home.manifest.optimizer)  # a run keeps the defaults of its own release
     lr = recipe.lr if has_own_rate else founded.lr
     recipe = msgspec.structs.replace(recipe, lr=lr, least_warmup=founded.least_warmup)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import median_high
 from typing import NamedTuple
 
 import numpy as np
@@ -47,17 +48,21 @@ def step_of(layout: Layout, contributions: Sequence[Contribution], rate: float) 
         raise ValueError(f"a round holds at most {MAX_CONTRIBUTIONS} contributions, not {len(contributions)}")
     if not 0 <= rate < math.inf:
         raise ValueError(f"the rate must be finite and not negative, not {rate}")
-    indexed = backend_for(CPU, layout.parameters).index(layout.code, [c.payload for c in contributions])
+    indexed = backend_for(CPU, layout.parameters).index(
+        [(layout.code_of(len(c.payload)), c.payload) for c in contributions]
+    )
     valid = [(c, one) for c, one in zip(contributions, indexed, strict=True) if one]
     if not valid:
         return None
     most = max(1, *(c.tokens for c, _ in valid))
-    shares = [_share(c.tokens, most) for c, _ in valid]
+    counts = [one.code.count for _, one in valid]
+    usual = median_high(counts)
+    shares = [_limited(_share(c.tokens, most), one.code.count, usual) for c, one in valid]
     ballots = [
         Ballot(one, _discounted(share, c.staleness)) for (c, one), share in zip(valid, shares, strict=True)
     ]
     # Payloads are nearly orthogonal, so their sum grows as the root of the sum of squares.
-    energy = layout.code.count * sum(share * share for share in shares)
+    energy = sum(count * share * share for count, share in zip(counts, shares, strict=True))
     unit = rate * math.sqrt(layout.parameters / energy) / PATTERN_NORM
     return Step(layout, ballots, max(0.5, 1 - rate * layout.recipe.weight_decay), unit)
 
@@ -84,8 +89,13 @@ def apply_round(
 
 
 def _share(tokens: int, most: int) -> int:
-    """Every payload has the same size, and its signal grows as the root of its tokens."""
+    """A payload has no magnitudes, and its signal grows as the root of its tokens."""
     return max(1, math.isqrt(MAX_WEIGHT**2 * max(tokens, 0) // most))
+
+
+def _limited(share: int, count: int, usual: int) -> int:
+    """So that a peer gains no larger part of the step by sending more than the others."""
+    return max(1, math.isqrt(share * share * usual // max(count, usual)))
 
 
 def _discounted(share: int, staleness: int) -> int:

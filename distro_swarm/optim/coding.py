@@ -8,6 +8,7 @@ the coefficient is negative).
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -23,13 +24,14 @@ Integers = NDArray[np.int64]
 @dataclass(frozen=True)
 class Code:
     universe: int  # positions are below this
-    size: int  # bytes of every payload
+    size: int  # bytes of a payload
     count: int  # the most entries in a payload; about this many fit if they are spread at random
     low_bits: int
 
     SMALLEST_USEFUL: ClassVar[int] = 16
 
     @classmethod
+    @lru_cache(maxsize=256)
     def fitting(cls, universe: int, size: int) -> Self:
         """Integer arithmetic only, since peers must agree on the result."""
         room = 8 * (size - _header_bytes(size))

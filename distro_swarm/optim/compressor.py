@@ -11,6 +11,7 @@ from torch import Tensor
 from .backend import CPU, backend_for
 from .balancing import balance
 from .basis import BASES, SEGMENT
+from .coding import Code
 from .contribution import NonFiniteGradient
 from .damping import damp
 from .groups import Segments, in_groups
@@ -84,22 +85,23 @@ class Compressor:
             self._recent = torch.zeros(recent, dtype=torch.bfloat16, device=store)
 
     @torch.no_grad()
-    def compress(self, grads: Mapping[str, Tensor]) -> bytes:
+    def compress(self, grads: Mapping[str, Tensor], size: int | None = None) -> bytes:
         """Adds the gradients to the momentum and sends its largest coefficients.
 
         A missing gradient counts as zero. Only directions matter, so gradients need no clipping. After
         running out of memory, call it again: no parameter then takes its gradient in twice.
+        A layout that shrinks can give a payload of a smaller `size`.
         """
         layout, momentum, basis = self.layout, self._momentum, int(self._basis)
         momentum.settle()
-        tails = Tails(layout, basis)
+        code, tails = layout.code_of(size), Tails(layout, basis)
         with torch.autocast("cuda" if self._device.type == "cuda" else "cpu", enabled=False):
             try:
-                found = self._accumulate(self._measured(grads), basis, tails)
+                found = self._accumulate(self._measured(grads), basis, tails, code.count)
             finally:
                 momentum.staging.finish()
-        entries, sizes = self._strongest_that_fit(*map(torch.cat, zip(*found, strict=True)))
-        payload = layout.code.encode(basis, entries)
+        entries, sizes = self._strongest_that_fit(code, *map(torch.cat, zip(*found, strict=True)))
+        payload = code.encode(basis, entries)
         digest = hashlib.sha256(payload).digest()
         if len(entries) and not layout.recipe.stateless:
             self._taken[digest] = SENT_SHARE * tails.true_mean(sizes) / SEGMENT
@@ -113,7 +115,7 @@ class Compressor:
     def put_back(self, payload: bytes) -> None:
         """Returns a recent payload that no round took to the momentum. Other bytes are ignored."""
         taken = self._taken.pop(hashlib.sha256(payload).digest(), None)
-        if taken and (entries := self.layout.code.decode(payload, CPU)) is not None:
+        if taken and (entries := self.layout.entries_of(payload)) is not None:
             self._momentum.add_patterns(entries, payload[0], taken)
 
     @torch.no_grad()
@@ -189,12 +191,12 @@ class Compressor:
         return measured
 
     def _accumulate(
-        self, measured: dict[str, _Gradient], basis: int, tails: Tails
+        self, measured: dict[str, _Gradient], basis: int, tails: Tails, wanted: int
     ) -> list[tuple[Tensor, Tensor]]:
         """Adds the gradients to the momentum, and returns the candidates for the payload."""
         layout, momentum, found = self.layout, self._momentum, []
         claims = {s.name: measured[s.name].claim if s.name in measured else s.size for s in layout.regions}
-        per_claim = MAX_SHARE * layout.code.count / sum(claims.values())
+        per_claim = MAX_SHARE * wanted / sum(claims.values())
         fresh = {name: grad for name, grad in measured.items() if name not in self._added}
 
         def kind(region: Region) -> object:
@@ -276,9 +278,8 @@ class Compressor:
             changes.append((recents, means.copy_(flat)))
         return stack
 
-    def _strongest_that_fit(self, entries: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    def _strongest_that_fit(self, code: Code, entries: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         """Sorted. The coded length depends on the gaps, so it is known only after a first choice."""
-        code = self.layout.code
         entries, sizes = self._backend.strongest(entries, sizes, min(code.count, int(sizes.count_nonzero())))
         if surplus := code.surplus(entries):
             return self._backend.strongest(entries, sizes, max(len(entries) - surplus, 1))

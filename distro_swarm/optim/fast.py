@@ -28,8 +28,8 @@ T = TypeVar("T")
 _PATTERNS = patterns(torch.device("cpu")).numpy()
 
 
-def index(code: Code, payloads: Sequence[bytes]) -> list[Indexed | None]:
-    return _run([partial(_index, code, payload) for payload in payloads])
+def index(payloads: Sequence[tuple[Code, bytes]]) -> list[Indexed | None]:
+    return _run([partial(_index, code, payload) for code, payload in payloads])
 
 
 def _index(code: Code, payload: bytes) -> Indexed | None:
@@ -117,8 +117,9 @@ def add_patterns(momentum: Tensor, entries: Tensor, basis: int, amount: float) -
 
 
 def step(moves: Sequence[Move], ballots: Sequence[Ballot]) -> None:
-    code = ballots[0].indexed.code
-    if code.size < WORD_BYTES or any(move.weights.dtype != torch.float32 for move in moves):
+    if ballots[0].indexed.code.size < WORD_BYTES or any(
+        move.weights.dtype != torch.float32 for move in moves
+    ):
         plain.step(moves, ballots)
         return
     pieces = list(in_pieces(moves, JOB))
@@ -126,25 +127,27 @@ def step(moves: Sequence[Move], ballots: Sequence[Ballot]) -> None:
         some = pieces[first : first + JOBS_AT_ONCE]
         starts, tables = (
             np.array([move.start for move in some]),
-            np.empty((len(some), len(ballots), 8), np.int64),
+            np.empty((len(some), len(ballots), 11), np.int64),
         )
         for column, ballot in enumerate(ballots):
             one = ballot.indexed
             chunks = one.chunks(starts, starts)[0]
             fixed = _address(one.payload), one.unary_start, one.before[-1], ballot.basis, ballot.weight
             tables[:, column, :5] = fixed
-            tables[:, column, 5:] = np.stack([one.before[chunks], chunks * CHUNK_BITS, one.floors[chunks]], 1)
-        _run([partial(_step, move, code, table) for move, table in zip(some, tables, strict=True)])
+            tables[:, column, 8:] = one.code.size, one.code.unary_start(0), one.code.low_bits
+            tables[:, column, 5:8] = np.stack(
+                [one.before[chunks], chunks * CHUNK_BITS, one.floors[chunks]], 1
+            )
+        _run([partial(_step, move, table) for move, table in zip(some, tables, strict=True)])
 
 
-def _step(move: Move, code: Code, ballots: Integers) -> None:
+def _step(move: Move, ballots: Integers) -> None:
     region = move.region
     kernels.step(
         move.weights.detach().view(-1).numpy(),
         (region.start, region.lines, region.width, region.transposed),
         (move.lines.start, move.lines.stop, max(1, CACHED_BLOCK // (SEGMENT * region.width)) * SEGMENT),
         (move.keep, move.scale),
-        (code.size, code.unary_start(0), code.low_bits),
         ballots,
         _PATTERNS,
     )

@@ -180,12 +180,9 @@ def add_patterns_bf16(flat: NDArray[np.uint16], entries: Integers, patterns: Flo
 
 
 @_compiled
-def _vote(
-    votes: Floats, origin: int, limit: int, code: tuple[int, int, int], ballot: Integers, patterns: Floats
-) -> None:
+def _vote(votes: Floats, origin: int, limit: int, ballot: Integers, patterns: Floats) -> None:
     """Adds a ballot's entries from `origin` to `limit`, and leaves its cursor at the first one beyond."""
-    size, fields, low_bits = code
-    address, unary, count, basis, weight, found, bit, floor = ballot
+    address, unary, count, basis, weight, found, bit, floor, size, fields, low_bits = ballot
     own = patterns[basis]
     while found < count:
         zeros, marks = 0, _bits(address, size, unary + bit)
@@ -209,8 +206,9 @@ def step(
     region: tuple[int, int, int, bool],  # start, lines, width, transposed
     own: tuple[int, int, int],  # the first line, the end, and how many at a time
     factors: tuple[float, float],  # keep, scale
-    code: tuple[int, int, int],  # a payload's size, the bit at which its fields start, and the low bits
-    ballots: Integers,  # rows of address, unary start, count, basis, weight; a cursor's entry, bit, floor
+    # Rows of address, unary start, count, basis and weight; a cursor's entry, bit and floor; and the code's
+    # size, the bit at which its fields start, and its low bits.
+    ballots: Integers,
     patterns: Floats,  # (basis, coefficient, place)
 ) -> None:
     start, lines, width, transposed = region
@@ -222,7 +220,7 @@ def step(
         for i in range(limit - origin):
             votes[i] = 0
         for ballot in ballots:
-            _vote(votes, origin, limit, code, ballot, patterns)
+            _vote(votes, origin, limit, ballot, patterns)
         for row in range(width if transposed else 1):
             if transposed:
                 for i in range(end - first):

@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..protocol.errors import UserError
 from ..protocol.limits import PIECE_BYTES
+from ..protocol.payload_sizes import payload_sizes
 from .basis import SEGMENT
 from .coding import Code
 from .recipe import Recipe
@@ -79,12 +81,20 @@ class Layout:
     """Depends on the names and shapes alone, not on their order.
 
     A model too small for the recipe's compression is refused, unless `stretch` lets its payloads grow.
+    If it `shrinks`, smaller payloads are valid too.
     """
 
+    shrinks = False  # in release 0.1's pickles
+
     def __init__(
-        self, shapes: Mapping[str, tuple[int, ...]], recipe: Recipe, *, stretch: bool = False
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        recipe: Recipe,
+        *,
+        stretch: bool = False,
+        shrinks: bool = False,
     ) -> None:
-        self.recipe = recipe
+        self.recipe, self.shrinks = recipe, shrinks
         self.regions: list[Region] = []
         self.positions = 0  # parameters and padding
         for name, shape in sorted(shapes.items()):
@@ -106,6 +116,15 @@ class Layout:
                 "Lower the compression or train a larger model.",
             )
         self.payload_bytes = self.code.size
+
+    def code_of(self, size: int | None) -> Code:
+        """For a payload of that size. If the size is not valid, the code refuses the payload."""
+        is_smaller = size and self.shrinks and size in payload_sizes(self.payload_bytes)
+        return Code.fitting(self.positions, size) if is_smaller else self.code
+
+    def entries_of(self, payload: bytes) -> Tensor | None:
+        """Sorted and on the host, or `None` if there are none or the payload is malformed."""
+        return self.code_of(len(payload)).decode(payload, torch.device("cpu"))
 
     @property
     def slots(self) -> list[Region]:

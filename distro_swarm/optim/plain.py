@@ -22,8 +22,8 @@ from .transfers import unless_out_of_memory, upload
 BLOCK = 1 << 24  # elements in a temporary
 
 
-def index(code: Code, payloads: Sequence[bytes]) -> list[Indexed | None]:
-    return [code.index(payload) for payload in payloads]
+def index(payloads: Sequence[tuple[Code, bytes]]) -> list[Indexed | None]:
+    return [code.index(payload) for code, payload in payloads]
 
 
 def energies(talls: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

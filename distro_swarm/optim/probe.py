@@ -27,7 +27,7 @@ class Probe(NamedTuple):
 
 def probe_of(layout: Layout, payload: bytes) -> Probe:
     """A payload that does not decode has no coefficients, and scores 0."""
-    entries = layout.code.decode(payload, torch.device("cpu"))
+    entries = layout.entries_of(payload)
     if entries is None or not len(entries):
         return Probe(*torch.zeros(3, 0, dtype=torch.int64))
     entries = entries[:: -(-len(entries) // SAMPLED_ENTRIES)]
@@ -40,7 +40,7 @@ def overlap(layout: Layout, one: bytes, other: bytes) -> float:
     """The share of coefficients that two payloads have in common."""
     if one[0] != other[0]:
         return 0.0
-    first, second = (layout.code.decode(payload, torch.device("cpu")) for payload in (one, other))
+    first, second = map(layout.entries_of, (one, other))
     if first is None or second is None:
         return 0.0
     return int(torch.isin(first, second).sum()) / max(1, len(first), len(second))

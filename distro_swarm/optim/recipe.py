@@ -101,4 +101,4 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         warmup = min(max(rounds // 20, 1), MAX_WARMUP_ROUNDS)
         rise = Fraction(round, max(warmup, math.isqrt(self.least_warmup**2 * updates)))
         fall = Fraction(2 * (rounds + 1 - round), rounds + 1 - warmup)
-        return float(Fraction(self.lr) * min(rise, 1, fall))
+        return float(Fraction(self.lr) * min(rise, Fraction(1), fall))

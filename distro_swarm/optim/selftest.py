@@ -32,7 +32,7 @@ def fault_of(backend: Backend, device: torch.device, *, applies_only: bool = Fal
         Move(region, one, range(region.lines), keep, scale)
         for region, one in zip(layout.regions, weights, strict=True)
     ]
-    indexed = backend.index(layout.code, [_payload(layout, basis) for basis in (0, 7, 128, 255)])
+    indexed = backend.index([(layout.code, _payload(layout, basis)) for basis in (0, 7, 128, 255)])
     backend.step(
         moves, [Ballot(one, weight) for one, weight in zip(indexed, (64, 1, 37, 64), strict=True) if one]
     )

@@ -44,10 +44,16 @@ class Rules(Struct, frozen=True):
     # K: a round is also checkpointed if it takes the chain's updates past a multiple of this.
     checkpoint_updates: Annotated[int, Meta(ge=0, le=2**40), Release(0, 2)] = 0
     batch_tokens: Annotated[int, Meta(ge=0, le=2**48), Release(0, 2)] = 0  # the size of a step; 0 is any
+    # In a larger swarm, payloads shrink until a round's take as much as this many whole ones; 0 is never.
+    round_payloads: Annotated[int, Meta(ge=0, le=MAX_UPDATES_PER_SEAL), Release(0, 2)] = 0
 
     def __post_init__(self) -> None:
         if self.patience_seconds < self.round_seconds + 2 * self.grace_seconds:
             raise ValueError("patience_seconds must be at least round_seconds + 2 * grace_seconds")
+
+    def whole_payloads(self, rounds: int, updates: int) -> int:
+        """How many take as many bytes as these rounds' honest updates."""
+        return min(updates, rounds * self.round_payloads) if self.round_payloads else updates
 
 
 class Manifest(Signed, frozen=True, tag="manifest/1"):

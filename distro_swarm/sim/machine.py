@@ -207,7 +207,7 @@ class Machine:
             self.handle(trained)
 
     def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
-        size = self.world.manifest.payload_bytes
+        size = job.payload_bytes or self.world.manifest.payload_bytes
         payload = self.random.randbytes(37) * (size // 37 + 1)  # its pieces all differ
         return jobs.Trained(payload[:size], tokens, 1.0)
 

@@ -68,6 +68,7 @@ class Model:
     """What `Executor` needs of a model."""
 
     lock = nullcontext()
+    payload_bytes: int | None = None
 
     def __init__(self, manifest: Manifest, blobs: BlobStore, weight_bytes: int, history: History) -> None:
         self.manifest, self._blobs, self._weight_bytes, self._history = manifest, blobs, weight_bytes, history
@@ -94,7 +95,7 @@ class Model:
         assert isinstance(snapshot, bytes)
         self.state = snapshot
 
-    def is_snapshot_due(self, rounds: int, updates: int) -> bool:
+    def is_snapshot_due(self, rounds: int, payload_bytes: int) -> bool:
         return rounds >= 3
 
     def held_out_loss(self) -> None:

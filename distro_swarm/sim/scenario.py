@@ -41,6 +41,7 @@ class Scenario:
             invite_only=seed % 4 == 3,
             checkpoint_updates=(0, 0, 0, 7, 25)[seed % 5],
             batch_tokens=1_500 * (seed % 7 == 6),
+            round_payloads=int(seed % 17 == 16),
         )
         self.world = World(
             seed,

@@ -6,7 +6,6 @@ from random import Random
 
 from ..core.config import Config
 from ..core.events import Ordered
-from ..core.replica.log_budget import capacity_of
 from ..net.catch_up import Weights
 from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest, Rules
@@ -126,7 +125,7 @@ class World:
             view = (
                 machine.core.view() if machine.core and machine.is_honest and machine.paused is None else None
             )
-            if machine.log.updates > capacity_of(self.manifest, machine.config):
+            if machine.log.stored_bytes > machine.config.log_limit:
                 raise BrokenPromise(
                     f"{machine.name}'s log holds {machine.log.updates} updates, over its limit"
                 )

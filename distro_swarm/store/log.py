@@ -98,7 +98,7 @@ class Log(Database):
         self._root: Checkpoint | None = None
         self._may_need_sweep = True
         self._pieces: dict[bytes, list[tuple[bytes, int]]] = {}  # by hash: updates, and the place in each
-        self.updates = 0  # on the disk, counting those that wait to be swept
+        self.updates = self.stored_bytes = 0  # on the disk, counting those that wait to be swept
         settings = "PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 16777216;"
         try:
             super().__init__(path, "the log", HOME_VERSION, _SCHEMA, settings, older=(1,))
@@ -110,17 +110,25 @@ class Log(Database):
         if self._one("PRAGMA user_version") == 1:
             self._move_payloads_out()
         filed, whole = self._payloads.ids(), self.last_whole_round()
+        sizes = [size for (size,) in self._db.execute("SELECT length(body) FROM pieces")]
         with self.transaction():
             self._undo_after(whole)
             for id_, _, body in self._with_files():
                 if id_ in filed:
                     filed.remove(id_)
-                    self._index(_decode(Update, body))
+                    self._index(update := _decode(Update, body))
+                    sizes.append(update.size)
                 else:
                     self._db.execute("DELETE FROM updates WHERE id = ?", (id_,))
         for id_ in filed:
             self._payloads.delete(id_)
-        (self.updates,) = self._db.execute("SELECT count(*) FROM updates").fetchone()
+        self.updates, self.stored_bytes = len(sizes), sum(map(stored_bytes, sizes))
+
+    def in_whole_updates(self, count: int, payload_bytes: int) -> int:
+        """How many updates with whole payloads take as much disk as so many of those that are here."""
+        if not self.updates:
+            return count
+        return -(-count * self.stored_bytes // (self.updates * stored_bytes(payload_bytes)))
 
     def _move_payloads_out(self) -> None:
         """Version 1 kept every piece in the database. An interrupted move is done again."""
@@ -214,6 +222,7 @@ class Log(Database):
                 self._payloads.put(update.id, payload)
                 self._index(update)
         self.updates += 1
+        self.stored_bytes += stored_bytes(update.size)
 
     def _index(self, update: Update) -> None:
         for position, piece in enumerate(update.pieces):
@@ -222,8 +231,10 @@ class Log(Database):
     def _delete(self, rows: Iterable[tuple[bytes, bytes]]) -> None:
         for id_, body in rows:
             self._db.execute("DELETE FROM updates WHERE id = ?", (id_,))
+            update = _decode(Update, body)
             self.updates -= 1
-            if len(pieces := _decode(Update, body).pieces) > 1:
+            self.stored_bytes -= stored_bytes(update.size)
+            if len(pieces := update.pieces) > 1:
                 self._payloads.delete(id_)
                 for position, piece in enumerate(pieces):
                     self._pieces[piece].remove((id_, position))

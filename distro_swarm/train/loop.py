@@ -87,7 +87,9 @@ class LoopReplica(Replica):
         try:
             if not math.isfinite(loss := float(self._loss)):
                 raise NonFiniteGradient("the loss is NaN or infinite")
-            return LocalUpdate(self.compressor.compress(self._sums), self.steps, loss / self.steps)
+            return LocalUpdate(
+                self.compressor.compress(self._sums, size=self.payload_bytes), self.steps, loss / self.steps
+            )
         finally:
             self.abandon()
 

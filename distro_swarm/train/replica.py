@@ -52,9 +52,9 @@ class Replica:
         self.weights: dict[str, Tensor] = {name: parameter.data for name, parameter in parameters.items()}
         self._blobs = blobs
         self._recipe = Recipe.from_wire(manifest.optimizer)
-        self.layout = Layout(
-            {name: tuple(weight.shape) for name, weight in self.weights.items()}, self._recipe
-        )
+        shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
+        self.layout = Layout(shapes, self._recipe, shrinks=bool(manifest.rules.round_payloads))
+        self.payload_bytes: int | None = None  # of the next update, if it is not whole
         if (self.layout.parameters, self.layout.payload_bytes) != (
             manifest.parameters,
             manifest.payload_bytes,
@@ -99,12 +99,9 @@ class Replica:
     def held_out_loss(self) -> float | None:
         return None
 
-    def is_snapshot_due(self, rounds: int, updates: int) -> bool:
+    def is_snapshot_due(self, rounds: int, payload_bytes: int) -> bool:
         most = MOST_ROUNDS_ON_HOST if self.weights_device.type == "cpu" else MOST_ROUNDS_ON_GPU
-        return (
-            rounds >= most
-            or updates * self.layout.payload_bytes >= PAYLOAD_SHARE * 4 * self.layout.parameters
-        )
+        return rounds >= most or payload_bytes >= PAYLOAD_SHARE * 4 * self.layout.parameters
 
     def snapshot(self, spare: object = None) -> object:
         """A copy in host memory, written over a `spare` earlier one. A GPU is not waited for."""

@@ -32,7 +32,7 @@ def replayed(manifest: Manifest, checkpoint: Iterable[bytes], rounds: Iterable[R
     recipe = Recipe.from_wire(manifest.optimizer)
     shapes, read = open_weights(checkpoint)
     try:
-        layout = Layout(shapes, recipe)
+        layout = Layout(shapes, recipe, shrinks=bool(manifest.rules.round_payloads))
     except UserError as error:
         raise FormatError(error.cause) from None
     if (layout.parameters, layout.payload_bytes) != (manifest.parameters, manifest.payload_bytes):

@@ -36,6 +36,16 @@ def test_an_update_that_lands_again_after_a_reorganisation_counts_once(learner):
     assert Auditor(learner, ME).review(copies(FIRST, SECOND, [1, 1, 1, 1]), frozenset(), 0.0) == []
 
 
+def test_what_was_seen_of_much_larger_payloads_is_forgotten(learner, monkeypatch):
+    auditor = Auditor(learner, ME)
+    auditor.review(copies(FIRST, SECOND, [1, 2]), frozenset(), 0.0)
+
+    monkeypatch.setattr(learner, "payload_bytes", learner.layout.payload_bytes // 2)
+
+    assert auditor.review(copies(FIRST, SECOND, [3, 4]), frozenset(), 0.0) == []
+    assert auditor.review(copies(FIRST, SECOND, [5]), frozenset(), 0.0) == [Finding(SECOND, "copied")]
+
+
 def test_an_auditor_never_accuses_itself(learner):
     assert Auditor(learner, ME).review(copies(FIRST, ME, range(5)), frozenset(), 0.0) == []
 

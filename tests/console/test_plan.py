@@ -33,6 +33,14 @@ def test_the_reports_case(capsys):
     assert plan["memory"]["offloaded"]["gpu"] < 8e9
 
 
+def test_with_round_payloads_a_larger_swarm_downloads_little_more(capsys):
+    few, many = (planned(capsys, *REPORT[:-1], peers, "--round-payloads", "8") for peers in ("8", "256"))
+
+    assert many["update_bytes"] == few["update_bytes"] // 32
+    assert many["hub"]["received"] < 1.25 * few["hub"]["received"]
+    assert few["hub"]["most_peers"] > 1_000
+
+
 @pytest.mark.parametrize(
     ("way", "peers", "up", "down"),
     [("hub", 4, 1e5, 3e5), ("hub", 6, 4e5, 2e5), ("gossip", 4, 1e5, 1e6)],

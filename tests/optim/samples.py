@@ -32,15 +32,17 @@ def tensors(label, device="cpu", shapes=SHAPES):
     }
 
 
-def layout_of(shapes=SHAPES, compression=200, **settings):
-    return Layout(shapes, Recipe.pretraining(compression, **{"lr": 0.004, "weight_decay": 0.1} | settings))
+def layout_of(shapes=SHAPES, compression=200, shrinks=False, **settings):
+    recipe = Recipe.pretraining(compression, **{"lr": 0.004, "weight_decay": 0.1} | settings)
+    return Layout(shapes, recipe, shrinks=shrinks)
 
 
-def payload(layout, label):
-    draws = integers(label, layout.code.count * 9 // 10)
+def payload(layout, label, size=None):
+    code = layout.code_of(size)
+    draws = integers(label, code.count * 9 // 10)
     positions = np.unique(draws % layout.positions)
     entries = torch.tensor(2 * positions + (draws[: len(positions)] < 0))
-    return layout.code.encode(int(draws[0] % 256), entries)
+    return code.encode(int(draws[0] % 256), entries)
 
 
 def golden_checksum(device="cpu"):

@@ -18,7 +18,7 @@ STORED_ENTRIES = [0, 3, 4, 1201, 1300, 7777, 9999]
 
 def decoded(code, payload):
     """Both decoders' verdict, which must be the same."""
-    plain, compiled = code.decode(payload, CPU), fast.index(code, [payload])[0]
+    plain, compiled = code.decode(payload, CPU), fast.index([(code, payload)])[0]
     assert (plain is None and compiled is None) or plain.tolist() == compiled.entries(0, 2**62).tolist()
     return None if plain is None else plain.tolist()
 
@@ -52,7 +52,7 @@ def test_any_range_of_positions_can_be_read_alone(seed, crowding, ends):
     positions = np.unique(random.integers(10**5 - 10**5 // crowding, 10**5, code.count * 3 // 4))
     entries = 2 * positions + random.integers(2, size=len(positions))
     payload = code.encode(0, torch.from_numpy(entries))
-    plain, (compiled,) = code.index(payload), fast.index(code, [payload])
+    plain, (compiled,) = code.index(payload), fast.index([(code, payload)])
     assert (plain.before.tolist(), plain.floors.tolist()) == (
         compiled.before.tolist(),
         compiled.floors.tolist(),

@@ -12,7 +12,7 @@ from distro_swarm.protocol.limits import CHUNK_BYTES, PIECE_BYTES
 from distro_swarm.store.blobs import BlobMissing, BlobStore
 from distro_swarm.store.files import replacing
 from distro_swarm.store.home import Home
-from distro_swarm.store.log import Log
+from distro_swarm.store.log import Log, stored_bytes
 from distro_swarm.store.payloads import PayloadFiles
 from tests.ledger.builders import A, B, Run
 
@@ -73,7 +73,9 @@ def test_trimming_frees_space_and_spares_what_the_ledger_holds(run, log, tmp_pat
 
     kept = [held, *(block.updates[0] for block in chain[9:])]
     assert {path.name for path in (tmp_path / "payloads").iterdir()} == {update.id.hex() for update in kept}
-    assert log.updates == 4
+    assert (log.updates, log.stored_bytes) == (4, 4 * stored_bytes(100_000))
+    log.recover()
+    assert (log.updates, log.stored_bytes) == (4, 4 * stored_bytes(100_000))
     assert [block.round for block in log.recent_chain(run.rules)] == [10, 11, 12]
     assert log.payload(held).read() == bytes(100_000)
 

@@ -4,12 +4,15 @@ import json
 import os
 import shutil
 import signal
+import statistics
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import torch
 
 from distro_swarm.node.replay import open_newest
+from distro_swarm.store.home import Home
 from tests import faults
 from tests.harness import BOOTSTRAP, PEER, agreed_round, small_run, until
 
@@ -120,3 +123,20 @@ def test_ctrl_c_ends_the_demo_and_its_nodes(swarm):
 
     assert (demo.wait(), demo.stderr) == (0, "")
     until(lambda: all(map(_is_gone, everything)), "the demo's nodes to end")
+
+
+def test_updates_shrink_in_a_larger_swarm_and_every_node_has_the_same_weights(swarm):
+    host = swarm.host(small_run(24, min_peers=3, round_payloads=1, checkpoint_every=8))
+    peers = [swarm.peer(name, host.address, prepare=faults.paced) for name in "abc"]
+
+    (state,) = {peer.finish() for peer in peers}
+
+    host.wait_for("finished")
+    whole, chain = host.wait_for("joined")["payload_bytes"], peers[0].chain()
+    with closing(Home(peers[0].home)) as home:
+        sizes = [update.size for round_ in range(8, 24) for update in home.log.read(round_)[1]]
+    assert 0.75 * whole < 3 * statistics.median(sizes) <= whole
+    assert chain[24]["loss"] < 0.8 * chain[1]["loss"]
+    verified = swarm.command("verify", "--home", host.home, "--json").wait_for("verified")
+    assert (verified["state"], verified["disagreeing"]) == (state, [])
+    assert not host.events("notice", kind="repairing")

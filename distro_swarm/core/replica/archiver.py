@@ -44,7 +44,7 @@ class Archiver:
         self._comparison = Comparison(manifest.rules, context.identity.key, lambda update: update.checkpoint)
         # A pass holds an index of each payload, which takes a twentieth of its size.
         pass_bytes = max(4 * manifest.parameters, LEAST_PASS_BYTES)
-        self._most_updates = min(MAX_UPDATES_PER_SEAL, pass_bytes // manifest.payload_bytes)
+        self._most_payloads = pass_bytes // manifest.payload_bytes
         self._base: Checkpoint | None = None
         self._is_base_named = False  # by the trainers' updates
         self._steps: deque[_Step] = deque(maxlen=KEPT_ROUNDS + 1)
@@ -97,7 +97,9 @@ class Archiver:
             return
         self._steps.append(_Step(block, credited(before.credits, [block], self._rules)))
         self._rounds.append(job)
-        is_long = block.totals.updates - base.totals.updates >= self._most_updates
+        updates = block.totals.updates - base.totals.updates
+        payloads = self._log.in_whole_updates(updates, self._manifest.payload_bytes)
+        is_long = updates >= MAX_UPDATES_PER_SEAL or payloads >= self._most_payloads
         if block.is_checkpointed(self._rules) or is_long or self._checkpoints.is_extra_due(block):
             self.is_replaying = True
             self._act(chores.Replay(base.weights, tuple(self._rounds)))

@@ -97,7 +97,8 @@ class Checkpoints:
 
     def is_jump_cheaper(self, rounds: int, updates: int) -> bool:
         """Than fetching and applying so much of the log. A bootstrap wants as much history as it can keep."""
-        weights, log = 4 * self._manifest.parameters, updates * (self._manifest.payload_bytes + RECORD_BYTES)
+        manifest, weights = self._manifest, 4 * self._manifest.parameters
+        log = manifest.rules.whole_payloads(rounds, updates) * manifest.payload_bytes + updates * RECORD_BYTES
         if not self._config.trains:
             return log > max(weights, self._budget.history_bytes)
         if not (self.newest or self._can_recreate_root):  # it must download weights either way

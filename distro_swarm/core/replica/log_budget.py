@@ -1,8 +1,8 @@
 """Keeps the log within its share of the disk, and says where to cut it.
 
-The capacity is a number of updates, and `Gossip` fetches none beyond it. So that there is always a way on, a
-quarter is enough for each of these: the updates that wait for a seal, the round that is being fetched, the
-rounds since the newest checkpoint, and that checkpoint's own round.
+The capacity is a number of updates with whole payloads, and `Gossip` fetches none beyond it. So that there is
+always a way on, a quarter is enough for each of these: the updates that wait for a seal, the round that is
+being fetched, the rounds since the newest checkpoint, and that checkpoint's own round.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def capacity_of(manifest: Manifest, config: Config) -> int:
 
 class LogBudget:
     def __init__(self, context: Context, config: Config) -> None:
-        manifest = context.manifest
+        manifest, self._whole = context.manifest, context.manifest.payload_bytes
         self._log, self._ledger, self._neighbours = context.log, context.ledger, context.neighbours
         self._capacity = capacity_of(manifest, config)
         self.history_bytes = config.log_bytes or history_bytes(4 * manifest.parameters, trains=config.trains)
@@ -39,7 +39,7 @@ class LogBudget:
     def _held(self) -> int:
         root = self._log.root
         on_chain = self._ledger.head.totals.updates - root.totals.updates + len(root.recent[-1].claims)
-        return on_chain + len(self._ledger.pool.pending)
+        return self._log.in_whole_updates(on_chain + len(self._ledger.pool.pending), self._whole)
 
     @property
     def is_short(self) -> bool:
@@ -47,7 +47,8 @@ class LogBudget:
 
     def wants_checkpoint(self, block: Block, newest: Checkpoint) -> bool:
         """Whether to write one that the rules do not ask for, only to cut the log there."""
-        return block.totals.updates - newest.totals.updates >= self._capacity // 4 and self.is_short
+        since = self._log.in_whole_updates(block.totals.updates - newest.totals.updates, self._whole)
+        return since >= self._capacity // 4 and self.is_short
 
     def new_root(self, usable: Sequence[Checkpoint], leased: Sequence[Checkpoint]) -> Checkpoint | None:
         """Neighbours that are catching up are waited for, but they must not be able to fill this disk."""

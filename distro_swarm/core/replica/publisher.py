@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
+from ...ledger.batch import payload_size
 from ...ledger.chain import Block
 from ...ledger.standing import FINDING_ROUNDS
 from ...net.context import Context
@@ -32,7 +33,7 @@ class Publisher:
         orders: OrderBook,
         act: Callable[[chores.Sync], None],
     ) -> None:
-        manifest = context.manifest
+        self._manifest = manifest = context.manifest
         self._run, self._rules, self._identity = manifest.id, manifest.rules, context.identity
         self._ledger, self._log, self._report, self._act = context.ledger, context.log, context.report, act
         self._admission, self._gossip, self._orders = admission, gossip, orders
@@ -71,6 +72,7 @@ class Publisher:
             landed=landed,
             barred=frozenset(head.standing.bar_on if self._rules.audits else ()),
             me=key,
+            payload_bytes=payload_size(head, self._manifest),
         )
 
     def skip(self, outcome: jobs.Skipped, now: float) -> None:

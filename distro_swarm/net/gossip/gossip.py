@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 
+from ...ledger.batch import payload_size
 from ...ledger.chain import Obstacle, check_update, obstacle
 from ...ledger.standing import is_welcome
 from ...protocol.codec import digest
@@ -11,6 +12,7 @@ from ...protocol.errors import FormatError
 from ...protocol.limits import MAX_PENDING_BYTES, MAX_PENDING_UPDATES, MAX_PIECES, PIECE_BYTES
 from ...protocol.messages import Data, Fresh, Streamed
 from ...protocol.records import Update
+from ...store.log import stored_bytes
 from ..context import Context
 from ..fetch.replies import Replies
 from ..fetch.requests import Fetcher
@@ -32,15 +34,14 @@ class Gossip:
     def __init__(
         self, context: Context, fetcher: Fetcher, routing: Routing, replies: Replies, capacity: int
     ) -> None:
-        """`capacity` is the most updates that the log may hold."""
+        """`capacity` is the most updates with whole payloads that the log may hold."""
         self._manifest = manifest = context.manifest
         self._ledger, self._log, self._capacity = context.ledger, context.log, capacity
         self._neighbours, self._fetcher, self._routing = context.neighbours, fetcher, routing
-        self._is_one_piece = manifest.payload_bytes <= PIECE_BYTES  # then the payload comes with the record
         self._incoming: dict[bytes, Incoming] = {}
         self._awaited: set[bytes] = set()  # of those, what a seal names; the log keeps room for them
         self._parts = replies.unlogged
-        self._size = min(manifest.payload_bytes, PIECE_BYTES) + RECORD_BYTES
+        self._usual = b"", 0  # a head, and the size of a payload there
         self._most_pending = most_pending(manifest.payload_bytes)
         self._opened: Counter[bytes] = Counter()  # unfinished fetches, by their opener
         self.awaited_progress_at = -float("inf")
@@ -49,6 +50,17 @@ class Gossip:
     def last_slot(self) -> int:
         """Later updates are of no use yet; they will come with their seals."""
         return self._ledger.head.round + self._ledger.rules.staleness + 2
+
+    @property
+    def _usual_size(self) -> int:
+        if self._usual[0] != (head := self._ledger.head).id:
+            self._usual = head.id, payload_size(head, self._manifest)
+        return self._usual[1]
+
+    @property
+    def _is_one_piece(self) -> bool:
+        """Then a payload comes with its record."""
+        return self._usual_size <= PIECE_BYTES
 
     @property
     def is_exchanging(self) -> bool:
@@ -74,13 +86,16 @@ class Gossip:
 
     def _has_disk(self) -> bool:
         """For an update that no seal names yet."""
-        most = min(self._most_pending, self._capacity // 4)
-        return self._room > 0 and len(self._ledger.pool.pending) < most
+        most, count = min(self._most_pending, self._capacity // 4), len(self._ledger.pool.pending)
+        held = count * stored_bytes(self._ledger.pool.pending_bytes // max(count, 1))
+        has_share = count < MAX_PENDING_UPDATES and held < most * stored_bytes(self._manifest.payload_bytes)
+        return has_share and self._room > 0
 
     @property
     def _room(self) -> int:
         """One place is kept for the update that this node may be training for."""
-        return self._capacity - 1 - self._log.updates - len(self._awaited)
+        held = self._log.in_whole_updates(self._log.updates, self._manifest.payload_bytes)
+        return self._capacity - 1 - held - len(self._awaited)
 
     def can_hold_round(self, updates: int) -> bool:
         return updates <= self._capacity // 4
@@ -101,10 +116,10 @@ class Gossip:
             if fresh.pieces >= len(update.pieces):
                 self._note_spread(fresh.id, now)
         elif self._routing.is_spare_hub(peer):
-            if fresh.pieces * PIECE_BYTES >= self._manifest.payload_bytes:
+            if fresh.pieces * PIECE_BYTES >= self._usual_size:
                 self.on_have(peer, [fresh.id], now)
         elif self._has_room(peer, fresh.id):
-            pieces = MAX_PIECES if self._is_one_piece else fresh.pieces
+            pieces = MAX_PIECES if self._manifest.payload_bytes <= PIECE_BYTES else fresh.pieces
             self._add_source(fresh.id, self._open(fresh.id, peer, now), peer, pieces, now)
 
     def on_streamed(self, peer: bytes, part: Streamed, now: float) -> None:
@@ -201,7 +216,7 @@ class Gossip:
 
     def _ask(self, id_: bytes, incoming: Incoming, peer: bytes, first: int = 0) -> None:
         receiver = partial(self._on_piece if incoming.update else self._on_record, id_)
-        size = self._size if incoming.update or self._is_one_piece else RECORD_BYTES
+        size = RECORD_BYTES + min(self._usual_size, PIECE_BYTES) * bool(incoming.update or self._is_one_piece)
         for part in incoming.lacking(id_, first, incoming.sources[peer]):
             self._fetcher.fetch(part, size, [peer], id_, receiver)
 

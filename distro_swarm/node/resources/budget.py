@@ -11,6 +11,7 @@ from ...core.replica.log_budget import history_bytes
 from ...protocol.errors import UserError
 from ...protocol.limits import MIB
 from ...protocol.manifest import Manifest
+from ...protocol.payload_sizes import fitting_size
 from ...protocol.reports import Needs
 from ...store.log import stored_bytes
 from ...train.compute.memory_modes import OFFLOADED, MemoryMode, mode_for
@@ -51,7 +52,8 @@ def log_to_join(manifest: Manifest, peers: int = MANY_PEERS) -> int:
     """The most that lies between two checkpoints."""
     rules = manifest.rules
     updates = min(rules.rounds, rules.checkpoint_every) * peers
-    return min(updates, rules.checkpoint_updates or updates) * (manifest.payload_bytes + RECORD_BYTES)
+    size = fitting_size(manifest.payload_bytes, rules.round_payloads, peers)
+    return min(updates, rules.checkpoint_updates or updates) * (size + RECORD_BYTES)
 
 
 def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs:
@@ -71,7 +73,8 @@ def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs
 
 def usual_disk(manifest: Manifest, peers: int, *, trains: bool) -> int:
     """What a node comes to use where nothing limits it, without the data."""
-    rules, per_update = manifest.rules, stored_bytes(manifest.payload_bytes)
+    rules = manifest.rules
+    per_update = stored_bytes(fitting_size(manifest.payload_bytes, rules.round_payloads, peers))
     between = min(rules.checkpoint_updates or sys.maxsize, rules.checkpoint_every * peers) * per_update
     log = max(history_bytes(4 * manifest.parameters, trains=trains), NEWEST_KEPT * between)
     least = needs_of(manifest, trains=trains).disk

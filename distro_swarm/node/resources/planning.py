@@ -11,6 +11,7 @@ from ...net.overlay import DEGREE, MAX_LINKS, SOUGHT_BOOTSTRAPS
 from ...net.statuses import heartbeat_seconds, status_seconds
 from ...protocol.limits import MAX_UPDATES_PER_SEAL, PIECE_BYTES
 from ...protocol.manifest import Manifest, Rules
+from ...protocol.payload_sizes import fitting_size
 from ...train.compute.memory_modes import MEMORY_MODES
 from ...train.runfile.rules import with_checkpoints
 from .budget import PROCESS_BYTES, RECORD_BYTES, log_to_join, needs_of, usual_disk
@@ -48,6 +49,13 @@ class Workload(msgspec.Struct, frozen=True):
     rules: Rules
     tokens_per_second: float  # of one peer
     frozen: int = 0  # parameters
+
+    def payload_at(self, peers: int) -> int:
+        return fitting_size(self.payload_bytes, self.rules.round_payloads, peers)
+
+    def update_at(self, peers: int) -> float:
+        """On the wire."""
+        return WIRE_SHARE * (self.payload_at(peers) + RECORD_BYTES)
 
     def compute_seconds(self, peers: int) -> float:
         rules = self.rules
@@ -122,12 +130,14 @@ def _small_messages(rules: Rules, peers: int, exchange: float, seconds: float) -
 
 
 def _way(work: Workload, peers: int, links: Links, *, through_hub: bool) -> Way:
-    update, compute = WIRE_SHARE * (work.payload_bytes + RECORD_BYTES), work.compute_seconds(peers)
+    update, compute = work.update_at(peers), work.compute_seconds(peers)
     sent, received, exchange = _exchange(update, peers, links, through_hub=through_hub)
     fitting = (
         size
-        for size in range(2, min(MAX_UPDATES_PER_SEAL, most_pending(work.payload_bytes)) + 1)
-        if _exchange(update, size, links, through_hub=through_hub)[2] <= work.compute_seconds(size)
+        for size in range(2, MAX_UPDATES_PER_SEAL + 1)
+        if size <= most_pending(work.payload_at(size))
+        and _exchange(work.update_at(size), size, links, through_hub=through_hub)[2]
+        <= work.compute_seconds(size)
     )
     seconds = max(compute, exchange) if work.rules.overlap else compute + exchange
     small = _small_messages(work.rules, peers, exchange, seconds)
@@ -164,7 +174,7 @@ def _recommend(work: Workload, peers: int, links: Links) -> tuple[Workload, dict
         least = max(
             way.exchange_seconds / BUSIEST_LINK, (way.sent + way.received) * MONTH_SECONDS / links.monthly
         )
-        while least <= LONGEST_ROUND_SECONDS and peers <= most_pending(work.payload_bytes):
+        while least <= LONGEST_ROUND_SECONDS and peers <= most_pending(work.payload_at(peers)):
             longer, settings = _with_rounds_of(least, work, peers, way)
             advised = _quickest(longer, peers, links)
             if advised.monthly_sent + advised.monthly_received <= links.monthly:
@@ -211,7 +221,7 @@ def plan(work: Workload, peers: int, links: Links) -> Plan:
     return Plan(
         parameters=parameters,
         peers=peers,
-        update_bytes=payload,
+        update_bytes=work.payload_at(peers),
         checkpoint_bytes=4 * parameters,
         first_download_seconds=WIRE_SHARE * first_download / links.download,
         memory={

@@ -16,6 +16,7 @@ from .undo import Undo, Undoable
 
 class Model(Undoable, Protocol):
     manifest: Manifest
+    payload_bytes: int | None  # of its next update
 
     @property
     def lock(self) -> AbstractContextManager[object]: ...
@@ -67,6 +68,7 @@ class Executor:
             return jobs.Moved(model.checksum(), shares)
 
     def begin(self, job: jobs.Train) -> None:
+        self._model.payload_bytes = job.payload_bytes
         for payload in job.put_back:
             self._model.put_back(payload)
 

@@ -17,7 +17,7 @@ class Undoable(Protocol):
 
     def restore(self, snapshot: object) -> None: ...
 
-    def is_snapshot_due(self, rounds: int, updates: int) -> bool:
+    def is_snapshot_due(self, rounds: int, payload_bytes: int) -> bool:
         """Given how many there have been since the last one."""
 
 
@@ -46,8 +46,8 @@ class Undo:
 
     def _is_copy_due(self, since: list[Apply], depth: int) -> bool:
         """Never so soon that it would be the third."""
-        updates = sum(len(list(one.shares)) for one in since)
-        return len(since) >= depth - 1 and self._model.is_snapshot_due(len(since), updates)
+        size = sum(len(share.payload) for one in since for share in one.shares)
+        return len(since) >= depth - 1 and self._model.is_snapshot_due(len(since), size)
 
     def rewind(self, count: int) -> None:
         while count > len(self._spans[-1].rounds):

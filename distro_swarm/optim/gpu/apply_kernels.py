@@ -15,13 +15,12 @@ def _bits(words: tl.tensor, bit: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return ((low >> shift) | (high << 1 << (63 - shift))).to(tl.int64, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["low_bits", "positions"])
+@triton.jit(do_not_specialize=["positions"])
 def decode(
-    chunks: tl.tensor,  # the bits of its marks and fields, entries, floor, first record, weight and basis
+    chunks: tl.tensor,  # the bits of its marks and fields, entries, floor, first record, and its ballot
     words: tl.tensor,
     heads: tl.tensor,
     records: tl.tensor,
-    low_bits: tl.tensor,
     positions: tl.tensor,
     BITS: tl.constexpr,
 ) -> None:
@@ -35,14 +34,15 @@ def decode(
     marks = ((tl.load(words + (bit >> 6)) >> (bit & 63)) & 1).to(tl.int32)
     number = tl.cumsum(marks, 0) - 1
     is_entry = (marks == 1) & (number < tl.load(chunk + 2))
-    width = low_bits.to(tl.int64) + 1
+    ballot = tl.load(chunk + 5)  # a byte each for the low bits, the weight and the basis
+    width = (ballot >> 16) + 1
     field = _bits(words, tl.load(chunk + 1) + number * width, is_entry) & ((1 << width) - 1)
     lows = tl.cumsum(tl.where(is_entry, (field >> 1) + 1, 0), 0)
     position = tl.load(chunk + 3) + ((place - number).to(tl.int64) << (width - 1)) + lows - 1
     is_wanted = is_entry & (position >= 0) & (position < positions)
-    record, ballot = tl.load(chunk + 4) + number, tl.load(chunk + 5)
+    record = tl.load(chunk + 4) + number
     following = tl.atomic_xchg(heads + (position >> 6), record.to(tl.int32), is_wanted, sem="relaxed")
-    vote = (((1 - 2 * (field & 1)) * (ballot >> 8)) & 0xFFFF) << 16
+    vote = (((1 - 2 * (field & 1)) * ((ballot >> 8) & 255)) & 0xFFFF) << 16
     row = (ballot & 255) * 64 + (position & 63)
     tl.store(records + record, (following.to(tl.int64) << 32) | vote | row, is_wanted)
 

@@ -33,10 +33,10 @@ def step(moves: Sequence[Move], ballots: Sequence[Ballot]) -> None:
 def _windows(pieces: list[Move], ballots: Sequence[Ballot]) -> Iterator[tuple[list[Move], bool]]:
     """Neighbouring pieces, and whether they fit. One piece does not if many payloads crowd into it."""
     starts, ends = np.array([(move.start, move.end) for move in pieces]).T
-    entry_bytes = 8 + ballots[0].indexed.code.low_bits // 8 + 1
     bytes_before, bytes_through = 4 * starts // SEGMENT, 4 * ends // SEGMENT
     for ballot in ballots:
         lows, highs = ballot.indexed.chunks(starts, ends)
+        entry_bytes = 8 + ballot.indexed.code.low_bits // 8 + 1
         bytes_before += entry_bytes * ballot.indexed.before[lows] + _CHUNK_BYTES * lows
         bytes_through += entry_bytes * ballot.indexed.before[highs] + _CHUNK_BYTES * highs
     first = 0
@@ -56,7 +56,7 @@ def _step(window: list[Move], ballots: Sequence[Ballot]) -> None:
         spare = CHUNK_BITS // 8 + 16  # a kernel reads whole chunks and words
         staged = host_buffer(((sum(map(len, spans)) + spare) // 8,), torch.int64, device)
         np.concatenate(spans, out=staged.numpy().view(np.uint8)[: sum(map(len, spans))])
-        arguments = staged.to(device, non_blocking=True), heads, records, ballots[0].indexed.code.low_bits
+        arguments = staged.to(device, non_blocking=True), heads, records
         launching.launch(
             apply_kernels.decode,
             len(chunks),
@@ -92,7 +92,7 @@ def _chunks(ballots: Sequence[Ballot], start: int, end: int) -> tuple[Integers, 
             parts.append(bits[:-1] - (bits[0] & -8) + 8 * laid)
             laid += len(spans[-1])
         counts = np.diff(before)
-        same = np.full(len(counts), ballot.weight << 8 | ballot.basis)
+        same = np.full(len(counts), one.code.low_bits << 16 | ballot.weight << 8 | ballot.basis)
         tables.append(np.stack([*parts, counts, one.floors[low:high] - start, counts, same], 1)[counts > 0])
     table = np.concatenate(tables)
     table[:, 4] = 1 + table[:, 2].cumsum() - table[:, 2]  # record 0 ends a list

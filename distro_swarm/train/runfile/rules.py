@@ -16,8 +16,11 @@ def updates_between_checkpoints(parameters: int, payload_bytes: int) -> int:
 
 
 def with_checkpoints(rules: Rules, parameters: int, payload_bytes: int) -> Rules:
-    between = rules.checkpoint_updates or updates_between_checkpoints(parameters, payload_bytes)
-    return msgspec.structs.replace(rules, checkpoint_updates=between)
+    between = updates_between_checkpoints(parameters, payload_bytes)
+    if rules.round_payloads:  # the log then grows with its rounds, however many updates they have
+        rounds = min(rules.checkpoint_every, max(1, between // rules.round_payloads))
+        return msgspec.structs.replace(rules, checkpoint_every=rounds)
+    return msgspec.structs.replace(rules, checkpoint_updates=rules.checkpoint_updates or between)
 
 
 def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[str, Any]) -> Rules:

@@ -71,6 +71,7 @@ def write_run_file(
         "\n[swarm]  # the defaults follow from the model's size",
         "# round_seconds = 10  # the longest a peer trains for one update",
         "# batch_tokens = 4_000_000  # the size of a step, however many peers there are",
+        "# round_payloads = 32  # with more peers than this, updates shrink and the download stays the same",
         "# min_peers = 2  # the first round waits for this many",
         *["invite_only = true  # peers need a token from `distro-bootstrap invite`"] * invite_only,
     ]
