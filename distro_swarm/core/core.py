@@ -361,7 +361,7 @@ class Core:
 
     def _drop(self, peer: bytes, reason: str, now: float, *, ban: bool = False) -> None:
         self._link_down(peer, reason, now, ban=ban)
-        self._actions.append(Drop(peer, reason))
+        self._actions.append(Drop(peer, reason, ban))
 
     def _agree(self, now: float) -> int | None:
         """Returns the last round of a better chain that is on its way, if one is."""

@@ -50,6 +50,7 @@ class Dial:
 class Drop:
     peer: bytes
     reason: str
+    is_ban: bool = False
 
 
 @dataclass(frozen=True)

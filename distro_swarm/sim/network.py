@@ -67,6 +67,7 @@ class Network:
         self._clock, self._random, self._machines = clock, random, machines
         self.ports: dict[Machine, Port] = defaultdict(Port)
         self._sides: dict[Machine, int] = {}
+        self.bans: list[tuple[Machine, Machine, str]] = []  # by whom, of whom and why
 
     def split(self, sides: dict[Machine, int]) -> None:
         """Machines reach only their own side; an empty map heals."""
@@ -93,7 +94,8 @@ class Network:
             case Send(_, item) if end:
                 end.schedule.push(item)
                 port.with_mail[end] = end.write_at
-            case Drop(_, reason) if end:
+            case Drop(_, reason, is_ban) if end:
+                self.bans += [(machine, end.other.machine, reason)] * is_ban
                 machine.world.trace(machine, f"drops {end.other.machine.name}: {reason}")
                 self._close(end)
             case Dial(peer):

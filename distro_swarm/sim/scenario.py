@@ -194,5 +194,8 @@ class Scenario:
         for machine in honest:
             if any(isinstance(one, Notice) and one.kind == "shared_identity" for _, one in machine.reports):
                 raise BrokenPromise(f"{machine.name} took its own updates for another node's")
+        for machine, banned, reason in world.network.bans:
+            if machine.is_honest and banned.is_honest:
+                raise BrokenPromise(f"{machine.name} banned {banned.name}: {reason}")
         state = next(machine.model.state for machine in honest if machine.has_finished)
         return Outcome(state, world.clock.now, share_landed(honest, applied))

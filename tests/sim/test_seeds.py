@@ -34,6 +34,7 @@ def test_random_faults_break_no_promise_and_most_work_lands(first):
         pytest.param(4104, id="a peer returns as a lone trainer finishes"),
         pytest.param(4593, id="a peer dies as it seals the last round"),
         pytest.param(4728, id="a bootstrap falls behind, and no newer checkpoint is trusted"),
+        pytest.param(9442, id="a subscriber links again while an update is streamed to it"),
     ],
 )
 def test_a_seed_that_once_failed(seed):

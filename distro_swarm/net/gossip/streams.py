@@ -34,6 +34,7 @@ class Streams:
             return
         if part == id_:
             incoming.subscribers = self._subscribers_for(incoming.update, incoming)
+        incoming.subscribers &= self._subscribers  # one that has linked again would take it for an offence
         self._send(id_, [part], incoming.subscribers)
         step = min(max(1, incoming.announced), MOST_UNANNOUNCED)
         if incoming.announced + step <= incoming.leading < len(incoming.update.pieces):
