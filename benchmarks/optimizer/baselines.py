@@ -62,35 +62,45 @@ def demo_apply(weight: Tensor, updates: list[tuple[Tensor, Tensor]], rate: float
     weight.mul_(1 - rate * decay).sub_(_from_tiles(mean, weight.shape).sign_(), alpha=rate)
 
 
-def local_steps(problem: Problem, lr: float, steps: int, per_chunk: int) -> float:
-    """After SparseLoCo (arXiv 2508.15706): local AdamW steps, then the largest changes, with error feedback.
+def sparse_loco(problem: Problem, lr: float, steps: int, per_tile: int) -> float:
+    """SparseLoCo (arXiv 2508.15706): local AdamW steps, then each tile's largest changes in two bits.
 
-    Values are a sign times one mean magnitude. Positions are counted at their entropy, and the bytes
-    are spread over the local steps.
+    What is not sent stays in an error that decays by 0.95. Positions are counted at their entropy, and the
+    bytes are spread over the local steps.
     """
-    parameters = list(problem.parameters.values())
+    parameters, rounds = problem.parameters, problem.setting.rounds
     peers = range(problem.setting.peers)
-    inner = [_adamw(problem, parameters) for _ in peers]
-    shared = torch.nn.utils.parameters_to_vector(parameters).detach()
-    errors = torch.zeros(len(peers), len(shared))
-    count = len(shared) * per_chunk // TILE**2
-    for first in range(1, problem.setting.rounds + 1, steps):
-        total = torch.zeros_like(shared)
+    inner = [_adamw(problem, list(parameters.values())) for _ in peers]
+    shared = {name: p.data.clone() for name, p in parameters.items()}
+    errors = [{name: torch.zeros_like(p) for name, p in shared.items()} for _ in peers]
+    for first in range(1, rounds + 1, steps):
+        total = {name: torch.zeros_like(p) for name, p in shared.items()}
         for peer in peers:
-            torch.nn.utils.vector_to_parameters(shared.clone(), parameters)
-            for round in range(first, first + steps):
+            problem.model.load_state_dict(shared, strict=False)
+            for round in range(first, min(first + steps, rounds + 1)):
                 problem.gradients(round, range(peer, peer + 1))
                 _step(problem, [inner[peer]], _rate(problem, lr, round))
-            error = (
-                errors[peer].mul_(0.95).add_(shared - torch.nn.utils.parameters_to_vector(parameters).data)
-            )
-            magnitudes, positions = error.abs().topk(count, sorted=False)
-            values = error[positions].sign() * magnitudes.mean()
-            error[positions] -= values
-            total[positions] += values
-        shared -= total / len(peers)
-    torch.nn.utils.vector_to_parameters(shared, parameters)
-    return count * (math.log2(math.e * len(shared) / count) + 1) / 8 / steps
+            for name, error in errors[peer].items():
+                sent = largest_in_two_bits(
+                    error.mul_(0.95).add_(shared[name] - parameters[name].data), per_tile
+                )
+                error.sub_(sent)
+                total[name] += sent
+        for name, weight in shared.items():
+            weight.sub_(total[name], alpha=1 / len(peers))
+    problem.model.load_state_dict(shared, strict=False)
+    bits = math.log2(math.comb(TILE**2, per_tile)) + 2 * per_tile
+    return sum(p.numel() for p in shared.values()) / TILE**2 * bits / 8 / steps
+
+
+def largest_in_two_bits(tensor: Tensor, per_tile: int) -> Tensor:
+    """Each tile's largest values, as a sign and one of the tensor's two sizes. A vector is one tile."""
+    tiles = tensor[None] if tensor.ndim == 1 else _tiled(tensor).flatten(2).flatten(0, 1)
+    sizes, positions = tiles.abs().topk(max(1, per_tile * tiles.shape[1] // TILE**2), sorted=False)
+    is_large = sizes > sizes.mean()
+    sizes = torch.where(is_large, sizes[is_large].mean(), sizes[~is_large].mean())
+    kept = torch.zeros_like(tiles).scatter_(1, positions, sizes) * tiles.sign()
+    return kept[0] if tensor.ndim == 1 else _untiled(kept, tensor.shape)
 
 
 class _Muon(torch.optim.Optimizer):
@@ -153,17 +163,23 @@ def _dct(size: int) -> Tensor:
     return basis.float()  # (frequency, place)
 
 
+def _tiled(matrix: Tensor) -> Tensor:
+    return matrix.view(-1, TILE, matrix.shape[1] // TILE, TILE).transpose(1, 2)
+
+
+def _untiled(tiles: Tensor, shape: torch.Size) -> Tensor:
+    return tiles.view(-1, shape[1] // TILE, TILE, TILE).transpose(1, 2).reshape(shape)
+
+
 def _to_tiles(tensor: Tensor) -> Tensor:
     basis = _dct(TILE)
     if tensor.ndim == 1:
         return tensor.view(-1, TILE) @ basis.T
-    tiles = tensor.view(-1, TILE, tensor.shape[1] // TILE, TILE).transpose(1, 2)
-    return (basis @ tiles @ basis.T).reshape(-1, TILE * TILE)
+    return (basis @ _tiled(tensor) @ basis.T).reshape(-1, TILE * TILE)
 
 
 def _from_tiles(coefficients: Tensor, shape: torch.Size) -> Tensor:
     basis = _dct(TILE)
     if len(shape) == 1:
         return (coefficients @ basis).view(shape)
-    tiles = basis.T @ coefficients.view(-1, shape[1] // TILE, TILE, TILE) @ basis
-    return tiles.transpose(1, 2).reshape(shape)
+    return _untiled(basis.T @ coefficients.view(-1, TILE, TILE) @ basis, shape)

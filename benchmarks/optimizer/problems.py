@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from benchmarks.tasks.corpora import prose
 from distro_swarm.train.llama import PRESETS, Llama
 from distro_swarm.train.stdlib_text import stdlib_files
 
@@ -24,12 +25,11 @@ class Setting:
     own_text: bool = False  # a text file of the user's instead of the standard library
     finetune: str = ""  # a Hugging Face model to start from
     held_out_sequences: int = 1024
+    trains: str = "all"  # or "blocks", the matrices of its layers, or "lora"
 
 
-def _finetuning(model: str) -> Setting:
-    return Setting(
-        peers=2, sequences=2, context=128, rounds=30, own_text=True, finetune=model, held_out_sequences=32
-    )
+def _finetuning(model: str, **settings) -> Setting:
+    return Setting(2, sequences=2, context=128, rounds=30, finetune=model, held_out_sequences=32, **settings)
 
 
 SETTINGS = {
@@ -37,9 +37,10 @@ SETTINGS = {
     "tiny": Setting(peers=4, sequences=8, context=64, rounds=500),
     "wide": Setting(peers=8, sequences=8, context=64, rounds=200, width=256, layers=4, own_text=True),
     "crowd": Setting(peers=32, sequences=8, context=64, rounds=200),
-    "finetune": _finetuning("distilbert/distilgpt2"),
-    "finetune-12": _finetuning("openai-community/gpt2"),
-    "finetune-30": _finetuning("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "finetune": _finetuning("distilbert/distilgpt2", own_text=True, trains="blocks"),
+    "finetune-12": _finetuning("openai-community/gpt2", own_text=True, trains="blocks"),
+    "smollm2": _finetuning("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "smollm2-lora": _finetuning("HuggingFaceTB/SmolLM2-135M-Instruct", trains="lora"),
 }
 
 
@@ -57,9 +58,11 @@ class Problem:
         self.model.zero_grad()
         for first in range(0, len(peers), 2):  # two peers' activations still fit the cache
             group = peers[first : first + 2]
-            starts = np.concatenate([self._starts(round, peer) for peer in group])
-            (self._loss(self._train, starts) * len(group) / len(peers)).backward()
+            (self.training_loss(round, group) * len(group) / len(peers)).backward()
         return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+    def training_loss(self, round: int, peers: range) -> Tensor:
+        return self._loss(self._train, np.concatenate([self._starts(round, peer) for peer in peers]))
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
@@ -83,28 +86,33 @@ def _fresh_model(setting: Setting) -> nn.Module:
 
 
 def _pretrained_model(setting: Setting) -> nn.Module:
-    """Without dropout. Its blocks' matrices train."""
+    """Without dropout."""
+    import peft
     from transformers import AutoModelForCausalLM
 
     model: nn.Module = AutoModelForCausalLM.from_pretrained(setting.finetune).float().eval()
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_((".h." in name or ".layers." in name) and parameter.ndim == 2)
+    if setting.trains == "lora":
+        return peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
+    if setting.trains == "blocks":
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(".h." in name and parameter.ndim == 2)
     return model
 
 
 def _tokens(setting: Setting, text: Path | None) -> tuple[np.ndarray, np.ndarray]:
     """Training and held-out tokens: every tenth library file, or the last tenth of a text, is held out."""
-    if not setting.own_text:
+    if not (setting.own_text or setting.finetune):
         files = [path.read_bytes() for path in stdlib_files()]
         train = b"".join(content for index, content in enumerate(files) if index % 10)
         return np.frombuffer(train, np.uint8).copy(), np.frombuffer(b"".join(files[::10]), np.uint8).copy()
-    if text is None:
+    if setting.own_text and text is None:
         raise SystemExit("This setting trains on a text file of yours. Name one with --text.")
     if setting.finetune:
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(setting.finetune)
-        tokens = np.array(tokenizer(text.read_text(encoding="utf-8"), verbose=False).input_ids)
+        content = text.read_text(encoding="utf-8") if setting.own_text else prose()
+        tokens = np.array(tokenizer(content, verbose=False).input_ids)
     else:
         tokens = np.fromfile(text, np.uint8)
     split = len(tokens) * 9 // 10

@@ -4,6 +4,7 @@ from collections import defaultdict
 from unittest import mock
 
 import torch
+from msgspec.structs import replace
 
 from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_round
 from distro_swarm.optim.whitening import whiten
@@ -12,7 +13,13 @@ from .problems import Problem
 
 
 def distro(
-    problem: Problem, lr: float, overlap: bool = True, look_ahead: bool = True, slow_by: int = 0, **settings
+    problem: Problem,
+    lr: float,
+    overlap: bool = True,
+    look_ahead: bool = True,
+    slow_by: int = 0,
+    version: int = 2,
+    **settings,
 ) -> float:
     """Trains `problem.model` and returns the bytes of the largest payload.
 
@@ -21,6 +28,7 @@ def distro(
     """
     setting = problem.setting
     recipe = (Recipe.finetuning if setting.finetune else Recipe.pretraining)(lr=lr, **settings)
+    recipe = recipe if version > 1 else replace(recipe, least_warmup=0)
     layout = Layout({name: tuple(p.shape) for name, p in problem.parameters.items()}, recipe)
     model = {name: p.data for name, p in problem.parameters.items()}
     weights = {name: tensor.clone() for name, tensor in model.items()}

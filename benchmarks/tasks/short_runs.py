@@ -51,6 +51,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, nargs="+", default=[1, 3, 10])
     parser.add_argument("--peers", type=int, nargs="+", default=[2])
     parser.add_argument("--lora-rank", type=int)
+    parser.add_argument("--lr", type=float, help="default: the run file's")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -61,6 +62,7 @@ def main() -> None:
             toml(
                 model={"name": args.model, "context": CONTEXT, **lora},
                 data={"path": str(data.resolve())},
+                optimizer={"lr": args.lr} if args.lr else {},
                 swarm={"token_cap": SAMPLES * CONTEXT},
             )
         )
