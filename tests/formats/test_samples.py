@@ -68,7 +68,7 @@ DECODERS = (
 
 
 def decode_like(name, data):
-    return DECODERS[name.partition("/")[2]](data)
+    return DECODERS[name.partition("/")[2].split()[0]](data)
 
 
 def structs_in(value):

@@ -15,6 +15,7 @@ def trained(tmp_path_factory):
     command("invite", "attic", "--home", folder / "home").succeeded()
     command("extend", 1, "--home", folder / "home").succeeded()
     join(folder / "home").succeeded()
+    host(folder / "home").succeeded()  # so quick a peer may leave before it lets go of an old checkpoint
     command("extend", 1, "--home", folder / "home").succeeded()
     return folder
 

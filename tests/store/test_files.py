@@ -90,6 +90,7 @@ def test_a_chunk_that_stays_open_is_deleted_by_a_later_sweep(tmp_path, held_open
     blob = store.put(b"data")
     held_open[Path(store._path(blob))] = 99
     store.delete(blob, sparing=[])
+    store.close()  # waits for its deleting
     assert list(store.all_chunks()) == [blob]
     held_open.clear()
     store.sweep(sparing=[])
