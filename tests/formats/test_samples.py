@@ -93,7 +93,7 @@ def subclasses(kind):
 def test_a_sample_reads_and_writes_back(name):
     value = decode_like(name, SAMPLES[name])
 
-    assert name.endswith(f"/{type(value).__name__}") and pack(value) == SAMPLES[name]
+    assert name.split()[0].endswith(f"/{type(value).__name__}") and pack(value) == SAMPLES[name]
     assert not isinstance(value, Signed) or value.is_authentic
     assert not name.startswith("v1/") or release_of(value) == FIRST_RELEASE
 
