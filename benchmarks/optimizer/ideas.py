@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .baselines import adamw
 from .problems import Problem, Setting
 from .rules import Rule, Swarm
 from .train import read_results
@@ -19,6 +20,7 @@ from .train import read_results
 RESULTS = Path(__file__).with_name("ideas.jsonl")
 CONTEXT, DEFAULT_RATE = 64, 3e-3
 IDEAS = {  # the rule, and the rates to try for each number of peers
+    "adamw": (None, {4: (3e-3, 6e-3)}),  # its loss does not depend on the number of peers
     "product": (Rule(), {4: (5e-3, 8e-3), 32: (3e-3, 5e-3), 64: (4e-3,)}),
     "follows-swarm": (Rule(follows_swarm=True), {4: (8e-3,), 32: (5e-3,)}),
     "all-momenta-known": (Rule(knows_all_momenta=True), {32: (5e-3,)}),
@@ -43,7 +45,10 @@ def measure(key: dict[str, Any], results: Path) -> None:
     sequences = key["tokens"] // (CONTEXT * key["peers"])
     setting = Setting(key["peers"], sequences, CONTEXT, key["rounds"], key["width"], held_out_sequences=512)
     problem = Problem(setting, key["seed"], None)
-    Swarm(problem, key["lr"], IDEAS[key["idea"]][0]).train()
+    if rule := IDEAS[key["idea"]][0]:
+        Swarm(problem, key["lr"], rule).train()
+    else:
+        adamw(problem, key["lr"])
     with results.open("a") as file:
         print(json.dumps(key | {"loss": round(problem.held_out_loss(), 4)}), file=file)
 

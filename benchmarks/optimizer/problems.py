@@ -1,6 +1,7 @@
 """What is trained: a model, its text, and who draws which batch. Every method sees the same tokens."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from benchmarks.tasks.corpora import prose
+from distro_swarm.train.data.tokenizer import Tokenizer
 from distro_swarm.train.llama import PRESETS, Llama
 from distro_swarm.train.stdlib_text import stdlib_files
 
@@ -26,6 +28,7 @@ class Setting:
     finetune: str = ""  # a Hugging Face model to start from
     held_out_sequences: int = 1024
     trains: str = "all"  # or "blocks", the matrices of its layers, or "lora"
+    vocabulary: int = 256  # a larger one is learned from the training text, by BPE
 
 
 def _finetuning(model: str, **settings) -> Setting:
@@ -37,6 +40,10 @@ SETTINGS = {
     "tiny": Setting(peers=4, sequences=8, context=64, rounds=500),
     "wide": Setting(peers=8, sequences=8, context=64, rounds=200, width=256, layers=4, own_text=True),
     "crowd": Setting(peers=32, sequences=8, context=64, rounds=200),
+    # Each of these trains on 20 tokens for each parameter.
+    "bpe-32": Setting(peers=4, sequences=8, context=64, rounds=582, width=32, vocabulary=512),
+    "bpe-64": Setting(peers=4, sequences=16, context=64, rounds=842, width=64, vocabulary=512),
+    "bpe-96": Setting(peers=4, sequences=32, context=64, rounds=826, width=96, vocabulary=512),
     "finetune": _finetuning("distilbert/distilgpt2", own_text=True, trains="blocks"),
     "finetune-12": _finetuning("openai-community/gpt2", own_text=True, trains="blocks"),
     "smollm2": _finetuning("HuggingFaceTB/SmolLM2-135M-Instruct"),
@@ -82,7 +89,8 @@ class Problem:
 
 def _fresh_model(setting: Setting) -> nn.Module:
     width = setting.width
-    return Llama(replace(PRESETS["tiny"], width=width, feed_forward=3 * width, layers=setting.layers))
+    shape = replace(PRESETS["tiny"], width=width, feed_forward=3 * width, layers=setting.layers)
+    return Llama(replace(shape, vocabulary=setting.vocabulary))
 
 
 def _pretrained_model(setting: Setting) -> nn.Module:
@@ -102,9 +110,7 @@ def _pretrained_model(setting: Setting) -> nn.Module:
 def _tokens(setting: Setting, text: Path | None) -> tuple[np.ndarray, np.ndarray]:
     """Training and held-out tokens: every tenth library file, or the last tenth of a text, is held out."""
     if not (setting.own_text or setting.finetune):
-        files = [path.read_bytes() for path in stdlib_files()]
-        train = b"".join(content for index, content in enumerate(files) if index % 10)
-        return np.frombuffer(train, np.uint8).copy(), np.frombuffer(b"".join(files[::10]), np.uint8).copy()
+        return _library_tokens(setting.vocabulary)
     if setting.own_text and text is None:
         raise SystemExit("This setting trains on a text file of yours. Name one with --text.")
     if setting.finetune:
@@ -117,3 +123,16 @@ def _tokens(setting: Setting, text: Path | None) -> tuple[np.ndarray, np.ndarray
         tokens = np.fromfile(text, np.uint8)
     split = len(tokens) * 9 // 10
     return tokens[:split], tokens[split:]
+
+
+@cache
+def _library_tokens(vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
+    files = [path.read_bytes() for path in stdlib_files()]
+    parts = [content for index, content in enumerate(files) if index % 10], files[::10]
+    if vocabulary == 256:
+        train, held_out = (np.frombuffer(b"".join(part), np.uint8).copy() for part in parts)
+    else:
+        texts = [[content.decode(errors="replace") for content in part] for part in parts]
+        encode = Tokenizer.learned_from(texts[0], vocabulary).backend.encode
+        train, held_out = (np.concatenate([encode(text).ids for text in part]) for part in texts)
+    return train, held_out
