@@ -28,6 +28,7 @@ COMMANDS = [
     "gpu.check --toy --device cpu --out {scratch}/gpu-check.json",
     "swarm.slow_peer --rounds 1 --scale 0.1",
     "swarm.rehearsal --peers 3 --rounds 6",
+    "swarm.rollback --rounds 160 --back-to 20",
     "tasks.federated --rounds 2",
     "swarm.links busy --peers 2 --scale 20 --slowdown 1 --rounds 1",
     "swarm.relay --starts 1 --minutes 0.01 --round-seconds 0.1",

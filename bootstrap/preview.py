@@ -21,6 +21,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add_number(parser, "--samples", 1, 1_000, default=3, help="how many to show (default: %(default)s)")
     add_number(parser, "--limit", 1, 10**12, help="read only the first N records")
     parser.add_argument("--data", type=Path, metavar="PATH", help="a peer's own data, for a private run")
+    parser.add_argument(
+        "--source", metavar="NAME", help="which of the [data.NAME] sections (default: the first)"
+    )
     add_json(parser)
     parser.set_defaults(run=run)
 
@@ -33,7 +36,14 @@ def run(args: argparse.Namespace) -> None:
     from distro_swarm.train.preview import preview
 
     with showing_progress() as progress:
-        found = preview(run_file, progress, samples=args.samples, limit=args.limit, private_data=args.data)
+        found = preview(
+            run_file,
+            progress,
+            samples=args.samples,
+            limit=args.limit,
+            private_data=args.data,
+            source=args.source,
+        )
     fields = vars(found) | {
         "samples": [[{"text": text, "trained": trained} for text, trained in one] for one in found.samples],
         "notes": [note._asdict() for note in found.notes],
@@ -52,4 +62,6 @@ def _lines(found: "Preview") -> list[str]:
     )
     if found.samples:
         lines.append(f"Training tokens that the loss covers: {found.trained:,}.")
+    if len(found.sources) > 1:
+        lines.append(f"This is one of the sources {', '.join(found.sources)}. Choose with --source.")
     return [*lines, *(map(str, found.notes) if found.notes else ["Nothing was left out."])]

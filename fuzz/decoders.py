@@ -19,6 +19,7 @@ with atheris.instrument_imports(include=["distro_swarm"]):
     from distro_swarm.protocol.address import parse_addresses
     from distro_swarm.protocol.admission import Token
     from distro_swarm.protocol.blob import BlobIndex
+    from distro_swarm.protocol.data import Catalog
     from distro_swarm.protocol.errors import FormatError, UserError
     from distro_swarm.protocol.manifest import Manifest
     from distro_swarm.protocol.records import Checkpoint, Seal, Update
@@ -48,6 +49,7 @@ def payload(data):
 
 
 TARGETS = [
+    Catalog.decode,
     messages.decode_message,
     messages.decode_hello,
     manifest,

@@ -29,6 +29,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--tasks", nargs="+", metavar="TASK", help="run these lm-eval tasks (names or YAML files)"
     )
     add_number(parser, "--limit", 1, 10**9, help="use at most N samples (of each task)")
+    add_number(parser, "--round", 0, 10**9, help="an earlier round (default: the newest)")
     add_home(parser)
     add_device(parser)
     add_json(parser)
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     if tasks:
         check_installed()
     use_threads(args.threads)
-    learner, round = open_newest(args.home, args.device)
+    learner, round = open_newest(args.home, args.device, round_=args.round)
     if tasks:
         result = {"tasks": run_benchmarks(learner, tasks, args.limit)}
         lines = [_task_line(task, metrics) for task, metrics in result["tasks"].items()]
@@ -70,7 +71,9 @@ def _loss(learner: "Learner", args: argparse.Namespace) -> tuple[dict[str, Any],
         raise UserError(f"The model's loss is {loss}.", "Train it again with a lower lr.")
     if isinstance(learner.objective, LanguageObjective):
         line = f"loss {loss:.4f}, perplexity {math.exp(loss):,.2f}, on {count:,} tokens"
-        return {"loss": loss, "perplexity": math.exp(loss), "tokens": count}, [line]
+        sources = {} if args.data else learner.losses_by_source(learner.standing, args.limit or 10**9)
+        result = {"loss": loss, "perplexity": math.exp(loss), "tokens": count, "sources": sources}
+        return result, [line, *(f"{name}: loss {one:.4f}" for name, one in sources.items())]
     return {"loss": loss, "samples": count}, [f"loss {loss:.4f} on {count:,} samples"]
 
 

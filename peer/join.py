@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distro_swarm.console.flags import add_device, add_node, one_of
+from distro_swarm.console.homes import SHORT_ID, default_home, home_of_run, with_identity_of
 from distro_swarm.console.units import parse_hours, parse_size
 from distro_swarm.console.watching import watch_from
 from distro_swarm.protocol.errors import UserError
@@ -53,12 +54,20 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--pause-file", type=Path, metavar="PATH", help="pause while it exists (default: HOME/pause)"
     )
     limits.add_argument("--train-if", metavar="COMMAND", help="pause while this shell command fails")
+    parser.add_argument(
+        "--follow-successor",
+        action="store_true",
+        help="when the run ends, join the one that its host names next",
+    )
     parser.set_defaults(run=run, interrupted_status=0)
 
 
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.console.diagnostics import diagnostic_log
+    from distro_swarm.console.finding import await_successor, home_to_join
+    from distro_swarm.console.output import output_for
     from distro_swarm.console.serving import network_from
+    from distro_swarm.node.resources.budget import disk_used
     from distro_swarm.store.home import open_home
 
     network = network_from(args, args.addresses)
@@ -67,10 +76,28 @@ def run(args: argparse.Namespace) -> None:
         return
     if args.data and not args.data.exists():
         raise UserError(f"There is no file or folder {args.data}.", "Check the path given to --data.")
-    with open_home(args.home) as home, diagnostic_log(home.folder, args.log_level):
-        if not (network.seeds or home.manifest):
-            raise UserError("No address was given.", "Ask the run's host for its `distro-peer join` line.")
-        _train(args, home, network)
+    if args.data and args.follow_successor:
+        raise UserError(
+            "Your private data must not go to a run that you have not seen.", "Leave out --follow-successor."
+        )
+    first, is_default = args.home.expanduser(), args.home == default_home("peer")
+    folder = home_to_join(first, args.run_name, network) if is_default else first
+    while True:
+        with open_home(folder) as home, diagnostic_log(home.folder, args.log_level):
+            if not (network.seeds or home.manifest):
+                raise UserError(
+                    "No address was given.", "Ask the run's host for its `distro-peer join` line."
+                )
+            has_finished = _train(args, home, network)
+        if not (has_finished and args.follow_successor):
+            return
+        with output_for(as_json=args.json, trains=True) as output:
+            run_id, network = await_successor(folder, network, output.report)
+        if args.max_disk:  # the limit is for all that this peer keeps
+            own = disk_used(folder) - sum(map(disk_used, folder.glob("next-*")))
+            args.max_disk = max(1, args.max_disk - own)
+        inside = first / f"next-{run_id.hex()[:SHORT_ID]}"  # a named home may be all that a container keeps
+        folder = home_of_run(first, run_id) if is_default else with_identity_of(first, inside)
 
 
 def _follow(args: argparse.Namespace) -> None:
@@ -82,7 +109,8 @@ def _follow(args: argparse.Namespace) -> None:
         follow(ranks, args.threads)
 
 
-def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
+def _train(args: argparse.Namespace, home: "Home", network: "Network") -> bool:
+    """Returns whether the run has finished."""
     from distro_swarm.console.output import output_for
     from distro_swarm.console.serving import serve
     from distro_swarm.console.shifts import Shifts
@@ -101,7 +129,10 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
 
     with devices_of_a_peer(args.device, args.threads) as (device, ranks):
         kernels = use_kernels(device, args.kernels)
-        config, count = Config(True, args.name, network.seeds), ranks.count if ranks else 1
+        config, count = (
+            Config(True, args.name, network.seeds, allowed_sources=tuple(args.allow_source)),
+            ranks.count if ranks else 1,
+        )
         extras = Extras(
             describe_hardware(device),
             lambda: room_for(device, args.max_memory, disk_room(home.folder, args.max_disk), count),
@@ -117,4 +148,4 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> None:
             if kernels.fallback:
                 output.report(Notice("kernels", kernels.fallback))
             shifts = Shifts(args.hours, args.pause_file or home.folder / "pause", args.train_if)
-            serve(build, output.report, shifts)
+            return serve(build, output.report, shifts)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from distro_swarm.console.program import run_program
 
-from . import demo, doctor, evaluate, export, generate, join, service, status, verify
+from . import demo, doctor, evaluate, export, generate, join, runs, service, status, verify
 
 EXAMPLES = """\
   distro-peer demo                  a whole swarm on this machine
@@ -17,7 +17,7 @@ EXAMPLES = """\
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands = (join, service, demo, status, doctor, export, generate, evaluate, verify)
+    commands = (join, service, demo, status, runs, doctor, export, generate, evaluate, verify)
     return run_program("distro-peer", "Help to train a model, from home.", EXAMPLES, commands, argv)
 
 

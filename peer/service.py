@@ -5,6 +5,7 @@ import hashlib
 import os
 from pathlib import Path
 
+from distro_swarm.console.homes import chosen_home, default_home
 from distro_swarm.console.settings import join_settings
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
@@ -56,7 +57,12 @@ def run_install(args: argparse.Namespace) -> None:
 
     settings = join_settings(args.join_parser, args.words)
     home = settings.home.expanduser().resolve()
-    if not (network_from(settings, settings.addresses).seeds or (home / "manifest.bin").exists()):
+    seeds, is_default = (
+        network_from(settings, settings.addresses).seeds,
+        settings.home == default_home("peer"),
+    )
+    held = chosen_home(home, settings.run_name) if is_default and not seeds else home
+    if not (seeds or (held / "manifest.bin").exists()):
         raise UserError("No address was given.", "Add the address from the host's `distro-peer join` line.")
     if settings.data and not settings.data.exists():
         raise UserError(f"There is no file or folder {settings.data}.", "Check the path given to --data.")

@@ -45,6 +45,13 @@ def run(args: argparse.Namespace) -> None:
     print(
         f"{len(found.credits):,} peers have credit, for {sum(row.tokens for row in found.credits):,} tokens."
     )
+    for one in found.rollbacks:
+        verdict = (
+            "which the replay confirms"
+            if one.confirmed
+            else "on the host's word: this home cannot confirm them"
+        )
+        print(f"Round {one.round:,} went back to the weights of round {one.to:,}, {verdict}.")
     if found.start:
         print("Earlier rounds are not in this home; a bootstrap's home keeps them.")
     for peer in found.disagreeing:

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import sys
+import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -19,7 +20,7 @@ from distro_swarm.transport.interface import Unreachable
 from tests.harness import TIMEOUT, small_run
 
 QUICK = {"round_seconds": 0.05, "grace_seconds": 0.01, "patience_seconds": 0.1, "checkpoint_every": 4}
-PEER_COMMANDS = ("join", "export", "verify", "generate", "evaluate")
+PEER_COMMANDS = ("join", "export", "verify", "generate", "evaluate", "eval", "runs")
 
 
 def quick_run(rounds, **swarm):
@@ -91,7 +92,7 @@ def _serve(words, home, until):
         patch.multiple(node, FAREWELL_SECONDS=0.01, ORDER_SECONDS=0.005),
         patch.object(os, "sync", lambda: None),  # it would wait for every other program's writes
     ):
-        flags = ["--home", home, "--json", "--no-port-map", "--dashboard", "off"]
+        flags = [*(["--home", home] if home else []), "--json", "--no-port-map", "--dashboard", "off"]
         return command(*words, *flags, *([] if "--listen" in words else ["--listen", "127.0.0.1:0"]))
 
 
@@ -99,12 +100,15 @@ def host(home, *words, until=lambda _: True):
     return _serve(["host", *words], home, until)
 
 
-def join(home, *words, rounds=None):
-    """Trains alone until its weights are at that round, or else to the end."""
+def join(home, *words, rounds=None, seconds=0):
+    """Trains alone until its weights are at that round, or else to the end. It stays for `seconds`."""
+    since = []
 
     def until(running):
         at = running.view().position
-        return rounds is not None and at and at.checkpoint and at.block.round >= rounds
+        if rounds is not None and at and at.checkpoint and at.block.round >= rounds:
+            since.append(time.monotonic())
+        return since and time.monotonic() >= since[0] + seconds
 
     return _serve(["join", "--device", "cpu", "--threads", 1, *words], home, until)
 

@@ -17,12 +17,12 @@ import torch
 from distro_swarm.core import jobs
 from distro_swarm.ledger.chain import block_at, extend, genesis
 from distro_swarm.ledger.tree import Switch
-from distro_swarm.node.replay import _Namer
 from distro_swarm.optim import Layout, Recipe, apply_round
 from distro_swarm.protocol.identity import Identity
 from distro_swarm.protocol.manifest import Manifest, Rules
 from distro_swarm.protocol.origin import Noise, Origin, TensorOrigin
 from distro_swarm.protocol.records import Seal, Update, piece_hashes
+from distro_swarm.store.blobs import name_of
 from distro_swarm.store.home import Home
 from distro_swarm.train.llama import PRESETS, Llama
 from distro_swarm.train.origins import recreated
@@ -84,7 +84,7 @@ def trainers_checkpoint(home, layout, rounds):
     for _ in range(rounds):
         block, job = jobs.next_round(block, home.log, manifest.rules, 0)
         apply_round(layout, weights, list(job.shares), layout.recipe.rate(job.round, job.rounds))
-    return _Namer().put(encode_tensors(weights))
+    return name_of(encode_tensors(weights))
 
 
 @contextmanager

@@ -18,7 +18,6 @@ from pathlib import Path
 
 from distro_swarm.store.blobs import BlobStore
 from distro_swarm.train.runfile import load_run_file
-from distro_swarm.train.spec import TaskSpec
 from distro_swarm.train.stdlib_text import stdlib_files
 
 
@@ -52,13 +51,12 @@ def prepare(run_file: Path) -> dict[str, float]:
             started.append((time.perf_counter(), time.process_time()))
 
     manifest = build_manifest(load_run_file(run_file), BlobStore(run_file.parent / "blobs"), note_start)
-    extent = TaskSpec.of(manifest).extent
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
         "seconds": round(time.perf_counter() - started[0][0], 2),
         "cpu_seconds": round(time.process_time() - started[0][1], 2),
         "peak_mb": round(peak / 1e6),
-        "tokens": extent.items if extent else 0,
+        "tokens": manifest.sources[0].parts[0].tokens,
     }
 
 

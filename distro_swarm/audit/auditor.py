@@ -4,9 +4,10 @@ import random
 import time
 from collections.abc import Sequence
 
+from ..ledger.evidence import Evidence
 from ..optim.probe import agreement_with_momentum, overlap, probe_of
 from ..protocol.limits import MIB
-from ..protocol.standing import Evidence, Finding, Offence
+from ..protocol.standing import Finding, Offence
 from ..train.learner import Learner
 from ..train.spec import TaskSpec
 from ..train.tasks.language import LanguageObjective
@@ -30,7 +31,7 @@ COMPARABLE_SIZES = 1.4
 class Auditor:
     def __init__(self, learner: Learner, me: bytes) -> None:
         manifest = learner.manifest
-        self._learner, self._me, self._grace = learner, me, manifest.rules.grace_seconds
+        self._learner, self._me = learner, me
         self._faults = manifest.rules.faults
         self._capacity = max(4, min(MOST_WATCHED, KEPT_BYTES // (HISTORY * manifest.payload_bytes)))
         # On private data an honest peer may well disagree with everyone, and nobody else has its samples.
@@ -38,6 +39,7 @@ class Auditor:
         self._can_redraw = self._shares_data and isinstance(learner.objective, LanguageObjective)
         self._dossiers: dict[bytes, Dossier] = {}
         self._payload_bytes = manifest.payload_bytes  # when the dossiers were begun
+        self._standing_as_of: tuple[int, float | None] = 0, None
         self.findings: dict[bytes, Offence] = {}
         self._random = random.SystemRandom()  # a cheat must not know which samples will be checked
         self.trained_seconds = self.spent_seconds = self._credit = 0.0
@@ -46,10 +48,13 @@ class Auditor:
         self, landed: Sequence[Evidence], barred: frozenset[bytes], trained_seconds: float
     ) -> list[Finding]:
         """Call it after each batch, with the updates that have landed since. Returns all open findings."""
-        started = time.perf_counter()
+        started, standing = time.perf_counter(), self._learner.standing
         allowance = TIME_SHARE * trained_seconds
         self._credit = min(self._credit + allowance, SAVED_ROUNDS * allowance)
         self._follow_payload_size()
+        if self._standing_as_of != (as_of := (standing.rolled_back_at, standing.settings.lr)):
+            self._standing_as_of = as_of
+            self._dossiers.clear()  # scores from before do not compare
         for author in barred & (self._dossiers.keys() | self.findings.keys()):
             self.findings.pop(author, None)
             self._forget(author)
@@ -109,7 +114,7 @@ class Auditor:
             for old in other.recent if other is not dossier else ():
                 if old.payload[0] == evidence.payload[0] and self._is_twin(old, evidence):
                     # A quick copier can overtake the original, so only a long gap says which is which.
-                    if abs(gap := evidence.arrived - old.arrived) > 2 * self._grace:
+                    if abs(gap := evidence.arrived - old.arrived) > 2 * self._learner.rules.grace_seconds:
                         (dossier if gap > 0 else other).late_copies += 1
                     else:
                         dossier.twins[author] += 1

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..protocol.standing import Evidence
+from ..ledger.evidence import Evidence
 
 HISTORY = 20  # updates that an audited batch is looked for in
 AGREEMENTS = 16

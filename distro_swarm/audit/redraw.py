@@ -5,10 +5,10 @@ from contextlib import suppress
 from random import Random
 from statistics import fmean
 
+from ..ledger.evidence import Evidence
 from ..optim.probe import agreements_with_gradient, probe_of, whitened
 from ..optim.transfers import unless_out_of_memory
 from ..protocol.errors import FormatError
-from ..protocol.standing import Evidence
 from ..store.blobs import BlobMissing
 from ..train.data.sampling import Draw
 from ..train.learner import Learner
@@ -33,7 +33,7 @@ def fit_to_samples(
     probes = [probe_of(layout, evidence.payload) for evidence in (*history, *controls)]
     claimed = max(1, audited.tokens // learner.objective.sample_tokens)
     stride = min(claimed, max(1, max(len(probe.segments) for probe in probes) // WHOLE_BATCH_ENTRIES))
-    draw = Draw(learner.manifest.id, audited.author, audited.slot, is_audit=True)
+    draw = Draw(learner.manifest.id, audited.author, audited.slot, is_audit=True, hand=audited.hand)
     with suppress(BlobMissing, FormatError), unless_out_of_memory():
         grads = learner.gradients_on(draw, range(random.randrange(stride), claimed, stride))
         scores = agreements_with_gradient(layout, probes, whitened(layout, grads))

@@ -33,7 +33,12 @@ def describe(report: reports.Report, trains: bool | None) -> str | None:
         case reports.Needs():
             return describe_needs(report)
         case reports.HeldOut():
-            return f"Round {report.round:,}: held-out loss {report.loss:.4f}"
+            each = ", ".join(f"{name} {loss:.4f}" for name, loss in report.sources.items())
+            return f"Round {report.round:,}: held-out loss {report.loss:.4f}" + (each and f" ({each})")
+        case reports.Scored():
+            scores = ", ".join(f"{task} {score:.4f}" for task, score in report.scores.items())
+            samples = (f"  | {printable(text)}" for text in report.samples)
+            return "\n".join([f"Round {report.round:,}: evaluated{scores and f'; {scores}'}", *samples])
         case reports.Excluded():
             return f"Round {report.round:,}: {report.peer_id} is out of the run: {report.message}."
         case reports.Notice():

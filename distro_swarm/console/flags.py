@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..protocol.limits import MAX_NAME_CHARS
+from .homes import default_home
 from .settings import default_config
 from .units import parse_rate, parse_size, seconds, whole_number
 from .watching import add_watching
@@ -27,14 +29,21 @@ def short_name(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _web_folder(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", text := text.strip()):
+        raise argparse.ArgumentTypeError(f"{text[:60]!r} is not an address such as https://HOST/FOLDER/")
+    return text
+
+
 def add_home(parser: argparse.ArgumentParser, role: str = "peer") -> None:
     parser.add_argument(
         "--home",
         type=Path,
         metavar="DIR",
-        default=Path("~/.distro-swarm") / role,
-        help="where this node keeps its identity, log and weights (default: %(default)s)",
+        default=default_home(role),
+        help="where this node keeps its identity, log and weights (default: %(default)s, or beside it)",
     )
+    parser.add_argument("--run", dest="run_name", metavar="NAME", help="which of your runs, by name or id")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -109,6 +118,14 @@ def add_node(parser: argparse.ArgumentParser, role: str, listen_help: str) -> ar
         "--use-hugging-face",
         action="store_true",
         help="download a fine-tune's base model from the Hugging Face Hub, and not from other nodes",
+    )
+    parser.add_argument(
+        "--allow-source",
+        type=_web_folder,
+        metavar="URL",
+        action="append",
+        default=[],
+        help="fetch the run's data from under this address, if its host names files there",
     )
     parser.add_argument("--no-port-map", action="store_true", help="do not ask the router to open a port")
     add_watching(parser, role)

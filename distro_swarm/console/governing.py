@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..ledger.changes import in_force
 from ..ledger.standing import after_orders, last_round
 from ..protocol.admission import Invitation, Token
+from ..protocol.changes import Reschedule
 from ..protocol.errors import FormatError, UserError
 from ..protocol.identity import key_of
 from ..protocol.limits import MAX_ROUNDS
@@ -19,9 +21,14 @@ WAITED_ROUNDS = 3  # the batch in progress, the one that carries the order, and 
 
 
 @contextmanager
-def _issuer(folder: Path) -> Iterator[Issuer]:
+def issuing(folder: Path, *, to_change: bool = False) -> Iterator[Issuer]:
     with open_home(folder, writing=False) as home:
         issuer = Issuer(home)
+        if to_change and not issuer.manifest.can_change:
+            raise UserError(
+                f"This run was founded by {issuer.manifest.release}, which has no such order.",
+                "Export its weights, and start a new run from them with [model] weights.",
+            )
         with issuer.lock:
             yield issuer
 
@@ -33,7 +40,7 @@ def _live(issuer: Issuer, name: str) -> list[Invitation]:
 
 
 def invite(folder: Path, name: str) -> Token:
-    with _issuer(folder) as issuer:
+    with issuing(folder) as issuer:
         if not issuer.manifest.rules.invite_only:
             raise UserError(
                 "This run is open: its address is all that anyone needs.",
@@ -49,7 +56,7 @@ def invite(folder: Path, name: str) -> Token:
 
 
 def revoke(folder: Path, name: str) -> Order:
-    with _issuer(folder) as issuer:
+    with issuing(folder) as issuer:
         targets = [invitation.key for invitation in _live(issuer, name)]
         with suppress(FormatError):
             targets.append(key_of(name.strip()))
@@ -63,14 +70,15 @@ def revoke(folder: Path, name: str) -> Order:
 
 def steer(folder: Path, kind: OrderKind, more_rounds: int = 0) -> Order:
     """Judged as if the orders that are still on their way had landed."""
-    with _issuer(folder) as issuer:
+    with issuing(folder) as issuer:
         head, rules = issuer.head(), issuer.manifest.rules
         standing = after_orders(head.standing, issuer.waiting_orders(), head.round, rules)
         last = last_round(standing, rules)
         if kind == "extend":
+            smoothly = Reschedule() if issuer.manifest.can_change else None
             if last + more_rounds > MAX_ROUNDS:
                 raise UserError(f"A run has at most {MAX_ROUNDS:,} rounds.", "Add fewer.")
-            return issuer.order(kind, rounds=last + more_rounds)
+            return issuer.order(kind, rounds=last + more_rounds, reschedule=smoothly)
         if head.round >= last:
             raise UserError(
                 "The run is over, or has been told to end.", "`distro-bootstrap extend N` reopens it."
@@ -83,22 +91,26 @@ def steer(folder: Path, kind: OrderKind, more_rounds: int = 0) -> Order:
         return issuer.order(kind)
 
 
-def await_order(folder: Path, order: Order, seconds: float | None) -> str | None:
-    """Returns why the order has not taken effect yet, if it has not. Raises `UserError` if it never will."""
+def await_order(folder: Path, order: Order, seconds: float | None) -> tuple[int | None, str]:
+    """The round in which it took effect, or why it has not yet. Raises `UserError` if it never will."""
     with open_home(folder, writing=False) as home:
         issuer = Issuer(home)
         rules = issuer.manifest.rules
         if seconds is None:
-            seconds = WAITED_ROUNDS * (rules.round_seconds + rules.grace_seconds)
+            current = in_force(issuer.head().standing, rules)
+            seconds = WAITED_ROUNDS * (current.round_seconds + current.grace_seconds)
         deadline = time.monotonic() + seconds
         while True:
             orders = issued_orders(home, after=order.sequence - 1)
-            if (verdict := verdicts(orders, issuer.head(), rules).get(order)) is not None:
+            if (verdict := verdicts(orders, head := issuer.head(), rules).get(order)) is not None:
                 if verdict:
-                    return None
+                    since = (
+                        one for one in head.ancestry(head.round) if one.standing.orders >= order.sequence
+                    )
+                    return min((block.round for block in since), default=None), ""
                 raise not_applied(order)
             if not home.has_node:
-                return "no node is running in this home. Start one with `distro-bootstrap host`"
+                return None, "no node is running in this home. Start one with `distro-bootstrap host`"
             if time.monotonic() >= deadline:
-                return "no peer has trained a round with it. Keep the bootstrap running"
+                return None, "no peer has trained a round with it. Keep the bootstrap running"
             time.sleep(POLL_SECONDS)

@@ -13,6 +13,7 @@ from .. import __version__
 from ..protocol.errors import UserError
 from ..protocol.text import printable
 from ..train.installation import check_platform
+from .homes import chosen_home
 from .settings import UsageError, fill_in
 
 
@@ -43,9 +44,17 @@ def run_program(
             parser.print_help()
             return 2
         check_platform()
-        if commands.choices[args.command].get_default("home"):  # only a node takes the other settings
+        if first := commands.choices[args.command].get_default(
+            "home"
+        ):  # only a node takes the other settings
             node_parser = commands.choices.get("join") or commands.choices["host"]
             fill_in(args, typed, node_parser, name.split("-")[1], () if "config" in args else ["home"])
+            if args.home != first and args.run_name:
+                raise UserError(
+                    f"--run chooses among the default homes, and {args.home} was named.", "Give only one."
+                )
+            if args.home == first and "config" not in args:  # a node also goes by its address or run file
+                args.home = chosen_home(first, args.run_name)
         return int(args.run(args) or 0)
     except UsageError as error:
         parser.exit(2, f"Error: {printable(error.cause)}\n{error.remedy}\n")

@@ -70,10 +70,15 @@ async def _work(build: Builder, report: Callable[[Report], None], shifts: Shifts
         reported_round = await _run_until_paused(build(was_paused), reported_round, shifts)
 
 
-def serve(build: Builder, report: Callable[[Report], None], shifts: Shifts | None = None) -> None:
-    """The first signal stops the node cleanly. A second ends the process at once, which is safe too."""
+def serve(build: Builder, report: Callable[[Report], None], shifts: Shifts | None = None) -> bool:
+    """The first signal stops the node cleanly. A second ends the process at once, which is safe too.
+
+    Returns whether the node ended by itself.
+    """
+    has_ended = False
 
     async def main() -> None:
+        nonlocal has_ended
         loop, stops = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
         working = asyncio.create_task(_work(build, report, shifts))
 
@@ -91,5 +96,10 @@ def serve(build: Builder, report: Callable[[Report], None], shifts: Shifts | Non
                 signal.signal(number, on_signal)
         with suppress(asyncio.CancelledError):
             await working
+            has_ended = True
 
     event_loop.run(main())
+    if has_ended:  # the loop's handlers must not swallow a signal while a peer waits for a successor
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return has_ended

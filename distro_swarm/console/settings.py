@@ -115,7 +115,7 @@ def _flag(name: str) -> str:
 
 def setting_names(parser: argparse.ArgumentParser) -> list[str]:
     """As the config file writes them."""
-    names = vars(parser.parse_args([])).keys() - {"config", "run", "interrupted_status"}
+    names = vars(parser.parse_args([])).keys() - {"config", "run", "run_name", "interrupted_status"}
     return sorted("address" if name == "addresses" else name for name in names)
 
 

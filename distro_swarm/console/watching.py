@@ -1,4 +1,4 @@
-"""The flags that turn a node's dashboard and TensorBoard logs on."""
+"""The flags that turn a node's dashboard and its other logs on."""
 
 import argparse
 from collections.abc import Callable
@@ -41,6 +41,7 @@ def add_watching(parser: argparse.ArgumentParser, role: str) -> None:
         help="the source in the dashboard's install line (default: where this copy came from)",
     )
     parser.add_argument("--tensorboard", type=Path, metavar="DIR", help="write TensorBoard logs there")
+    parser.add_argument("--wandb", metavar="[ENTITY/]PROJECT", help="log to that Weights & Biases project")
 
 
 def _endpoints(text: str) -> "list[Endpoint]":
@@ -62,11 +63,14 @@ def _endpoints(text: str) -> "list[Endpoint]":
 def watch_from(args: argparse.Namespace) -> "Callable[[Node], Watcher] | None":
     """Checks the flags, and starts nothing."""
     endpoints, folder = _endpoints(args.dashboard), args.tensorboard and args.tensorboard.expanduser()
-    if not (endpoints or folder):
+    if not (endpoints or folder or args.wandb):
         return None
     from ..dashboard.tensorboard import check_tensorboard
     from ..node.watcher import ObservingWatcher
+    from ..train.requirements import require
 
     if folder:
         check_tensorboard(folder)
-    return partial(ObservingWatcher, endpoints, folder, args.install_from)
+    if args.wandb:
+        require("wandb", "--wandb")
+    return partial(ObservingWatcher, endpoints, folder, args.wandb, args.install_from)

@@ -63,5 +63,5 @@ class AdmissionControl:
         passes = {key: link.admission for key, link in links.items()} | {self._me: self._own_pass}
         found = {key: why for key, one in passes.items() if (why := self._objection(key, one))}
         self._objected_since = {key: self._objected_since.get(key, now) for key in found}
-        notice = max(NOTICE_SECONDS, 2 * self._rules.grace_seconds)
+        notice = max(NOTICE_SECONDS, 2 * self._ledger.current.grace_seconds)
         return {key: why for key, why in found.items() if now - self._objected_since[key] >= notice}

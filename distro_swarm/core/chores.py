@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..protocol.data import Shard
 from .jobs import Apply
 
 
@@ -16,6 +17,7 @@ class Replay:
 
     weights: bytes
     rounds: tuple[Apply, ...]
+    is_for_rollback: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,15 @@ class Recreate:
     blob: bytes
 
 
-Chore = Sync | Replay | Recreate
+@dataclass(frozen=True)
+class GetShard:
+    """Stores a shard from a file on the web, if it has the right hash."""
+
+    shard: Shard
+    url: str
+
+
+Chore = Sync | Replay | Recreate | GetShard
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,7 @@ class Synced:
 class Replayed:
     weights: bytes | None
     problem: str = ""  # why there are none
+    is_for_rollback: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,4 +55,10 @@ class Recreated:
     blob: bytes
 
 
-Result = Synced | Replayed | Recreated
+@dataclass(frozen=True)
+class GotShard:
+    blob: bytes
+    problem: str = ""
+
+
+Result = Synced | Replayed | Recreated | GotShard

@@ -18,6 +18,9 @@ class Config:
     log_limit: int = 2**60  # the log never takes more bytes
     shard_bytes: int = 2 * GIB  # a trainer's cache
     mirror_bytes: int = 256 * MIB  # how much of it to fill unasked, so that data outlives the bootstrap
+    archived_data_bytes: int = 2**60  # a bootstrap copies no more, whatever data the host adds
     leases: int = 4  # old checkpoints kept for neighbours that are still downloading them
+    spare_checkpoints: int = 16  # for rollbacks: those that the log needs, and on a bootstrap older ones
+    allowed_sources: tuple[str, ...] = ()  # folders on the web, from which it may fetch data
     undo_bytes: int = 512 * MIB  # one copy of the weights at least; with 0, undoing a round replays the log
     applies_while_training: bool = False  # the host has time to, while a GPU computes

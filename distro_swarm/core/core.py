@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
@@ -24,6 +25,7 @@ from ..net.overlay import Overlay
 from ..net.statuses import StatusBook, heartbeat_seconds
 from ..protocol import messages
 from ..protocol.admission import Pass
+from ..protocol.data import Deal
 from ..protocol.errors import FormatError
 from ..protocol.identity import Identity, peer_id
 from ..protocol.limits import MIB
@@ -31,6 +33,7 @@ from ..protocol.manifest import Manifest
 from ..protocol.packing import unpack_chunk
 from ..protocol.records import Checkpoint
 from ..protocol.reports import Finished, Linked, Report
+from ..protocol.standing import Order
 from ..store.blobs import BlobStore
 from ..store.log import Log
 from . import chores, events, jobs
@@ -40,6 +43,7 @@ from .replica.archiver import Archiver
 from .replica.checkpoints import Checkpoints
 from .replica.log_budget import LogBudget, capacity_of
 from .replica.publisher import Publisher
+from .replica.rollbacks import Rollbacks
 from .replica.scheduler import Scheduler
 from .replica.shard_cache import ShardCache
 from .reporting import Idleness, Reporter
@@ -80,7 +84,8 @@ class Core:
     """Its only I/O is the log, the blobs and `logging`.
 
     A node that is back from a pause passes the `reported_round` of its last view, so that it reports the
-    rounds that it replays as undone.
+    rounds that it replays as undone. A host passes the `orders` that it has signed meanwhile, so that the
+    data which they name is kept.
     """
 
     def __init__(
@@ -93,6 +98,7 @@ class Core:
         random: Random,
         now: float,
         reported_round: int = -1,
+        orders: Iterable[Order] = (),
     ) -> None:
         self._manifest, self._config, self._log, self._blobs = manifest, config, log, blobs
         self._rules = rules = manifest.rules
@@ -104,11 +110,10 @@ class Core:
         for update in log.pending():
             ledger.hold(update, now)
         self._neighbours = links = Neighbours(act, manifest.release)
-        self._fetcher = fetcher = Fetcher(links, stall_seconds=min(max(rules.grace_seconds, 0.25), 5.0))
-        stall_seconds = max(rules.patience_seconds, 2 * BULK_STALL_SECONDS)
+        self._fetcher = fetcher = Fetcher(links, stall_seconds=0)
         with_origin = (origin.blob for origin in manifest.origins)
         self._downloads = downloads = Downloads(
-            blobs, fetcher, stall_seconds, with_origin, lambda blob: act(chores.Recreate(blob))
+            blobs, fetcher, 0, with_origin, lambda blob: act(chores.Recreate(blob))
         )
         context = Context(manifest, identity, log, blobs, random, ledger, links, catch_up, act)
         self._replies = replies = Replies(log, blobs, HUB_CACHE_BYTES if config.hub else 0)
@@ -118,26 +123,38 @@ class Core:
         self._checkpoints = checkpoints = Checkpoints(
             context, config, fetcher, downloads, budget, self._jumped, now
         )
-        blobs.sweep(sparing=(*checkpoints.blobs_in_use, *manifest.assets, *manifest.shards))
-        self._shard_cache = shard_cache = ShardCache(context, config, downloads, now)
+        self._statuses, self._orders = StatusBook(context), OrderBook(context)
+        self._orders.learn(orders, ledger.head.standing)
+        self._rollbacks = rollbacks = Rollbacks(context, checkpoints, downloads, self._orders, act)
+        checkpoints.pinned = lambda: rollbacks.pinned
+        self._shard_cache = shard_cache = ShardCache(context, config, downloads, self._orders, act, now)
+        blobs.sweep(sparing=(*checkpoints.blobs_in_use, *rollbacks.pinned, *shard_cache.blobs_in_use))
         self._seeds = frozenset(seed.key for seed in config.seeds)
         self._sync = ChainSync(context, gossip, checkpoints, trusted=self._seeds)
         self._overlay = Overlay(context, config.name, config.seeds, now, trains=config.trains)
-        self._statuses, self._orders = StatusBook(context), OrderBook(context)
         self._admission = AdmissionControl(context, config.admission, self._orders)
         self._reporter = reporter = Reporter(context, downloads, reported_round)
         self._scheduler = None
-        self._archiver = None if config.trains else Archiver(context, checkpoints, act)
+        self._archiver = None if config.trains else Archiver(context, checkpoints, rollbacks, act)
         if config.trains:
-            publisher = Publisher(context, config.admission, gossip, self._orders, act)
-            self._scheduler = Scheduler(context, config, checkpoints, shard_cache, publisher, reporter, act)
-        self._idleness = Idleness(rules.round_seconds)
-        self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
+            publisher = Publisher(context, config.admission, gossip, self._orders, rollbacks, act)
+            self._scheduler = Scheduler(
+                context, config, checkpoints, shard_cache, rollbacks, publisher, reporter, act
+            )
+        self._idleness = Idleness(ledger.current.round_seconds)
+        self._follow_rules()
         self._heartbeat_seconds = heartbeat_seconds(rules)
         self._silence_seconds = max(10.0, 3 * self._heartbeat_seconds)
         self._now = self._tick_at = self._tidy_at = self._heartbeat_at = now
         self._wake_at, self._served_at = math.inf, -math.inf
         self._finished_at: bytes | None = None
+
+    def _follow_rules(self) -> None:
+        """Heartbeats keep the founding rules, since a joiner must know them before it has the log."""
+        rules = self._ledger.current
+        self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
+        self._fetcher.set_stall_seconds(min(max(rules.grace_seconds, 0.25), 5.0))
+        self._downloads.stall_seconds = max(rules.patience_seconds, 2 * BULK_STALL_SECONDS)
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
         """`now` is a monotonic clock's. The actions are to be performed in order."""
@@ -191,7 +208,19 @@ class Core:
             pending_orders=self._orders.unapplied(self._ledger.head.standing),
             network_wait=self._idleness.share,
             reported_round=self._reporter.reported_round,
+            deal=self._deal,
+            newest_checkpoint=self._checkpoints.newest,
+            alerts=self._reporter.alerts,
+            successor=self._orders.successor,
+            awaits_rollback=self._rollbacks.is_stalled(now),
         )
+
+    @property
+    def _deal(self) -> Deal:
+        """As of the replica's round, or as far as a bootstrap has read its log."""
+        if self._scheduler and self._scheduler.at:
+            return self._scheduler.at.deal
+        return (self._archiver and self._archiver.deal) or self._log.root.deal
 
     @property
     def _is_synced(self) -> bool:
@@ -233,6 +262,10 @@ class Core:
                 self._statuses.share(status, now, asks_others=asks_others)
             case chores.Recreated(blob):
                 self._downloads.on_recreated(blob, now)
+            case chores.GotShard():
+                self._shard_cache.on_got(event, now)
+            case chores.Replayed(is_for_rollback=True):
+                self._rollbacks.is_replaying = False
             case chores.Replayed():
                 assert self._archiver is not None
                 self._archiver.on_replayed(event, now)
@@ -380,6 +413,8 @@ class Core:
         if self._ledger.head is not before:
             self._neighbours.broadcast(self._head_message())
             if self._ledger.head.standing is not before.standing:
+                self._follow_rules()
+                self._shard_cache.follow(now)
                 self._reporter.standing_changed(before.standing)
         return expected
 
@@ -407,7 +442,7 @@ class Core:
             else:
                 self._reporter.went_to(decision.start.round)
                 for block in decision.added:
-                    self._reporter.applied(block, None)
+                    self._reporter.applied(block, None, self._deal)
         self._routing.announce(left_out, self._neighbours.by_key)
 
     def _tick(self, now: float) -> None:
@@ -420,8 +455,11 @@ class Core:
             self._heartbeat_at = now + self._heartbeat_seconds
             self._neighbours.broadcast(self._head_message())
         position, checkpoints = self._position(), self._checkpoints
-        checkpoints.tick(position, now)
-        self._reporter.waiting(checkpoints.downloading, self._shard_cache.lacking_assets, position, now)
+        checkpoints.tick(position, now, is_stuck=self._rollbacks.is_stalled(now))
+        self._rollbacks.tick(now)
+        weights = checkpoints.downloading or self._rollbacks.downloading
+        self._reporter.waiting(weights, self._shard_cache.lacking_assets, position, now)
+        self._reporter.watch((one.round for one in checkpoints.whole), now, tells=not self._scheduler)
         self._finish(now)
         if now >= self._tidy_at:
             self._tidy_at = now + 2 * self._tick_seconds
@@ -454,7 +492,8 @@ class Core:
             self._shard_cache.check_disk(now)
             self._reporter.found_damage()
         is_saving = self._scheduler and isinstance(self._scheduler.job, jobs.Save | jobs.Load)
-        if not (is_saving or self._downloads.recreating or (self._archiver and self._archiver.is_replaying)):
+        is_replaying = self._rollbacks.is_replaying or (self._archiver and self._archiver.is_replaying)
+        if not (is_saving or self._downloads.recreating or is_replaying):
             self._checkpoints.collect(now)
         dropped = self._ledger.prune(
             now,
@@ -466,6 +505,7 @@ class Core:
         )
         if dropped:
             self._log.discard_pending(dropped)
+        self._shard_cache.follow(now)
         if self._position() is not None or not self._scheduler:
             self._shard_cache.mirror(now)
 

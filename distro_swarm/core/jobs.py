@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..ledger.chain import Block, counted_tokens, extend
+from ..ledger.chain import Block, extend
 from ..ledger.credit import Credits
+from ..ledger.deal import Hand
+from ..ledger.evidence import Evidence
 from ..ledger.standing import last_round
 from ..optim.contribution import Contribution
+from ..protocol.data import Deal
 from ..protocol.manifest import Rules
-from ..protocol.standing import Evidence, Finding
+from ..protocol.standing import Finding, Standing
 from ..store.log import Log, StoredPayload
 
 
@@ -20,6 +23,7 @@ class Position:
     state: bytes
     checkpoint: bytes | None  # the newest at or before it; None while one is due
     credits: Credits
+    deal: Deal
 
 
 @dataclass(frozen=True)
@@ -43,18 +47,22 @@ class Apply:
     shares: Iterable[Contribution]
     undo_depth: int  # how many earlier weights to keep, counting those that this replaces
     rounds: int  # the length of the run, which sets the step size
+    standing: Standing = field(default_factory=Standing)  # with the host's changes to the step
 
 
 def next_round(before: Block, log: Log, rules: Rules, undo_depth: int) -> tuple[Block, Apply]:
-    """The log's round after `before`, and the job that applies it. Raises `FormatError` if it is invalid."""
+    """The log's round after `before`, and the job that applies it. Raises `FormatError` if it is invalid.
+
+    If the block has a rollback, load its weights in place of the job.
+    """
     block = extend(before, *log.read(before.round + 1), rules)
     block.forget_beyond(rules.staleness + 1 + undo_depth)
-    parts = []
-    for update in block.updates:
-        base = block.base_round(update)
-        staleness = before.round - (max(0, update.slot - 2) if base is None else base)
-        parts.append((log.payload(update), counted_tokens(update, rules), staleness))
-    return block, Apply(block.round, StoredShares(parts), undo_depth, last_round(before.standing, rules))
+    parts = [
+        (log.payload(update), block.tokens_of(update, rules), before.round - block.computed_at(update))
+        for update in filter(block.applies, block.updates)
+    ]
+    rounds = last_round(before.standing, rules)
+    return block, Apply(block.round, StoredShares(parts), undo_depth, rounds, block.standing)
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Save:
 
 @dataclass(frozen=True)
 class Measure:
-    pass
+    standing: Standing = field(default_factory=Standing)
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,8 @@ class Train:
     barred: frozenset[bytes] = frozenset()
     me: bytes = b""
     payload_bytes: int | None = None  # by default, a whole payload
+    standing: Standing = field(default_factory=Standing)
+    hand: Hand | None = None
 
 
 Job = Load | Apply | Rewind | Save | Measure | Train
@@ -112,6 +122,7 @@ class Saved:
 @dataclass(frozen=True)
 class Measured:
     loss: float | None
+    sources: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -120,6 +131,7 @@ class Trained:
     tokens: int
     loss: float
     findings: tuple[Finding, ...] = ()
+    samples: int = 0
 
 
 @dataclass(frozen=True)

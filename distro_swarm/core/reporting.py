@@ -1,24 +1,44 @@
 """What a node tells its user: rounds in order, changes to the run, and what it is waiting for."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ..ledger.chain import Block, mean_loss
-from ..ledger.standing import last_round
+from ..ledger.changes import sources_in
+from ..ledger.deal import epochs_of
+from ..ledger.standing import due_orders, goes_on, last_round
 from ..net.context import Context
 from ..net.fetch.blobs import Downloads
+from ..optim.recipe import Recipe
+from ..protocol.data import Deal
+from ..protocol.errors import FormatError
 from ..protocol.identity import peer_id
-from ..protocol.reports import Excluded, Notice, Progress, Reorg, RoundDone
+from ..protocol.manifest import Manifest
+from ..protocol.reports import Excluded, Notice, OrderApplied, Progress, Reorg, RoundDone
 from ..protocol.standing import REASONS, Standing
+from .alerts import Alert, LossWatch, stall_alert
 
 MOST_LISTED = 16
 REMEMBERED_ROUNDS = 10
+
+
+def rate_at(block: Block, manifest: Manifest) -> float | None:
+    """None for a recipe that this node cannot read, since a bootstrap may serve such a run."""
+    try:
+        recipe = Recipe.from_wire(manifest.optimizer).changed(block.standing.settings)
+    except FormatError:
+        return None
+    last = last_round(block.standing, manifest.rules)
+    return recipe.rate(block.round, last, len(block.claims), block.standing.schedule)
 
 
 class Reporter:
     def __init__(self, context: Context, downloads: Downloads, reported_round: int) -> None:
         self._ledger, self._rules, self._report = context.ledger, context.manifest.rules, context.report
         self._neighbours, self._downloads, self.reported_round = context.neighbours, downloads, reported_round
+        self._manifest, self._losses = context.manifest, LossWatch(context.ledger.tree.chain)
+        self._founding_sources = {source.name for source in context.manifest.sources}
+        self.alerts: tuple[Alert, ...] = ()
         self._bars: dict[str, Progress] = {}
         self._said: set[str] = set()
 
@@ -28,8 +48,13 @@ class Reporter:
             self.reported_round = round_
             self._report(Reorg(round_))
 
-    def applied(self, block: Block, state: bytes | None) -> None:
+    def applied(self, block: Block, state: bytes | None, deal: Deal) -> None:
         self.reported_round = block.round
+        self._losses.note(block)
+        if block.parent and block.standing.orders > block.parent.standing.orders:
+            carried = (order for update in block.updates for order in update.orders)
+            for order in due_orders(block.parent.standing, carried):
+                self._report(OrderApplied(block.round, order.sequence, order.kind))
         self._report(
             RoundDone(
                 round=block.round,
@@ -40,6 +65,8 @@ class Reporter:
                 tokens=block.totals.tokens,
                 updates=block.totals.updates,
                 rounds=last_round(block.standing, self._rules),
+                rate=rate_at(block, self._manifest),
+                epochs=epochs_of(deal, sources_in(block.standing, self._manifest)),
             )
         )
 
@@ -56,6 +83,14 @@ class Reporter:
             )
         elif before.paused and not after.paused and round_ < last:
             self._report(Notice("run_resumed", "The host resumed the run."))
+        if (after.settings, after.schedule.shape) != (before.settings, before.schedule.shape):
+            self._report(Notice("run_changed", "The host changed the run's settings."))
+        if after.rollback and after.rolled_back_at > before.rolled_back_at:
+            message = f"The host rolled the weights back to those of round {after.rollback.round:,}."
+            self._report(Notice("run_rolled_back", f"{message} Everyone keeps their credit."))
+        known = self._founding_sources | {source.name for source in before.sources}
+        for name in (source.name for source in after.sources if source.name not in known):
+            self._report(Notice("data_added", f"The host added the data {name}."))
         for bar in after.bars[-MOST_LISTED:]:
             is_identity = bar.key in after.holders or not self._rules.invite_only
             if is_identity and bar.key not in before.bar_on:
@@ -82,6 +117,18 @@ class Reporter:
             "waiting_for_peers",
             f"The run starts once {rules.min_peers} peers have joined.",
         )
+
+    def watch(self, checkpoints: Iterable[int], now: float, *, tells: bool) -> None:
+        """Brings the `alerts` up to date. `checkpoints` are the rounds whose weights are here."""
+        head, last = self._ledger.head, last_round(self._ledger.head.standing, self._rules)
+        alerts = self._losses.alerts(head.round, last, checkpoints, can_change=self._manifest.can_change)
+        is_late = now - self._ledger.head_since > 2 * self._ledger.current.patience_seconds + 1
+        if is_late and head.round and goes_on(head.standing, (), head.round + 1, self._rules):
+            alerts.append(stall_alert(head.round))
+        for alert in alerts if tells else ():
+            if all(alert.kind != old.kind for old in self.alerts):
+                self._report(Notice(*alert))
+        self.alerts = tuple(alerts)
 
     def found_damage(self) -> None:
         self._while(

@@ -6,12 +6,16 @@ from typing import NamedTuple
 import msgspec
 
 from ..ledger.chain import Block
+from ..ledger.changes import in_force
 from ..net.catch_up import State
 from ..net.statuses import Sighting
-from ..protocol.manifest import Manifest
+from ..protocol.changes import Successor
+from ..protocol.data import Deal
+from ..protocol.manifest import Manifest, Rules
 from ..protocol.messages import Contact, Head
 from ..protocol.records import Checkpoint
 from ..protocol.standing import Order
+from .alerts import Alert
 from .config import Config
 from .jobs import Position
 
@@ -42,7 +46,17 @@ class View(msgspec.Struct, frozen=True):
     pending_orders: tuple[Order, ...]  # those that the head has yet to apply
     network_wait: float | None  # the share of its recent time that it has waited for updates
     reported_round: int
+    deal: Deal = Deal()
+    newest_checkpoint: Checkpoint | None = None  # on its chain
+    alerts: tuple[Alert, ...] = ()
+    successor: Successor | None = None
+    awaits_rollback: bool = False  # its replica cannot go on without those weights
 
     @property
     def head(self) -> Block:
         return self.chain[-1]
+
+    @property
+    def rules(self) -> Rules:
+        """As the host has changed them."""
+        return in_force(self.head.standing, self.manifest.rules)

@@ -38,6 +38,8 @@ def _run_gauges(stats: Stats) -> list[tuple[str, str, float | None]]:
         ("tokens", "Tokens credited in the log", progress.tokens),
         ("loss", "Training loss in the newest round (self-reported)", progress.loss),
         ("held_out_loss", "Latest held-out loss (self-reported)", next(reversed(stats.held_out.value), None)),
+        ("rate", "The newest round's step size", progress.rate),
+        ("epochs", "Passes over the swarm's data", progress.epochs),
         ("tokens_per_second", "Credited tokens a second, lately", progress.tokens_per_second),
         ("round_seconds", "Mean duration of the latest rounds", progress.round_seconds),
         ("remaining_seconds", "Time left at that pace", progress.seconds_left),
@@ -77,6 +79,18 @@ class _Collector:
         yield _labelled("phase", "What the run is doing", list(phases))
         for name, help_, value in _run_gauges(stats):
             yield _labelled(name, help_, [({}, value)])
+        yield _labelled("alert", "What is going wrong", [({"kind": one.kind}, 1) for one in stats.alerts])
+        yield _labelled(
+            "source_held_out_loss",
+            "Latest held-out loss on one source (self-reported)",
+            [({"source": name}, curve.value[-1]) for name, curve in stats.held_out_by_source.items()],
+        )
+        scores = stats.evaluation.scores if stats.evaluation else {}
+        yield _labelled(
+            "score",
+            "Latest benchmark score (self-reported)",
+            [({"task": name}, curve.value[-1]) for name, curve in scores.items()],
+        )
         yield CounterMetricFamily("distro_reorgs", "Reorganisations seen", stats.progress.reorgs)
         yield CounterMetricFamily("distro_node_sent_bytes", "Sent by this node", node.sent)
         yield CounterMetricFamily("distro_node_received_bytes", "Received by this node", node.received)

@@ -21,6 +21,7 @@ EventKind = Literal[
     "joined", "returned", "paused", "left", "done", "gone", "excluded",  # of a peer
     "started", "reorg", "jump",  # of this node
     "run_paused", "run_resumed", "run_extended", "run_ended", "finished",
+    "run_changed", "run_rolled_back", "data_added",
 ]  # fmt: skip
 
 
@@ -59,6 +60,8 @@ class Progress(Struct, frozen=True):
     tokens_per_second: float | None
     seconds_left: float | None
     reorgs: int
+    rate: float | None = None  # the newest round's step size
+    epochs: float | None = None  # of the swarm's data, where its size is known
 
 
 class AllIn(Struct, frozen=True):
@@ -156,6 +159,30 @@ class Curve(Struct, frozen=True):
     value: list[float]
 
 
+class Alert(Struct, frozen=True):
+    kind: Literal["loss_spike", "plateau", "stalled"]
+    message: str  # it names the host's commands, between backticks
+
+
+class DataSource(Struct, frozen=True):
+    name: str
+    weight: float  # as a share of all the weights
+    share: float  # of the samples so far
+    tokens: int  # in it, as far as it has been read
+    epochs: float | None
+
+
+class Sample(Struct, frozen=True):
+    prompt: str
+    text: str
+
+
+class Evaluation(Struct, frozen=True):
+    scores: dict[str, Curve]  # by task
+    round: int | None  # of the samples
+    samples: list[Sample]
+
+
 class Stats(Struct, frozen=True, kw_only=True):
     version: int = STATS_VERSION
     at: float
@@ -170,6 +197,10 @@ class Stats(Struct, frozen=True, kw_only=True):
     history: Rounds  # the whole run
     recent: Rounds  # its latest rounds, one point each
     held_out: Curve
+    held_out_by_source: dict[str, Curve] = {}
+    data: list[DataSource] = []
+    evaluation: Evaluation | None = None  # if the run file has one
+    alerts: list[Alert] = []
 
 
 class PeerDetail(Struct, frozen=True, kw_only=True):

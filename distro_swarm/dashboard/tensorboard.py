@@ -8,6 +8,7 @@ from pathlib import Path
 from ..protocol.errors import UserError
 from ..train.requirements import require
 from .observer.history import RoundRecord
+from .sinks import Sink
 
 QUEUED_EVENTS = 65_536  # the writer has its own thread, and makes the caller wait only when this is full
 FLUSH_SECONDS = 5
@@ -23,7 +24,7 @@ def check_tensorboard(folder: Path) -> None:
         )
 
 
-class TensorBoardLog:
+class TensorBoardLog(Sink):
     def __init__(self, folder: Path) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -32,8 +33,8 @@ class TensorBoardLog:
         self._writer = EventFileWriter(str(folder), QUEUED_EVENTS, FLUSH_SECONDS)
         self._round: int | None = None
 
-    def _write(self, step: int, scalars: dict[str, float]) -> None:
-        event = self._proto.Event(wall_time=time.time(), step=step)
+    def write(self, round_: int, scalars: dict[str, float]) -> None:
+        event = self._proto.Event(wall_time=time.time(), step=round_)
         for tag, value in scalars.items():
             event.summary.value.add(tag=tag, simple_value=value)
         self._writer.add_event(event)
@@ -46,20 +47,7 @@ class TensorBoardLog:
                 self._proto.Event(wall_time=time.time(), step=record.round, session_log=start)
             )
         self._round = record.round
-        scalars = {
-            "loss/training": record.loss,
-            "swarm/trainers": record.trainers,
-            "round/tokens": record.tokens,
-        }
-        if record.seconds:
-            scalars |= {
-                "round/seconds": record.seconds,
-                "swarm/tokens_per_second": record.tokens / record.seconds,
-            }
-        self._write(record.round, scalars)
-
-    def add_held_out(self, round_: int, loss: float) -> None:
-        self._write(round_, {"loss/held_out": loss})
+        super().add_round(record)
 
     def close(self) -> None:
         with suppress(OSError):  # such as a full disk, which must not spoil the node's own shutdown

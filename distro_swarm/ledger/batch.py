@@ -6,6 +6,7 @@ from ..protocol.limits import MAX_UPDATES_PER_SEAL
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.payload_sizes import fitting_size
 from .chain import Block, counted_tokens
+from .changes import in_force
 
 MEASURED_ROUNDS = 3
 FIRST_SHARE, LEAST_SHARE = 1 / 16, 1 / 1024  # of `round_seconds`
@@ -13,9 +14,10 @@ FIRST_SHARE, LEAST_SHARE = 1 / 16, 1 / 1024  # of `round_seconds`
 
 def payload_size(head: Block, manifest: Manifest) -> int:
     """For as many authors as the fullest of the last rounds had. A run's first rounds may have any number."""
+    largest, rules = head.standing.settings.payload_bytes, in_force(head.standing, manifest.rules)
     counts = [len({author for author, _ in block.claims}) for block in head.ancestry(MEASURED_ROUNDS)]
     updates = max(counts) if all(counts) else MAX_UPDATES_PER_SEAL
-    return fitting_size(manifest.payload_bytes, manifest.rules.round_payloads, updates)
+    return fitting_size(manifest.payload_bytes, rules.round_payloads, updates, largest)
 
 
 def batch_seconds(head: Block, rules: Rules) -> float:
@@ -23,7 +25,8 @@ def batch_seconds(head: Block, rules: Rules) -> float:
 
     Peers report their own times, so a round's median is taken.
     """
-    rounds = [block.updates for block in head.ancestry(MEASURED_ROUNDS) if block.updates]
+    blocks = (block for block in head.ancestry(MEASURED_ROUNDS) if block.updates)
+    rounds = [block.updates for block in blocks if any(update.seconds for update in block.updates)]
     if not rounds:
         return FIRST_SHARE * rules.round_seconds
     seconds = sum(median(update.seconds for update in updates) for updates in rounds)

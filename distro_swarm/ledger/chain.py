@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
+from ..protocol.changes import Rollback
+from ..protocol.data import Deal
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.records import Checkpoint, Credit, PastSeal, Seal, Totals, Update
 from ..protocol.standing import Order, Standing
+from .changes import in_force
 from .standing import after_round, goes_on, is_welcome, last_round
 
+MEASUREMENTS = 10
 ANCHOR_ROUNDS = 4  # an update survives a reorganisation that keeps the round this far before its slot
 
 
@@ -69,12 +73,43 @@ class Block:
         """Whether every replica writes a checkpoint here, and names it in its updates."""
         every, updates = rules.checkpoint_updates, self.totals.updates
         has_grown = every and updates // every > (updates - len(self.claims)) // every
-        return self.round % rules.checkpoint_every == 0 or bool(has_grown) or self.is_last(rules)
+        return self.round == self.last_due_checkpoint(rules) or bool(has_grown) or self.is_last(rules)
+
+    def is_measured(self, rules: Rules) -> bool:
+        """Whether peers measure the held-out loss here: at each checkpoint, and ten times in a short run."""
+        every = -(-last_round(self.standing, rules) // MEASUREMENTS)
+        is_short = every < in_force(self.standing, rules).checkpoint_every
+        return self.is_checkpointed(rules) or (is_short and self.round % every == 0)
+
+    def last_due_checkpoint(self, rules: Rules) -> int:
+        """By the interval in rounds, or by an order."""
+        every = in_force(self.standing, rules).checkpoint_every
+        return max(self.round - self.round % every, self.standing.checkpoint_due)
+
+    @property
+    def rollback(self) -> Rollback | None:
+        """Its weights are then those of the rollback, whatever its updates hold."""
+        return self.standing.rollback if self.standing.rolled_back_at == self.round else None
+
+    def applies(self, update: Update) -> bool:
+        """An update that was computed before a rollback earns its credit, and moves no weight."""
+        return not self.standing.rolled_back_at or self.computed_at(update) >= self.standing.rolled_back_at
+
+    def computed_at(self, update: Update) -> int:
+        base = self.base_round(update)
+        return max(0, update.slot - 2) if base is None else base
+
+    def tokens_of(self, update: Update, rules: Rules) -> int:
+        return counted_tokens(update, in_force(self.standing, rules))
+
+    def base_of(self, update: Update) -> Block | None:
+        """The block that one of this block's updates was computed on, unless a rival seal replaced it."""
+        return next(
+            (old for old in self.ancestry(self.round - update.slot + 3) if old.id == update.base), None
+        )
 
     def base_round(self, update: Update) -> int | None:
-        """The round that one of this block's updates was computed on, unless a rival seal replaced it."""
-        since = self.ancestry(self.round - update.slot + 3)
-        return next((old.round for old in since if old.id == update.base), None)
+        return base.round if (base := self.base_of(update)) else None
 
     def anchor_for(self, slot: int) -> bytes | None:
         """For an update on this block."""
@@ -82,7 +117,12 @@ class Block:
         return next((old.id for old in self.ancestry(ANCHOR_ROUNDS) if old.round == wanted), None)
 
     def checkpoint(
-        self, run: bytes, rules: Rules, weights: bytes, credits: Iterable[Credit] = ()
+        self,
+        run: bytes,
+        rules: Rules,
+        weights: bytes,
+        credits: Iterable[Credit] = (),
+        deal: Deal | None = None,
     ) -> Checkpoint:
         recent = [PastSeal(old.id, tuple(sorted(old.claims))) for old in self.ancestry(rules.staleness)]
         return Checkpoint(
@@ -93,6 +133,7 @@ class Block:
             tuple(reversed(recent)),
             tuple(sorted(credits, key=lambda credit: credit.author)),
             self.standing,
+            deal or Deal(),
         )
 
 
@@ -148,12 +189,13 @@ def extend(parent: Block, seal: Seal, updates: Sequence[Update], rules: Rules) -
         if problem := obstacle(update, parent, rules):
             raise FormatError(f"the seal holds an update that is invalid: {problem.value}")
     authors = len({update.author for update in updates})
+    standing = after_round(parent.standing, updates, parent.round + 1, rules)
+    tokens = sum(counted_tokens(update, in_force(standing, rules)) for update in updates)
     totals = Totals(
         parent.totals.weight + max(0, authors - rules.faults),
         parent.totals.updates + len(updates),
-        min(parent.totals.tokens + sum(counted_tokens(update, rules) for update in updates), 2**62),
+        min(parent.totals.tokens + tokens, 2**62),
     )
-    standing = after_round(parent.standing, updates, parent.round + 1, rules)
     return Block(seal.id, parent.round + 1, parent, totals, claims, seal, tuple(updates), standing=standing)
 
 
@@ -171,7 +213,7 @@ def counted_tokens(update: Update, rules: Rules) -> int:
 
 
 def mean_loss(block: Block, rules: Rules) -> float:
-    tokens = [counted_tokens(update, rules) for update in block.updates]
+    tokens = [block.tokens_of(update, rules) for update in block.updates]
     total = sum(tokens)
     return sum(update.loss * (count / total) for update, count in zip(block.updates, tokens, strict=True))
 

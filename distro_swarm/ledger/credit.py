@@ -6,7 +6,7 @@ from itertools import takewhile
 from ..protocol.limits import MAX_CREDITED
 from ..protocol.manifest import Rules
 from ..protocol.records import Checkpoint, Credit
-from .chain import Block, counted_tokens
+from .chain import Block
 
 FORFEITING = ("useless", "copied", "unassigned")  # what came before a fault or a revocation was sound
 
@@ -24,7 +24,7 @@ def credited(before: Credits, blocks: Iterable[Block], rules: Rules) -> Credits:
         for update in block.updates:
             if (old := after.get(update.author)) or len(after) < MAX_CREDITED:
                 tokens, updates = (old.tokens, old.updates) if old else (0, 0)
-                tokens = min(tokens + counted_tokens(update, rules), 2**62)
+                tokens = min(tokens + block.tokens_of(update, rules), 2**62)
                 after[update.author] = Credit(update.author, tokens, updates + 1, block.round)
         for bar in takewhile(lambda bar: bar.round == block.round, reversed(block.standing.bars)):  # noqa: B023
             if bar.reason in FORFEITING and (old := after.get(bar.key)):

@@ -14,6 +14,7 @@ from ..protocol.manifest import Manifest
 from ..protocol.records import Checkpoint, Seal, Update
 from ..protocol.standing import Order
 from .chain import Block, block_at, extend, obstacle, one_for_each_invitation
+from .changes import in_force
 from .pool import Pool
 from .standing import goes_on, is_welcome, last_round
 from .tree import Switch, Tree
@@ -31,10 +32,11 @@ class Ledger:
     """Feed it what arrives, then call `decide`; call it again by `seal_time`. Times are monotonic."""
 
     def __init__(self, manifest: Manifest, identity: Identity, chain: Iterable[Block], now: float) -> None:
-        self.rules = manifest.rules
+        self.rules = manifest.rules  # as founded; a block's own standing says what had changed by then
         self._run = manifest.id
         self._identity = identity
         self.tree = Tree(self.rules, chain)
+        self.current = in_force(self.head.standing, self.rules)  # at the head
         self.pool = Pool(self.rules, self.head)
         for block in self.head.ancestry(self.rules.staleness):
             for update in block.updates:
@@ -97,12 +99,12 @@ class Ledger:
         return block
 
     def is_stranded(self, now: float) -> bool:
-        return now - self._gained_at >= self.rules.patience_seconds
+        return now - self._gained_at >= self.current.patience_seconds
 
     def is_finished(self, now: float) -> bool:
         return (
             self.head.is_last(self.rules)
-            and now - self.head_since >= self.rules.patience_seconds
+            and now - self.head_since >= self.current.patience_seconds
             and not self._contenders
         )
 
@@ -130,7 +132,7 @@ class Ledger:
         if tip.origin is not None or tip.parent is None or len(tip.updates) == MAX_UPDATES_PER_SEAL:
             return []
         # Judged at the moment the seal was first seen, so that a slow download cannot turn against it.
-        held_before = self.tree.branches[tip] - 2 * self.rules.grace_seconds
+        held_before = self.tree.branches[tip] - 2 * self.current.grace_seconds
         start, _ = self.tree.path_to(tip)
         undone = [update for block in self.tree.above(start) for update in block.updates]
         return [
@@ -145,6 +147,7 @@ class Ledger:
 
     def _switch(self, tip: Block, reason: str, now: float) -> Switch:
         switch = self.tree.switch(tip, reason, now)
+        self.current = in_force(tip.standing, self.rules)
         self.pool.follow(switch, tip, now)
         if len(switch.added) > len(switch.undone):
             self._round_lengths.append(now - self._grew_at)
@@ -185,7 +188,7 @@ class Ledger:
     def seal_time(self, now: float) -> float:
         slot = self.head.round + 1
         arrivals = self.pool.arrivals.get(slot)
-        if not arrivals or (due := self.closing_since(slot, now) + self.rules.grace_seconds) == math.inf:
+        if not arrivals or (due := self.closing_since(slot, now) + self.current.grace_seconds) == math.inf:
             return math.inf
         # If this node died with the only copy of a last seal's update, the others would finish without it.
         awaits_spread = self._unspread and slot >= last_round(self.head.standing, self.rules)
@@ -196,7 +199,7 @@ class Ledger:
         due = max(due, self.head_since)
         if now < due:
             return due  # the turn is worked out only when it matters: it costs a hash for each author
-        return due + self.rules.grace_seconds / 4 * math.log2(1 + self._turn(arrivals, slot))
+        return due + self.current.grace_seconds / 4 * math.log2(1 + self._turn(arrivals, slot))
 
     def _held_back(self, slot: int) -> list[bytes]:
         """Own updates that nobody has yet, if the round can do without: a slow uplink must not hold it up."""
@@ -275,7 +278,7 @@ class Ledger:
         is_short: bool = False,
     ) -> list[bytes]:
         """Bounds memory, sparing what downloads build on. Returns the updates that were dropped."""
-        self._prune_tree(floor, now - 2 * self.rules.patience_seconds, cursors)
+        self._prune_tree(floor, now - 2 * self.current.patience_seconds, cursors)
         pinned = {*awaited, *(update.id for block in self.tree.branches for update in block.updates)}
         dropped = self.pool.prune(last_slot, pinned, is_short=is_short)
         self._unspread.intersection_update(self.pool.updates)

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable
 from ..protocol.manifest import Rules
 from ..protocol.records import Update
 from .chain import Block, Obstacle, counted_tokens, obstacle
+from .changes import in_force
 from .tree import Switch
 
 _HOPELESS = (Obstacle.REPEAT, Obstacle.ORPHANED, Obstacle.STALE, Obstacle.MISPLACED)
@@ -41,8 +42,9 @@ class Pool:
             rival = self.includable.get(update.claim)
             if rival is None or update.id < rival.id:  # an equivocator gets the same choice everywhere
                 self.includable[update.claim] = update
-            self._tokens += 0 if rival else counted_tokens(update, self._rules)
-            if 0 < self._rules.batch_tokens <= self._tokens:
+            current = in_force(self._head.standing, self._rules)
+            self._tokens += 0 if rival else counted_tokens(update, current)
+            if 0 < current.batch_tokens <= self._tokens:
                 self.batch_since = min(self.batch_since, self.since[update.id])
         if problem in (None, Obstacle.EARLY) and 0 < update.slot - self._head.round <= 2:
             self.arrivals[update.slot].setdefault(update.author, self.since[update.id])

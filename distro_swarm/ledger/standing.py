@@ -10,6 +10,7 @@ from ..protocol.limits import MAX_BARRED, MAX_FINDINGS, MAX_INVITATIONS
 from ..protocol.manifest import Rules
 from ..protocol.records import Update
 from ..protocol.standing import Accusation, Bar, Order, Reason, Standing
+from .changes import merged, rescheduled, with_source
 
 FINDING_ROUNDS = 256  # then it lapses, so that rare mistakes never add up to an exclusion
 FINDINGS_PER_ACCUSER = 16
@@ -39,20 +40,44 @@ def _barring(standing: Standing, key: bytes, reason: Reason, round_: int) -> Sta
     return replace(standing, bars=(*standing.bars, Bar(key, reason, round_)))
 
 
-def after_orders(standing: Standing, orders: Iterable[Order], round_: int, rules: Rules) -> Standing:
+def due_orders(standing: Standing, orders: Iterable[Order]) -> list[Order]:
+    """Those that come next, one for each number."""
+    due: list[Order] = []
     for order in sorted(orders, key=lambda order: (order.sequence, order.id)):
-        if order.sequence != standing.orders + 1:
-            continue
-        standing = replace(standing, orders=order.sequence)
-        if order.kind in ("pause", "resume"):
-            standing = replace(standing, paused=order.kind == "pause")
-        elif order.kind == "extend":
-            standing = replace(standing, rounds=max(order.rounds, last_round(standing, rules)))
-        elif order.kind == "end":
-            standing = replace(standing, rounds=min(round_, last_round(standing, rules)), paused=False)
-        elif order.target:
+        if order.sequence == standing.orders + len(due) + 1:
+            due.append(order)
+    return due
+
+
+def after_orders(standing: Standing, orders: Iterable[Order], round_: int, rules: Rules) -> Standing:
+    for order in due_orders(standing, orders):
+        last = last_round(standing, rules)
+        standing = _after_order(replace(standing, orders=order.sequence), order, round_, last)
+        if order.reschedule:
+            new_last = last_round(standing, rules)
+            schedule = rescheduled(standing.schedule, order.reschedule, round_, last, new_last)
+            standing = replace(standing, schedule=schedule)
+    return standing
+
+
+def _after_order(standing: Standing, order: Order, round_: int, last: int) -> Standing:
+    match order.kind:
+        case "pause" | "resume":
+            return replace(standing, paused=order.kind == "pause")
+        case "extend":
+            return replace(standing, rounds=max(order.rounds, last))
+        case "end":
+            return replace(standing, rounds=min(round_, last), paused=False)
+        case "revoke" if order.target:
             for key in (order.target, standing.holder_of.get(order.target, order.target)):
                 standing = _barring(standing, key, "revoked", round_)
+        case "set" if order.settings:
+            due = round_ if order.settings.checkpoint_every else standing.checkpoint_due
+            return replace(standing, settings=merged(standing.settings, order.settings), checkpoint_due=due)
+        case "rollback" if order.rollback:
+            return replace(standing, rollback=order.rollback, rolled_back_at=round_, checkpoint_due=round_)
+        case "add-data" if order.source:
+            return replace(standing, sources=with_source(standing.sources, order.source))
     return standing
 
 
@@ -64,7 +89,8 @@ def is_in_effect(standing: Standing, orders: Sequence[Order], round_: int, rules
     again = standing
     for order in orders:
         again = after_orders(replace(again, orders=order.sequence - 1), [order], round_, rules)
-        is_same = (again.paused, again.bars) == (standing.paused, standing.bars)
+        shown = ("paused", "bars", "settings", "sources", "rollback")
+        is_same = all(getattr(again, name) == getattr(standing, name) for name in shown)
         if is_same and last_round(again, rules) == last_round(standing, rules):
             return True
     return False

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..protocol.manifest import Rules
 from .chain import Block
+from .changes import in_force
 
 
 def window(rules: Rules) -> int:
@@ -69,7 +70,8 @@ class Tree:
 
     def prune(self, *, floor: int, seen_before: float, pinned: Iterable[Block]) -> None:
         """Drops rounds before `floor` or the window, and branches that have not grown lately."""
-        while len(self.chain) > 1 and (len(self.chain) > window(self._rules) or self.chain[0].round < floor):
+        most = window(in_force(self.head.standing, self._rules))
+        while len(self.chain) > 1 and (len(self.chain) > most or self.chain[0].round < floor):
             del self.blocks[self.chain.popleft().id]
         self.chain[0].forget_beyond(self._rules.staleness + 1)
         alive: set[Block] = set()

@@ -38,8 +38,8 @@ def trusted_checkpoints(
         if block.is_checkpointed(rules):
             checkpointed.append(block.round)
         for update in block.updates:
-            if update.author != me and (base := block.base_round(update)) is not None:
-                at = max(base - base % rules.checkpoint_every, checkpointed[bisect(checkpointed, base) - 1])
+            if update.author != me and (base := block.base_of(update)):
+                at = max(base.last_due_checkpoint(rules), checkpointed[bisect(checkpointed, base.round) - 1])
                 named = rounds[at].setdefault(update.checkpoint, Named(at, update.checkpoint))
                 named.witnesses.setdefault(update.author, update)
     clear: list[Named] = []

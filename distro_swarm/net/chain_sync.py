@@ -53,7 +53,6 @@ class ChainSync:
         self._manifest, self._rules, self._ledger = context.manifest, context.manifest.rules, context.ledger
         self._neighbours, self._catch_up, self._report = context.neighbours, context.catch_up, context.report
         self._gossip, self._jumper, self._trusted = gossip, jumper, trusted
-        self._stall_seconds = 2 * self._rules.grace_seconds
         self._pulls: dict[bytes, _Pull] = {}
         self._distrust: dict[bytes, tuple[float, float]] = {}  # until when, and for how long it was
         self._last_jump: Block | None = None
@@ -116,7 +115,7 @@ class ChainSync:
         )
 
     def _is_stalled(self, pull: _Pull, now: float) -> bool:
-        return self._idle_seconds(pull, now) > self._stall_seconds
+        return self._idle_seconds(pull, now) > 2 * self._ledger.current.grace_seconds
 
     def advance(self, now: float) -> int | None:
         """Returns `expected_round`."""
@@ -127,7 +126,7 @@ class ChainSync:
         if self._catch_up.state.links is Links.ALONE and self.is_close(expected):
             if self._neighbours.heads():
                 self._catch_up.fire(Trigger.HEARD, now)
-            elif self._catch_up.seconds_in(Links.ALONE, now) >= self._rules.patience_seconds:
+            elif self._catch_up.seconds_in(Links.ALONE, now) >= self._ledger.current.patience_seconds:
                 self._catch_up.fire(Trigger.WAITED, now)
         return expected
 
@@ -198,7 +197,7 @@ class ChainSync:
         elif pull.seals:
             self._require(peer, pull, now)
         elif pull.asked is None:
-            limit = ledger.head.round + 4 * window(self._rules)
+            limit = ledger.head.round + 4 * window(self._ledger.current)
             self._ask(peer, pull, now, for_checkpoint=pull.cursor is not None and pull.cursor.round > limit)
 
     def _require(self, peer: bytes, pull: _Pull, now: float) -> None:
@@ -229,7 +228,7 @@ class ChainSync:
         for peer, pull in list(self._pulls.items()):
             needed = pull.seals[0].updates if pull.required else ()
             lacking = (id_ for id_ in needed if id_ not in self._ledger.pool.updates)
-            if self._idle_seconds(pull, now) > 4 * self._rules.patience_seconds:
+            if self._idle_seconds(pull, now) > 4 * self._ledger.current.patience_seconds:
                 self._fail(peer, "it has stalled", now)
             elif not all(map(self._gossip.is_coming, lacking)):
                 self._fail(peer, "no neighbour has one of its updates", now)
@@ -237,8 +236,8 @@ class ChainSync:
     def _fail(self, peer: bytes, reason: str, now: float) -> None:
         _log.info("Stopped pulling seals from %s: %s", peer_id(peer), reason)
         del self._pulls[peer]
-        _, before = self._distrust.get(peer, (now, self._rules.grace_seconds / 2))
-        seconds = min(2 * before, max(MAX_DISTRUST_SECONDS, self._rules.patience_seconds))
+        _, before = self._distrust.get(peer, (now, self._ledger.current.grace_seconds / 2))
+        seconds = min(2 * before, max(MAX_DISTRUST_SECONDS, self._ledger.current.patience_seconds))
         self._distrust[peer] = now + seconds, seconds
 
     def _answered(self, peer: bytes, request: type[GetSeals | GetCheckpoint]) -> _Pull | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import count, takewhile
 
 from ..ledger.chain import check_order
+from ..protocol.changes import Successor
 from ..protocol.codec import pack
 from ..protocol.limits import MAX_ORDERS_PER_MESSAGE, MAX_ORDERS_PER_UPDATE
 from ..protocol.messages import Orders
@@ -40,6 +41,11 @@ class OrderBook:
             return ()
         sequences = takewhile(self._known.__contains__, count(standing.orders + 1))
         return tuple(self._known[sequence] for sequence in sequences)[:MAX_ORDERS_PER_UPDATE]
+
+    @property
+    def successor(self) -> Successor | None:
+        """It counts as soon as it is heard, since a finished run has no round to include it."""
+        return next((order.successor for order in reversed(self._known.values()) if order.successor), None)
 
     def revokes(self, *keys: bytes) -> bool:
         return any(order.kind == "revoke" and order.target in keys for order in self._known.values())

@@ -9,6 +9,7 @@ from ..protocol.codec import digest
 from ..protocol.errors import UserError
 from ..protocol.manifest import Manifest
 from ..protocol.reports import Notice, Report
+from ..store.catalogs import data_blobs
 from ..store.home import Home
 from ..train.runfile import RunFile
 from .worker.pacing import paced
@@ -38,13 +39,24 @@ def found_run(home: Home, run_file: RunFile, report: Callable[[Report], None]) -
     if home.manifest:
         _check_same_run(home, home.manifest, run_file)
         _rebuild(home, home.manifest, run_file, report)
+        _note_streams(home, run_file)
         return
     if problem := home.lost_manifest():
         raise problem
     key = home.run_key()
     manifest = _build(home, run_file, _nonce(secrets.token_bytes(SALT_BYTES), run_file), report)
+    _note_streams(home, run_file)
     home.log.set_fact("run_file", run_file.fingerprint)
     home.adopt(key.sign(manifest))
+
+
+def _note_streams(home: Home, run_file: RunFile) -> None:
+    if any(data.is_streamed for data in (run_file.data, *run_file.sources.values())):
+        from ..train.plans import save_plan
+        from ..train.run_data import plans_of
+
+        for plan in plans_of(run_file):
+            save_plan(home.plans_path, plan)
 
 
 def _check_same_run(home: Home, manifest: Manifest, run_file: RunFile) -> None:
@@ -65,7 +77,11 @@ def _lacks_blobs(home: Home, manifest: Manifest, has: Callable[[bytes], bool]) -
     later = (kept.checkpoint for kept in home.log.checkpoints() if kept.checkpoint.round)
     has_later = home.log.root.round or any(home.blobs.has(checkpoint.weights) for checkpoint in later)
     first_weights = [] if has_later else [manifest.weights]
-    return not all(map(has, (*first_weights, *manifest.assets, *manifest.shards)))
+    standing = home.log.standing_at(home.log.last_round)
+    data = data_blobs(
+        home.blobs, [one for one in manifest.sources if not (one.bookmark and standing.sources)]
+    )
+    return not all(map(has, (*first_weights, *manifest.assets, *manifest.shards, *data)))
 
 
 def _rebuild(home: Home, manifest: Manifest, run_file: RunFile, report: Callable[[Report], None]) -> None:

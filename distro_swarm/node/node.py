@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from random import Random
@@ -65,6 +65,9 @@ class Watcher(Protocol):
     async def close(self) -> None: ...
 
 
+Service = Callable[["Node"], Coroutine[object, object, None]]  # it runs for as long as the node does
+
+
 @dataclasses.dataclass(frozen=True)
 class Extras:
     """What a command adds to a node."""
@@ -73,6 +76,7 @@ class Extras:
     find_room: Callable[[], Room] | None = None  # without it, the config is taken as it is
     watch: Callable[["Node"], Watcher] | None = None  # called once the node has a view
     chores: Callable[[Home, Callable[[reports.Report], None]], Chores] = Chores
+    services: Sequence[Service] = ()
 
 
 class Node:
@@ -206,8 +210,17 @@ class Node:
             home.log.set_fact("pass", config.admission.encode())
         if self._extras.find_room:
             needs, config = fit(manifest, config, self._extras.find_room())
+        waiting = issued_orders(home, after=home.log.standing_at(home.log.last_round).orders)
         self._core = Core(
-            manifest, self._identity, home.log, home.blobs, config, Random(), time.monotonic(), reported_round
+            manifest,
+            self._identity,
+            home.log,
+            home.blobs,
+            config,
+            Random(),
+            time.monotonic(),
+            reported_round,
+            waiting,
         )
         self._self_report = SelfReport(manifest.rules, self._identity, self.traffic, self._extras.hardware)
         await self._discovery.refresh()
@@ -239,6 +252,8 @@ class Node:
         self._spawn(self._discovery.revive_transport(self._accept))
         self._spawn(self._share_status())
         self._spawn(self._pass_on_orders(standing.orders))
+        for service in self._extras.services:
+            self._spawn(service(self))
 
     def post(self, event: events.Event | reports.Report | BaseException) -> None:
         """For use from any thread."""
@@ -263,7 +278,7 @@ class Node:
                         self._timer.cancel()
                     self._timer = self._loop.call_later(max(0.001, action.at - time.monotonic()), self._wake)
                 elif isinstance(action, reports.Report):
-                    self._pass_on(action)
+                    self.tell(action)
                 elif isinstance(action, chores.Chore):
                     self._chore_threads.submit(self._do_chore, action)
                 elif isinstance(action, Leave):
@@ -298,7 +313,8 @@ class Node:
             _log.debug("%s", report)
         self._output(report)
 
-    def _pass_on(self, report: reports.Report) -> None:
+    def tell(self, report: reports.Report) -> None:
+        """To the user, the dashboard and the node's own status. Call it on the node's loop."""
         if isinstance(report, reports.RoundDone):
             report = msgspec.structs.replace(report, sent=self.traffic.sent, received=self.traffic.received)
         self._self_report.note(report)
@@ -322,6 +338,8 @@ class Node:
                 view = self.view()
                 for order, has_effect in verdicts(orders, view.head, view.manifest.rules).items():
                     settled = order.sequence
+                    if has_effect and order.source and order.source.parts[-1].number:
+                        continue  # a stream's next part is no news
                     if has_effect:
                         message = f"Order {order.sequence} ({order.kind}) has taken effect."
                         self._report(reports.Notice("order_applied", message))

@@ -1,5 +1,6 @@
 """Rebuilds weights from a home's checkpoints and log, with no network. A node may be running in it."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -7,21 +8,29 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+from torch import nn
+
 from ..core import jobs
 from ..ledger.chain import Block, block_at, check_update
 from ..ledger.credit import Credits, credited, credits_at
-from ..protocol.codec import digest
+from ..ledger.deal import dealt
 from ..protocol.errors import FormatError, UserError
 from ..protocol.identity import peer_id
 from ..protocol.manifest import Manifest
 from ..protocol.records import Checkpoint
 from ..protocol.standing import Standing
-from ..store.blobs import BlobMissing, BlobStore
+from ..store.blobs import BlobMissing, name_of
 from ..store.home import Home, open_home
 from ..store.issuer import issued_invitations
+from ..store.kept import kept_checkpoints
 from ..store.log import LogDamaged
 from ..train.compute.device import pick_device
+from ..train.data.sources import Progress, no_progress
 from ..train.learner import Learner
+from ..train.replica import Replica, layout_of
+from ..train.spec import LoopSpec, TaskSpec
+from ..train.tensorfile import encode_tensors, open_weights
 from .worker.executor import Executor
 from .worker.threads import fit_threads
 
@@ -42,6 +51,13 @@ class CreditRow:
 
 
 @dataclass(frozen=True)
+class RollbackRow:
+    round: int
+    to: int
+    confirmed: bool  # this home knows the weights of that round, and they are the ones that the order names
+
+
+@dataclass(frozen=True)
 class Verified:
     start: int
     round: int
@@ -51,60 +67,64 @@ class Verified:
     checkpoints: int  # of this home's, matched by the replay
     disagreeing: list[str]  # authors of updates whose checksum the replay does not give
     credits: list[CreditRow]  # the most tokens first
+    orders: int
+    rollbacks: list[RollbackRow]
 
 
 class _Overtaken(Exception):
     """The log no longer starts early enough."""
 
 
-class _Namer(BlobStore):
-    """Works out a blob's name without storing it."""
-
-    def __init__(self) -> None:
-        super().__init__(Path())
-
-    def put_chunk(self, data: bytes) -> bytes:
-        return digest(data)
-
-
 class _Replay:
-    def __init__(self, home: Home, manifest: Manifest, device: str, private_data: Path | None) -> None:
+    def __init__(self, home: Home, manifest: Manifest, device: str) -> None:
         self.home, self.manifest, self.log = home, manifest, home.log
-        self.last_round = 0
+        self.last_round, self.device = 0, pick_device(device)
+        self.replica: Replica | None = None
         fit_threads(manifest)
-        self.learner = Learner(manifest, home.blobs, pick_device(device), private_data=private_data)
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Those on the log's chain, oldest first. Also notes the round that a replay will end at."""
+        """Oldest first. Also notes the round that a replay will end at."""
         with self.log.transaction():
             self.log.refresh()
-            held = [kept.checkpoint for kept in self.log.checkpoints() if kept.whole]
-            on_chain = [one for one in (self.log.root, *held) if self.log.round_of(one.seal) == one.round]
+            kept = kept_checkpoints(self.log, self.home.blobs)
             self.last_round = self.log.last_whole_round()
-        if not (usable := [one for one in dict.fromkeys(on_chain) if self.home.blobs.has(one.weights)]):
+        if not kept or kept[-1].round < self.log.root.round:
             raise BlobMissing(self.log.root.weights)
-        return usable
+        return kept
 
-    def blocks(self, start: Checkpoint) -> Iterator[tuple[Block, bytes]]:
-        """Yields each block once the weights are at it, with their checksum.
+    def _bare_replica(self, weights: bytes) -> Replica:
+        """Tensors with no model around them, so that it needs no library or script."""
+        shapes, _ = open_weights(self.home.blobs.stream(weights))
+        layout_of(self.manifest, shapes)  # before any memory is taken
+        tensors = {
+            name: nn.Parameter(torch.empty(shape, device=self.device)) for name, shape in shapes.items()
+        }
+        return Replica(self.manifest, self.home.blobs, tensors, self.device)
+
+    def positions(self, start: Checkpoint, last: int, progress: Progress) -> Iterator[jobs.Position]:
+        """Yields each round once the weights are at it.
 
         Each round is read in a transaction of its own: a long one would keep the node's log from shrinking.
         """
-        self.learner.load_weights(start.weights)
-        yield (block := block_at(start)), self.learner.checksum()
-        executor = Executor(self.learner, self.home.blobs)
-        while block.round < self.last_round:
+        replica = self.replica = self.replica or self._bare_replica(start.weights)
+        replica.load_weights(start.weights)
+        yield (at := jobs.Position(block_at(start), replica.checksum(), None, credits_at(start), start.deal))
+        executor, rules = Executor(replica, self.home.blobs), self.manifest.rules
+        while at.block.round < last:
             with self.log.transaction():
-                if not self._is_on_chain(block) or block.round == self.log.last_round:
+                if not self._is_on_chain(at.block) or at.block.round == self.log.last_round:
                     return  # the node has undone the rest
-                block, job = jobs.next_round(block, self.log, self.manifest.rules, 0)
-            outcome = executor.perform(job)
-            if isinstance(outcome, jobs.Moved):
-                yield block, outcome.state
-            elif isinstance(outcome, jobs.NotApplied) and self._is_on_chain(block):
+                block, job = jobs.next_round(at.block, self.log, rules, 0)
+            outcome = executor.perform(jobs.Load(block.rollback.weights) if block.rollback else job)
+            if isinstance(outcome, jobs.Unreadable):
+                raise BlobMissing(outcome.blob)
+            if isinstance(outcome, jobs.NotApplied) and self._is_on_chain(block):
                 raise LogDamaged(outcome.reason)
-            else:
+            if not isinstance(outcome, jobs.Moved):
                 return
+            credits, deal = credited(at.credits, [block], rules), dealt(at.deal, block, self.manifest)
+            yield (at := jobs.Position(block, outcome.state, None, credits, deal))
+            progress("Replaying", block.round - start.round, last - start.round)
 
     def _is_on_chain(self, block: Block) -> bool:
         self.log.refresh()
@@ -119,13 +139,25 @@ class _Replay:
                 return replay(self.checkpoints())
         return replay(self.checkpoints())
 
+    def go_to(self, round_: int | None, progress: Progress, kept: list[Checkpoint]) -> jobs.Position:
+        last = self.last_round if round_ is None else round_
+        start = next((one for one in reversed(kept) if one.round <= last), None)
+        if not start or last > self.last_round or start.round < min(last, self.log.root.round):
+            first = next(one.round for one in kept if one.round >= self.log.root.round)
+            earlier = "".join(f"{one.round}, " for one in kept if one.round < first)
+            raise UserError(
+                f"{self.home.folder} cannot give the weights of round {last:,}.",
+                f"Choose one of the rounds {earlier}{first} to {self.last_round}.",
+            )
+        return deque(self.positions(start, last, progress), maxlen=1)[0]
+
 
 @contextmanager
-def _replaying(folder: Path, device: str, private_data: Path | None = None) -> Iterator[_Replay]:
+def _replaying(folder: Path, device: str) -> Iterator[_Replay]:
     with open_home(folder, writing=False) as home:
         assert home.manifest is not None
         try:
-            yield _Replay(home, home.manifest, device, private_data)
+            yield _Replay(home, home.manifest, device)
         except BlobMissing:
             raise UserError(
                 f"{home.folder} does not hold all of the model's weights and files.",
@@ -145,30 +177,54 @@ def _replaying(folder: Path, device: str, private_data: Path | None = None) -> I
             ) from None
 
 
-def open_newest(home: Path, device: str = "cpu", private_data: Path | None = None) -> tuple[Learner, int]:
-    """The weights at the last round in this home, and that round."""
-    with _replaying(home, device, private_data) as replay:
-        rounds = replay.until_done(lambda usable: [block.round for block, _ in replay.blocks(usable[-1])])
-        return replay.learner, rounds[-1]
+def open_weights_at(
+    home: Path,
+    device: str,
+    private_data: Path | None,
+    round_: int | None,
+    progress: Progress = no_progress,
+    *,
+    needs_model: bool = True,
+) -> tuple[Replica, jobs.Position]:
+    """A `Learner`, unless the model is in a script and is not needed. By default at the home's last round."""
+    with _replaying(home, device) as replay:
+        if needs_model or not isinstance(TaskSpec.of(replay.manifest).model, LoopSpec):
+            replay.replica = Learner(
+                replay.manifest, replay.home.blobs, replay.device, private_data=private_data
+            )
+        at = replay.until_done(partial(replay.go_to, round_, progress))
+        assert replay.replica is not None
+        return replay.replica, at
 
 
-def verify(home: Path, device: str, progress: Callable[[str, int, int | None], None]) -> Verified:
+def open_newest(
+    home: Path, device: str = "cpu", private_data: Path | None = None, *, round_: int | None = None
+) -> tuple[Learner, int]:
+    """The model at the last round in this home, or at `round_`, and that round."""
+    learner, at = open_weights_at(home, device, private_data, round_)
+    assert isinstance(learner, Learner)
+    learner.standing = at.block.standing
+    return learner, at.block.round
+
+
+def verify(home: Path, device: str, progress: Progress) -> Verified:
     """Replays from the oldest checkpoint, checking every signature, rule, payload and later checkpoint."""
     with _replaying(home, device) as replay:
         return replay.until_done(partial(_verify, replay, progress))
 
 
-def _verify(
-    replay: _Replay, progress: Callable[[str, int, int | None], None], checkpoints: list[Checkpoint]
-) -> Verified:
-    manifest, rules, learner = replay.manifest, replay.manifest.rules, replay.learner
-    start, last = checkpoints[0], replay.last_round
-    later = {checkpoint.round: checkpoint for checkpoint in checkpoints[1:]}
+def _verify(replay: _Replay, progress: Progress, kept: list[Checkpoint]) -> Verified:
+    manifest, rules = replay.manifest, replay.manifest.rules
+    start, *rest = (one for one in kept if one.round >= replay.log.root.round)
+    later = {checkpoint.round: checkpoint for checkpoint in rest}
+    targets = {one.standing.rollback.round for one in rest if one.standing.rollback}
+    weights_at = {one.round: one.weights for one in kept if one.round <= start.round}
     states: dict[bytes, bytes] = {}
     disagreeing: set[bytes] = set()
-    credits = credits_at(start)
+    rollbacks: list[RollbackRow] = []
     names = {one.key: one.name for one in issued_invitations(replay.home)}
-    for block, state in replay.blocks(start):
+    for at in replay.positions(start, replay.last_round, progress):
+        block = at.block
         if block.seal and not block.seal.is_authentic:
             raise FormatError(f"the seal of round {block.round} has a wrong signature")
         for update in block.updates:
@@ -177,22 +233,27 @@ def _verify(
                 names[update.admission.author] = update.admission.invitation.name
             if states.get(update.base, update.state) != update.state:
                 disagreeing.add(update.author)
-        states = dict(list(states.items())[-rules.staleness :]) | {block.id: state}
-        credits = credited(credits, [block], rules)
-        if checkpoint := later.get(block.round):
-            weights = learner.save_weights(_Namer())
-            if checkpoint != block.checkpoint(manifest.id, rules, weights, credits.values()):
-                raise FormatError(f"the checkpoint of round {block.round} is not what the log gives")
-        progress("Replaying", block.round - start.round, last - start.round)
+        states = dict(list(states.items())[-rules.staleness :]) | {block.id: at.state}
+        if block.round in later or block.round in targets:
+            assert replay.replica is not None
+            weights_at[block.round] = name_of(encode_tensors(replay.replica.weights))
+        if (checkpoint := later.get(block.round)) and checkpoint != block.checkpoint(
+            manifest.id, rules, weights_at[block.round], at.credits.values(), at.deal
+        ):
+            raise FormatError(f"the checkpoint of round {block.round} is not what the log gives")
+        if block.seal and (back := block.rollback):
+            rollbacks.append(RollbackRow(block.round, back.round, weights_at.get(back.round) == back.weights))
     return Verified(
         start=start.round,
         round=block.round,
         seal=block.id.hex(),
-        state=states[block.id].hex(),
+        state=at.state.hex(),
         updates=block.totals.updates - start.totals.updates,
-        checkpoints=sum(at <= block.round for at in later),
+        checkpoints=sum(round_ <= block.round for round_ in later),
         disagreeing=sorted(map(peer_id, disagreeing)),
-        credits=_rows(credits, block.standing, names),
+        credits=_rows(at.credits, block.standing, names),
+        orders=block.standing.orders - start.standing.orders,
+        rollbacks=rollbacks,
     )
 
 

@@ -9,8 +9,9 @@ from ..core.view import View
 from ..ledger.standing import last_round
 from ..net.link_scheduler import LinkScheduler
 from ..protocol import reports
+from ..protocol.changes import Evaluation
 from ..protocol.identity import Identity
-from ..protocol.limits import MAX_NAME_CHARS
+from ..protocol.limits import MAX_NAME_CHARS, MAX_SAMPLE_BYTES
 from ..protocol.manifest import Rules
 from ..protocol.status import LINK_PREFIX_BYTES, Activity, Status
 
@@ -25,9 +26,10 @@ class Hardware:
 class SelfReport:
     def __init__(self, rules: Rules, identity: Identity, traffic: LinkScheduler, hardware: Hardware) -> None:
         self._rules, self._identity, self._traffic, self._hardware = rules, identity, traffic, hardware
-        self._count = 0
+        self._count, self._patience = 0, rules.patience_seconds
         self._published: deque[tuple[float, int]] = deque(maxlen=32)
-        self._held_out: tuple[int, float] | None = None
+        self._held_out: reports.HeldOut | None = None
+        self._evaluation: Evaluation | None = None
 
     def note(self, report: reports.Report) -> None:
         if isinstance(report, reports.Published):
@@ -35,10 +37,13 @@ class SelfReport:
                 self._published.clear()
             self._published.append((time.monotonic(), report.tokens))
         elif isinstance(report, reports.HeldOut):
-            self._held_out = report.round, report.loss
+            self._held_out = report
+        elif isinstance(report, reports.Scored):
+            samples = tuple(text.encode(errors="replace")[:MAX_SAMPLE_BYTES] for text in report.samples)
+            self._evaluation = Evaluation(report.round, tuple(report.scores.items()), samples)
 
     def _is_training(self) -> bool:
-        patience = self._rules.patience_seconds
+        patience = self._patience
         return bool(self._published) and time.monotonic() - self._published[-1][0] < patience
 
     def _speed(self, view: View) -> float:
@@ -64,7 +69,7 @@ class SelfReport:
     def status(self, view: View, activity: Activity | None = None) -> Status:
         contact, at = view.contact, view.position
         block = at.block if at else view.head
-        self._count += 1
+        self._count, self._patience, held_out = self._count + 1, view.rules.patience_seconds, self._held_out
         return self._identity.sign(
             Status(
                 run=view.manifest.id,
@@ -82,7 +87,10 @@ class SelfReport:
                 joules=self._hardware.joules(),
                 rounds=last_round(view.head.standing, self._rules),
                 network_wait=view.network_wait,
-                held_out=self._held_out,
+                held_out=(held_out.round, held_out.loss) if held_out else None,
                 links=b"".join(peer[:LINK_PREFIX_BYTES] for peer in list(view.neighbours)[:32]),
-            )
+                by_source=tuple(held_out.sources.items()) if held_out else (),
+                evaluation=self._evaluation,
+                successor=view.successor,
+            ).as_of(view.manifest.release)
         )

@@ -192,7 +192,7 @@ class SwarmOptimizer:
             return
         (replica, executor), node = self._replica, self._node
         replica.take_gradients(loss.detach().float().reshape(()) if isinstance(loss, Tensor) else float(loss))
-        is_full = replica.steps >= replica.manifest.rules.token_cap
+        is_full = replica.steps >= replica.rules.token_cap
         if is_full or node.wants_update.is_set() or time.monotonic() >= self._deadline:
             node.deliver(executor.finish(lambda: jobs.Trained(*replica.end())))
             self._follow_swarm()
@@ -238,7 +238,7 @@ class SwarmOptimizer:
             return False
         executor.begin(job)
         replica.begin(job.slot)
-        self._deadline = time.monotonic() + replica.manifest.rules.round_seconds
+        self._deadline = time.monotonic() + replica.rules.round_seconds
         return True
 
     def _open(self) -> tuple[LoopReplica, Executor]:

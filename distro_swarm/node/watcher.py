@@ -1,4 +1,4 @@
-"""Runs an observer beside a real node, and hands what it sees to the dashboard and to TensorBoard."""
+"""Runs an observer beside a real node, and hands what it sees to the dashboard and to other logs."""
 
 import asyncio
 import logging
@@ -9,21 +9,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..dashboard.observer.history import History
+from ..dashboard.observer.history import HISTORY_FILE, History
 from ..dashboard.observer.observer import SLICE_SECONDS, Observer
 from ..dashboard.observer.snapshot import Snapshot
 from ..dashboard.server import REST_PER_WORK, Server
+from ..dashboard.sinks import Sink
 from ..dashboard.stats import PeerDetail, Stats
 from ..dashboard.tensorboard import TensorBoardLog
+from ..dashboard.weights_and_biases import WandbLog
 from ..ledger.tree import Switch
 from ..net.statuses import status_seconds
 from ..protocol import reports
 from ..protocol.address import Endpoint
 from ..protocol.errors import VersionError
+from ..protocol.identity import peer_id
 from ..train.installation import is_local, own_source
 from .node import Node
 
-HISTORY_FILE = "history.db"
 POLL_SECONDS = 0.5
 LONGEST_REST_SECONDS = 2.0  # under a status interval, or a rest would look like a freeze
 FINAL_SLICES = 50
@@ -57,17 +59,33 @@ class ObservingWatcher:
     """Serves on the first of `endpoints` that is free. Port 0 means the port of last time, or else any."""
 
     def __init__(
-        self, endpoints: Sequence[Endpoint], tensorboard: Path | None, source: str | None, node: Node
+        self,
+        endpoints: Sequence[Endpoint],
+        tensorboard: Path | None,
+        wandb: str | None,
+        source: str | None,
+        node: Node,
     ) -> None:
         self._node, self._endpoints = node, endpoints
         self._source = source or (source_to_show(endpoints) if endpoints else None)
-        self._sink = TensorBoardLog(tensorboard) if tensorboard else None
+        self._sinks: list[Sink] = [TensorBoardLog(tensorboard)] if tensorboard else []
+        if wandb:
+            view, folder = node.view(), node.home.folder
+            self._sinks.append(
+                WandbLog(
+                    wandb,
+                    view.manifest,
+                    peer_id(view.contact.author),
+                    folder,
+                    lambda text: node.post(reports.Notice("wandb", text)),
+                )
+            )
         history, problem = open_history(node.home.folder / HISTORY_FILE)
         if problem:
             node.post(reports.Notice("history", problem))
         self._status_seconds = status_seconds(node.view().manifest.rules)
         self._awake_at = time.monotonic(), time.time()
-        self._observer = Observer(node.view(), node.home.log, history, time.monotonic(), self._sink)
+        self._observer = Observer(node.view(), node.home.log, history, time.monotonic(), self._sinks)
         self._server = Server(self)
         self._polling = asyncio.create_task(self._keep_polling())
         self._snapshot: Snapshot | None = None
@@ -122,7 +140,9 @@ class ObservingWatcher:
     def on_report(self, report: reports.Report) -> None:
         if isinstance(report, reports.HeldOut):  # statuses come too seldom to carry every one of a fast run
             view = self._node.view()
-            self._observer.held_out.note(view, view.contact.author, report.round, report.loss)
+            self._observer.poll.note_held_out(
+                view, view.contact.author, report.round, report.loss, report.sources
+            )
 
     def _fresh_snapshot(self) -> Snapshot:
         if self._snapshot is None or time.monotonic() > self._fresh_until:
@@ -147,5 +167,5 @@ class ObservingWatcher:
         self._polling.cancel()
         any(self._poll(is_last=True) for _ in range(FINAL_SLICES))
         self._observer.history.close()
-        if self._sink:
-            await asyncio.to_thread(self._sink.close)
+        for sink in self._sinks:
+            await asyncio.to_thread(sink.close)

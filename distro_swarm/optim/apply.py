@@ -42,8 +42,10 @@ class Step(NamedTuple):
         backend_for(moves[0].weights.device, self.layout.parameters).step(moves, self.ballots)
 
 
-def step_of(layout: Layout, contributions: Sequence[Contribution], rate: float) -> Step | None:
-    """None if no payload is valid."""
+def step_of(
+    layout: Layout, contributions: Sequence[Contribution], rate: float, weight_decay: float | None = None
+) -> Step | None:
+    """None if no payload is valid. The weight decay is by default the recipe's."""
     if len(contributions) > MAX_CONTRIBUTIONS:
         raise ValueError(f"a round holds at most {MAX_CONTRIBUTIONS} contributions, not {len(contributions)}")
     if not 0 <= rate < math.inf:
@@ -64,12 +66,17 @@ def step_of(layout: Layout, contributions: Sequence[Contribution], rate: float) 
     # Payloads are nearly orthogonal, so their sum grows as the root of the sum of squares.
     energy = sum(count * share * share for count, share in zip(counts, shares, strict=True))
     unit = rate * math.sqrt(layout.parameters / energy) / PATTERN_NORM
-    return Step(layout, ballots, max(0.5, 1 - rate * layout.recipe.weight_decay), unit)
+    decay = layout.recipe.weight_decay if weight_decay is None else weight_decay
+    return Step(layout, ballots, max(0.5, 1 - rate * decay), unit)
 
 
 @torch.no_grad()
 def apply_round(
-    layout: Layout, weights: Mapping[str, Tensor], contributions: Sequence[Contribution], rate: float
+    layout: Layout,
+    weights: Mapping[str, Tensor],
+    contributions: Sequence[Contribution],
+    rate: float,
+    weight_decay: float | None = None,
 ) -> None:
     """Steps `weights` in place, to the same bits on any device and for any order of the contributions.
 
@@ -79,7 +86,7 @@ def apply_round(
     dense = {region.name: weights[region.name].contiguous() for region in layout.regions}
     for region in layout.regions:
         region.check(dense[region.name])
-    if not (step := step_of(layout, contributions, rate)):
+    if not (step := step_of(layout, contributions, rate, weight_decay)):
         return
     step.make((region, dense[region.name]) for region in layout.regions)
     torch.autograd.graph.increment_version(dense.values())  # autograd cannot see a kernel's writes

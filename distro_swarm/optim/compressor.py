@@ -145,6 +145,12 @@ class Compressor:
             "basis": self._basis,
         }
 
+    def reset(self) -> None:
+        """Forgets every gradient."""
+        self.load_state_dict(
+            {name: one.new_zeros(()).expand_as(one) for name, one in self.state_dict().items()}
+        )
+
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         own = self.state_dict()
         if "recent" in state and 0 in (len(state["recent"]), len(self._recent)):

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
+from ..protocol.changes import MAX_WARMUP_ROUNDS, Schedule, Settings
 from ..protocol.codec import decode_map
 from ..protocol.errors import FormatError, UserError
 
 PAYLOAD_VERSION = 2  # covers the payload's bytes and the arithmetic that applies them; added least_warmup
-MAX_WARMUP_ROUNDS = 2_000
 FINETUNING_WARMUP_ROUNDS = 10  # at the full rate, the first steps damage a trained model
 
 
@@ -91,14 +91,15 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise FormatError("the optimizer recipe has a setting that version 1 lacks")
         return recipe
 
-    def rate(self, round: int, rounds: int, updates: int = 1) -> float:
-        """The step size of a 1-based round: a warm-up, a plateau, then a line down over the last half.
+    def changed(self, settings: Settings) -> Self:
+        decay = self.weight_decay if settings.weight_decay is None else settings.weight_decay
+        return msgspec.structs.replace(self, lr=settings.lr or self.lr, weight_decay=decay)
+
+    def rate(self, round: int, rounds: int, updates: int = 1, schedule: Schedule | None = None) -> float:
+        """The step size of a 1-based round. Rational arithmetic, rounded once, is the same everywhere.
 
         A run's first updates all point one way, so their step grows as the root of their number, and the
-        least warm-up grows with it. Rational arithmetic, rounded once, is the same everywhere.
+        least warm-up grows with it.
         """
-        round = min(max(round, 1), rounds)
-        warmup = min(max(rounds // 20, 1), MAX_WARMUP_ROUNDS)
-        rise = Fraction(round, max(warmup, math.isqrt(self.least_warmup**2 * updates)))
-        fall = Fraction(2 * (rounds + 1 - round), rounds + 1 - warmup)
-        return float(Fraction(self.lr) * min(rise, Fraction(1), fall))
+        rise = Fraction(min(max(round, 1), rounds), max(math.isqrt(self.least_warmup**2 * updates), 1))
+        return float(Fraction(self.lr) * min(rise, (schedule or Schedule()).share_at(round, rounds)))

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Self
 from msgspec import Meta
 from msgspec.structs import force_setattr
 
+from .changes import Seconds
 from .codec import Count, Hash, Key, Struct, release_of, value_at
+from .data import Sources
 from .errors import FormatError
 from .identity import NOBODY, Signature, Signed
 from .limits import (
@@ -22,7 +24,6 @@ from .release import FIRST_RELEASE, Release
 
 _RELEASE_INDEX = 15  # in every manifest that has one, so that an older release can find it
 
-Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 
 
@@ -68,13 +69,16 @@ class Manifest(Signed, frozen=True, tag="manifest/1"):
     payload_bytes: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]  # the most an update may carry
     weights: Hash  # blob: the trained parameters at round 0, as safetensors
     assets: Annotated[tuple[Hash, ...], Meta(max_length=MAX_ASSETS)]  # blobs that every node holds
-    shards: Annotated[tuple[Hash, ...], Meta(max_length=MAX_LIST_LENGTH)]  # blobs of training data
+    shards: Annotated[
+        tuple[Hash, ...], Meta(max_length=MAX_LIST_LENGTH)
+    ]  # of training data, in a run of release 0.1
     asset_bytes: Count = 0  # in all, so that a joiner knows what it takes on
     shard_bytes: Count = 0
     author: Key = NOBODY
     signature: Signature = b""
     release: Annotated[Release, Release(0, 2)] = FIRST_RELEASE  # whose rules and records the run keeps
     origins: Annotated[tuple[Origin, ...], Meta(max_length=2), Release(0, 2)] = ()  # of weights and an asset
+    sources: Annotated[Sources, Release(0, 2)] = ()  # of training data
 
     def __post_init__(self) -> None:
         force_setattr(self, "release", max(self.release, release_of(self)))
@@ -85,6 +89,11 @@ class Manifest(Signed, frozen=True, tag="manifest/1"):
             case [int(major), int(minor)]:
                 Release(major, minor).require()
         return super().decode(data)
+
+    @property
+    def can_change(self) -> bool:
+        """Whether its host can change its settings and its data, and roll it back."""
+        return self.release > FIRST_RELEASE
 
     def check_release(self, record: Struct) -> None:
         """Every node of a run must be able to read all its records, whoever passes them on."""

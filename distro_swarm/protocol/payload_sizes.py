@@ -1,4 +1,4 @@
-"""The sizes that a payload may have in a run with `round_payloads`."""
+"""The sizes that a payload may have, for `round_payloads` and for a change of compression."""
 
 from functools import cache
 
@@ -12,9 +12,11 @@ def payload_sizes(whole: int) -> tuple[int, ...]:
     return tuple(sorted((size for size in sizes if size >= min(whole, LEAST_BYTES)), reverse=True))
 
 
-def fitting_size(whole: int, round_payloads: int, updates: int) -> int:
-    """The largest with which a round of so many updates takes no more than `round_payloads` whole ones."""
-    if not round_payloads:
-        return whole
-    sizes = payload_sizes(whole)
-    return next((size for size in sizes if size * updates <= whole * round_payloads), sizes[-1])
+def fitting_size(whole: int, round_payloads: int, updates: int, largest: int | None = None) -> int:
+    """The largest with which a round of so many updates takes no more than `round_payloads` payloads.
+
+    Those are of the `largest` size, which is a whole one until the host raises the compression.
+    """
+    sizes, largest = payload_sizes(whole), largest or whole
+    most = min(largest, largest * round_payloads // max(updates, 1)) if round_payloads else largest
+    return next((size for size in sizes if size <= most), sizes[-1])

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from .admission import Pass
 from .codec import Count, Hash, Key, Record, Struct, digest, pack
+from .data import Deal, Span
 from .identity import NOBODY, Signature, Signed
 from .limits import (
     MAX_CREDITED,
@@ -15,6 +16,7 @@ from .limits import (
     MAX_ORDERS_PER_UPDATE,
     MAX_PAYLOAD_BYTES,
     MAX_PIECES,
+    MAX_SPANS_PER_UPDATE,
     MAX_STALENESS,
     MAX_UPDATES_PER_SEAL,
     PIECE_BYTES,
@@ -48,6 +50,9 @@ class Update(Signed, frozen=True, tag="update/1"):
     signature: Signature = b""
     # In a run with batch_tokens: how long its author trained for it.
     seconds: Annotated[float, Meta(ge=0, le=86_400), Release(0, 2)] = 0.0
+    # In a run with sources: how many samples it took, and those of them that its author had been dealt.
+    samples: Annotated[Count, Release(0, 2)] = 0
+    spans: Annotated[tuple[Span, ...], Meta(max_length=MAX_SPANS_PER_UPDATE), Release(0, 2)] = ()
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.loss):
@@ -113,6 +118,7 @@ class Checkpoint(Record, frozen=True, tag="checkpoint/1"):
     recent: Annotated[tuple[PastSeal, ...], Meta(min_length=1, max_length=MAX_STALENESS)]  # oldest first
     credits: Annotated[tuple[Credit, ...], Meta(max_length=MAX_CREDITED)] = ()  # by author
     standing: Standing = Standing()
+    deal: Annotated[Deal, Release(0, 2)] = Deal()
 
     @property
     def seal(self) -> bytes:

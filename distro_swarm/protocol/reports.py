@@ -47,6 +47,8 @@ class RoundDone(Report, frozen=True, tag="round"):
     sent: int = 0  # bytes since the start, on all links
     received: int = 0
     rounds: int = 0  # the run's last, which its host may change
+    rate: float | None = None  # the step size
+    epochs: float | None = None  # of the swarm's data, where its size is known
 
 
 class Reorg(Report, frozen=True, tag="reorg"):
@@ -63,6 +65,21 @@ class Finished(Report, frozen=True, tag="finished"):
 class HeldOut(Report, frozen=True, tag="held_out"):
     round: int
     loss: float
+    sources: dict[str, float] = {}  # in a run with several
+
+
+class Scored(Report, frozen=True, tag="scored"):
+    """What this node, as an evaluator, measured at a checkpoint."""
+
+    round: int
+    scores: dict[str, float]  # by task: its acc_norm, or its acc, or else its first metric
+    samples: list[str]  # one for each of the run's prompts
+
+
+class OrderApplied(Report, frozen=True, tag="order"):
+    round: int
+    number: int
+    kind: str
 
 
 class Published(Report, frozen=True, tag="published"):

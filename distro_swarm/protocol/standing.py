@@ -1,18 +1,22 @@
 """The host's orders and the peers' findings, and the state that they add up to in a chain."""
 
 from functools import cached_property
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from .changes import Reschedule, Rollback, Schedule, Settings, Successor
+from .changes import Round as Round
 from .codec import Count, Hash, Key, Record, Struct
+from .data import DataSource, Sources
 from .identity import NOBODY, Signature, Signed
-from .limits import MAX_BARRED, MAX_FINDINGS, MAX_INVITATIONS, MAX_ROUNDS
+from .limits import MAX_BARRED, MAX_FINDINGS, MAX_INVITATIONS
+from .release import Release
 
-Round = Annotated[int, Meta(ge=0, le=MAX_ROUNDS)]
 Offence = Literal["useless", "copied", "unassigned", "corrupt"]
 Reason = Literal["useless", "copied", "unassigned", "corrupt", "revoked"]
-OrderKind = Literal["pause", "resume", "extend", "end", "revoke"]
+FIRST_ORDER_KINDS = ("pause", "resume", "extend", "end", "revoke")
+OrderKind = Literal["pause", "resume", "extend", "end", "revoke", "set", "rollback", "add-data", "successor"]
 
 REASONS: dict[str, str] = {
     "useless": "its updates do not lower the loss",
@@ -33,6 +37,15 @@ class Order(Signed, frozen=True, tag="order/1"):
     target: Key | None = None  # revoke: an identity, or an invitation's key
     author: Key = NOBODY
     signature: Signature = b""
+    settings: Annotated[Settings | None, Release(0, 2)] = None
+    reschedule: Annotated[Reschedule | None, Release(0, 2)] = None  # with set or extend
+    rollback: Annotated[Rollback | None, Release(0, 2)] = None
+    source: Annotated[DataSource | None, Release(0, 2)] = None  # it replaces any of that name
+    successor: Annotated[Successor | None, Release(0, 2)] = None
+
+    def own_release(self) -> Release:
+        added = super().own_release()
+        return added if self.kind in FIRST_ORDER_KINDS else max(added, Release(0, 2))
 
 
 class Finding(Struct, frozen=True):
@@ -67,6 +80,12 @@ class Standing(Record, frozen=True, tag="standing/1"):
     ] = ()  # invitation, holder
     bars: Annotated[tuple[Bar, ...], Meta(max_length=MAX_BARRED)] = ()
     accusations: Annotated[tuple[Accusation, ...], Meta(max_length=MAX_FINDINGS)] = ()  # oldest first
+    settings: Annotated[Settings, Release(0, 2)] = Settings()
+    schedule: Annotated[Schedule, Release(0, 2)] = Schedule()
+    sources: Annotated[Sources, Release(0, 2)] = ()  # that orders have added or replaced
+    rollback: Annotated[Rollback | None, Release(0, 2)] = None  # the last one
+    rolled_back_at: Annotated[Round, Release(0, 2)] = 0
+    checkpoint_due: Annotated[Round, Release(0, 2)] = 0  # the last round for which an order asked for one
 
     @cached_property
     def holder_of(self) -> dict[bytes, bytes]:
@@ -79,13 +98,3 @@ class Standing(Record, frozen=True, tag="standing/1"):
     @cached_property
     def bar_on(self) -> dict[bytes, Bar]:
         return {bar.key: bar for bar in self.bars}
-
-
-class Evidence(NamedTuple):
-    """An update that has landed, as an auditor sees it."""
-
-    author: bytes
-    slot: int
-    tokens: int
-    payload: bytes
-    arrived: float  # by the auditor's clock

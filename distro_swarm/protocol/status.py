@@ -5,9 +5,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from .changes import Evaluation, Successor
 from .codec import Count, Hash, Key
+from .data import SourceName
 from .identity import NOBODY, Signature, Signed
+from .limits import MAX_SOURCES
 from .manifest import Name
+from .release import Release
 from .standing import Round
 
 LINK_PREFIX_BYTES = 6
@@ -16,6 +20,7 @@ Activity = Literal[
     "serving", "downloading", "catching up", "training", "waiting", "paused", "finished", "left"
 ]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Loss = Annotated[float, Meta(ge=-1e30, le=1e30)]
 
 
 class Status(Signed, frozen=True, tag="status/1"):
@@ -40,6 +45,12 @@ class Status(Signed, frozen=True, tag="status/1"):
     network_wait: Annotated[float, Meta(ge=0, le=1)] | None = None
     author: Key = NOBODY
     signature: Signature = b""
+    # Each source's held-out loss, in the round of `held_out`.
+    by_source: Annotated[
+        tuple[tuple[SourceName, Loss], ...], Meta(max_length=MAX_SOURCES), Release(0, 2)
+    ] = ()
+    evaluation: Annotated[Evaluation | None, Release(0, 2)] = None  # an evaluator's latest
+    successor: Annotated[Successor | None, Release(0, 2)] = None  # as its host's latest order names it
 
     def __post_init__(self) -> None:
         if self.held_out and not math.isfinite(self.held_out[1]):

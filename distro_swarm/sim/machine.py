@@ -11,6 +11,7 @@ from ..core import chores, events, jobs
 from ..core.config import Config
 from ..core.core import Action, Core, Leave, WakeAt
 from ..ledger.chain import genesis
+from ..ledger.changes import in_force
 from ..ledger.tree import Switch
 from ..net.neighbours import LinkAction
 from ..node.worker.executor import Executor
@@ -18,13 +19,14 @@ from ..protocol import reports
 from ..protocol.address import Address, Endpoint
 from ..protocol.admission import Token
 from ..protocol.identity import Identity
-from ..protocol.manifest import Manifest
+from ..protocol.manifest import Manifest, Rules
 from ..store.blobs import BlobMissing
 from ..store.log import Log
 from .clock import Clock
 from .model import FIRST_STATE, History, MemoryBlobs, Model, put_weights, replay
 
 SLOTS_ON_A_SHARD = 4
+SAMPLE_TOKENS = 16
 DATA_POLL_SECONDS = 0.25
 
 
@@ -85,6 +87,7 @@ class Machine:
         self.trained_on: set[bytes] = set()  # shards
         self.reports: list[tuple[float, reports.Report]] = []
         self.published: list[tuple[float, bytes]] = []  # when, and the payload's first bytes
+        self.batches: list[tuple[jobs.Train, int]] = []  # with their samples, in a run that deals them
         self.has_finished = False
         self.round = 0  # of its head; a view for each look would slow the simulator
         self.busy_seconds = 0.0
@@ -165,7 +168,7 @@ class Machine:
         elif isinstance(action, jobs.Train):
             self._wrap_up = False
             self.executor.begin(action)
-            self._find_data(action, self.now + self.world.manifest.rules.round_seconds)
+            self._find_data(action, self.now + self._rules_of(action).round_seconds)
         elif isinstance(action, chores.Sync):
             self.log.sync()
             self.later(0, self.handle, chores.Synced())
@@ -174,11 +177,17 @@ class Machine:
             self.later(self.hardware.apply_seconds, self.handle, chores.Recreated(action.blob))
         elif isinstance(action, chores.Replay):
             seconds = self.hardware.apply_seconds * len(action.rounds)
-            self.later(seconds, lambda: self.handle(replay(self.executor, action)))
+            spare = Model(self.world.manifest, self.blobs, self.world.weight_bytes, self.world.history)
+            self.later(seconds, lambda: self.handle(replay(Executor(spare, self.blobs), action)))
+        elif isinstance(action, chores.GetShard):
+            self.later(0, self.handle, chores.GotShard(action.shard.blob, "The simulator has no web."))
         elif isinstance(action, Switch):
             self.round = action.start.round + len(action.added)
         else:
             self.later(self.hardware.apply_seconds, lambda: self.handle(self.executor.perform(action)))
+
+    def _rules_of(self, job: jobs.Train) -> Rules:
+        return in_force(job.standing, self.world.manifest.rules)
 
     def _find_data(self, job: jobs.Train, deadline: float) -> None:
         """As a real sampler does: waits for its shard while that is coming, and else takes any other."""
@@ -202,14 +211,15 @@ class Machine:
             self.busy_seconds += seconds
             self.later(seconds, self._train, job, done + 1, deadline)
         else:
-            trained = self.compute(job, max(1, self.world.manifest.rules.token_cap * done // parts))
+            trained = self.compute(job, max(1, self._rules_of(job).token_cap * done // parts))
             self.published.append((self.world.clock.now, trained.payload[:32]))
+            self.batches += [(job, trained.samples)] * bool(job.hand)
             self.handle(trained)
 
     def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
         size = job.payload_bytes or self.world.manifest.payload_bytes
         payload = self.random.randbytes(37) * (size // 37 + 1)  # its pieces all differ
-        return jobs.Trained(payload[:size], tokens, 1.0)
+        return jobs.Trained(payload[:size], tokens, 1.0, samples=-(-tokens // SAMPLE_TOKENS))
 
 
 def _lack(shard: bytes) -> jobs.Outcome:

@@ -7,11 +7,13 @@ from pathlib import Path
 from random import Random
 
 from ..core import chores, jobs
+from ..ledger.deal import Hand
 from ..node.worker.executor import Executor
 from ..optim.contribution import Contribution
 from ..protocol.codec import digest, pack
 from ..protocol.limits import CHUNK_BYTES
 from ..protocol.manifest import Manifest
+from ..protocol.standing import Standing
 from ..store.blobs import BlobStore
 
 FIRST_STATE = bytes(32)
@@ -58,21 +60,20 @@ def replay(executor: Executor, chore: chores.Replay) -> chores.Replayed:
     steps: list[jobs.Load | jobs.Apply] = [jobs.Load(chore.weights)]
     for job in steps + [replace(job, undo_depth=0) for job in chore.rounds]:
         if not isinstance(outcome := executor.perform(job), jobs.Moved):
-            return chores.Replayed(None, str(outcome))
+            return chores.Replayed(None, str(outcome), chore.is_for_rollback)
     saved = executor.perform(jobs.Save())
     assert isinstance(saved, jobs.Saved)
-    return chores.Replayed(saved.weights)
+    return chores.Replayed(saved.weights, "", chore.is_for_rollback)
 
 
 class Model:
     """What `Executor` needs of a model."""
 
     lock = nullcontext()
-    payload_bytes: int | None = None
 
     def __init__(self, manifest: Manifest, blobs: BlobStore, weight_bytes: int, history: History) -> None:
         self.manifest, self._blobs, self._weight_bytes, self._history = manifest, blobs, weight_bytes, history
-        self.state, self.rounds = b"", manifest.rules.rounds
+        self.state, self.rounds, self.standing = b"", manifest.rules.rounds, Standing()
 
     def load_weights(self, blob: bytes) -> None:
         self.state = self._blobs.read(blob)[:32]
@@ -82,7 +83,9 @@ class Model:
 
     def apply(self, round: int, contributions: Sequence[Contribution]) -> None:
         before, named = self.state, sorted((one.payload[:32], *one[1:]) for one in contributions)
-        self.state = digest(pack([before, round, self.rounds, named]))
+        self.state = digest(
+            pack([before, round, self.rounds, self.standing.settings, self.standing.schedule, named])
+        )
         self._history[self.state] = before, [payload for payload, _, _ in named]
 
     def checksum(self) -> bytes:
@@ -100,6 +103,12 @@ class Model:
 
     def held_out_loss(self) -> None:
         return None
+
+    def losses_by_source(self, standing: Standing) -> dict[str, float]:
+        return {}
+
+    def prepare(self, standing: Standing, payload_bytes: int | None, hand: Hand | None) -> None:
+        self.standing = standing
 
     def put_back(self, payload: bytes) -> None:
         """It has no momentum."""

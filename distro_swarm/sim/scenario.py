@@ -11,6 +11,7 @@ from ..protocol.manifest import Rules
 from ..protocol.reports import Notice
 from ..store.log import stored_bytes
 from .faulty import Withholder
+from .host import give_an_order
 from .machine import Hardware, Machine
 from .world import SHARD_BYTES, BrokenPromise, World, share_landed
 
@@ -26,7 +27,10 @@ class Outcome:
 
 
 class Scenario:
-    def __init__(self, seed: int, print_trace: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, seed: int, print_trace: Callable[[str], None] | None = None, *, with_orders: bool = False
+    ) -> None:
+        self._with_orders = with_orders
         self._random = random = Random(seed)
         rules = Rules(
             rounds=CALM_ROUNDS + random.choice([8, 16, 30]),
@@ -48,13 +52,14 @@ class Scenario:
             rules,
             payload_bytes=random.choice([200] * 7 + [PIECE_BYTES + 500]),
             weight_bytes=random.choice([1_000] * 7 + [2 * CHUNK_BYTES + 1_000]),
-            shards=6 * (seed % 3 == 2),
+            shards=6 * (seed % 3 == 2 and not with_orders),
+            sources={"data": 2_000} if with_orders else {},
             is_seeded=seed % 11 < 4,
             print_trace=print_trace,
         )
         self.world.trace(None, rules)
         self._log_limit = stored_bytes(self.world.manifest.payload_bytes) * (64 if seed % 13 < 3 else 10**6)
-        self._host_returns = random.random() < 0.7
+        self._host_returns = random.random() < 0.7 or with_orders
         self._host = self.world.add(trains=False)
         self._members = [self._host]
         self._gone: list[Machine] = []
@@ -92,6 +97,9 @@ class Scenario:
 
     def _strike(self) -> None:
         world, random = self.world, self._random
+        if self._with_orders:
+            give_an_order(world, self._host, random)
+            world.run_for(random.choice([0, 0.1, 2]))
         fault = random.choice(
             ["crash", "crash", "mass crash", "pause", "split", "split", "heal", "join", "corrupt"]
         )
@@ -188,6 +196,7 @@ class Scenario:
             if not is_over():
                 self._strike()
         self._calm()
+        has_time = world.round <= calm_round + CALM_ROUNDS // 2  # a side of a split may have run to the end
         self._disturb_the_last_round()
         applied = world.finish()
         honest = [machine for machine in world.machines.values() if machine.is_honest]
@@ -197,5 +206,8 @@ class Scenario:
         for machine, banned, reason in world.network.bans:
             if machine.is_honest and banned.is_honest:
                 raise BrokenPromise(f"{machine.name} banned {banned.name}: {reason}")
+        obeyed = self._host.log.standing_at(world.round).orders
+        if has_time and obeyed != world.orders:
+            raise BrokenPromise(f"{obeyed} of {world.orders} orders took effect")
         state = next(machine.model.state for machine in honest if machine.has_finished)
         return Outcome(state, world.clock.now, share_landed(honest, applied))

@@ -1,19 +1,23 @@
 """A simulated run, and the promises that it is checked against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from random import Random
+from typing import Any
 
 from ..core.config import Config
 from ..core.events import Ordered
+from ..core.view import View
 from ..net.catch_up import Weights
+from ..protocol.data import Catalog, DataSource, Part, Shard
 from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.origin import Origin
 from ..protocol.reports import RoundDone
 from ..protocol.standing import Order, OrderKind
+from ..store.blobs import BlobStore
 from .clock import Clock
-from .machine import Hardware, Machine
+from .machine import SAMPLE_TOKENS, Hardware, Machine
 from .model import FIRST_STATE, History, MemoryBlobs, put_weights
 from .network import Network
 
@@ -34,6 +38,7 @@ class World:
         payload_bytes: int = 200,
         weight_bytes: int = 1_000,
         shards: int = 0,
+        sources: Mapping[str, int] = {},  # their samples
         is_seeded: bool = False,
         print_trace: Callable[[str], None] | None = None,
     ) -> None:
@@ -41,6 +46,7 @@ class World:
         self.weight_bytes, self._print_trace = weight_bytes, print_trace
         self.history: History = {}
         self._shards = [Random(number).randbytes(SHARD_BYTES) for number in range(shards)]
+        self._sources = sources
         self.machines: dict[bytes, Machine] = {}
         self.network = Network(self.clock, self.random, self.machines)
         self.founder = Identity(self.random.randbytes(32))
@@ -59,10 +65,20 @@ class World:
                 shards=tuple(map(MemoryBlobs().put, self._shards)),
                 shard_bytes=shards * SHARD_BYTES,
                 origins=(Origin(weights, ()),) * is_seeded,
+                sources=tuple(self.source(*one, MemoryBlobs()) for one in sources.items()),
             )
         )
-        self._orders = 0
+        self.orders = 0
         self._moved: dict[Machine, tuple[bytes, float]] = {}
+
+    @staticmethod
+    def source(name: str, samples: int, blobs: BlobStore, version: int = 0) -> DataSource:
+        """One shard, which stands for any number."""
+        shard = Shard(blobs.put(Random(f"{name}{version}").randbytes(SHARD_BYTES)), samples)
+        part = Part(
+            version, blobs.put(Catalog((shard,)).encode()), samples, SAMPLE_TOKENS * samples, SHARD_BYTES, 1
+        )
+        return DataSource(name, 1.0, None, (part,), samples)
 
     def add(
         self,
@@ -82,14 +98,16 @@ class World:
             put_weights(machine.blobs, FIRST_STATE, self.weight_bytes)
             for shard in self._shards:
                 machine.blobs.put(shard)
+            for name, samples in self._sources.items():
+                self.source(name, samples, machine.blobs)
         self.machines[machine.identity.key] = machine
         machine.start()
         return machine
 
-    def order(self, kind: OrderKind, rounds: int = 0, target: bytes | None = None) -> None:
+    def order(self, kind: OrderKind, rounds: int = 0, target: bytes | None = None, **changes: Any) -> None:
         """Hands the host's next order to the first machine that is running."""
-        self._orders += 1
-        order = self.founder.sign(Order(self.manifest.id, self._orders, kind, rounds, target))
+        self.orders += 1
+        order = self.founder.sign(Order(self.manifest.id, self.orders, kind, rounds, target, **changes))
         self.running[0].handle(Ordered((order,)))
 
     def trace(self, machine: Machine | None, what: object) -> None:
@@ -127,7 +145,7 @@ class World:
             )
             if machine.log.stored_bytes > machine.config.log_limit:
                 raise BrokenPromise(
-                    f"{machine.name}'s log holds {machine.log.updates} updates, over its limit"
+                    f"{machine.name}'s log takes {machine.log.stored_bytes} bytes, over its limit"
                 )
             if view and (view.position is None) != (view.catch_up.weights in WITHOUT_WEIGHTS):
                 raise BrokenPromise(f"{machine.name} wrongly takes its weights to be {view.catch_up.weights}")
@@ -139,16 +157,22 @@ class World:
                 head.is_last(rules) or head.standing.paused or (head.round == 0 and rules.min_peers > 1)
             )
             shards = sum(map(machine.blobs.has, self.manifest.shards))
-            is_excused |= bool(self._shards) and not shards
+            is_excused |= (bool(self._shards) and not shards) or self._lacks_rollback(view)
             if (shards - 2) * SHARD_BYTES > machine.config.shard_bytes:  # it may keep those in use
                 raise BrokenPromise(f"{machine.name} holds {shards} shards, more than its cache allows")
             tip, since = self._moved.get(machine, (b"", now))
             if tip != head.id or is_excused or view.is_jumping:
                 self._moved[machine] = head.id, now
-            elif now - since > 4 * rules.patience_seconds + 2 * machine.hardware.batch_seconds:
+            elif now - since > 4 * view.rules.patience_seconds + 2 * machine.hardware.batch_seconds:
                 raise BrokenPromise(
                     f"{machine.name} has been stuck at round {head.round} since {since:.1f} s"
                 )
+
+    @staticmethod
+    def _lacks_rollback(view: View) -> bool:
+        standing = view.head.standing
+        is_before = view.position is not None and view.position.block.round < standing.rolled_back_at
+        return is_before and view.awaits_rollback
 
     def finish(self, limit_seconds: float = 3_600) -> list[bytes]:
         """Runs to the end and checks the outcome. Returns the payloads that the final weights are made of."""
@@ -167,7 +191,11 @@ class World:
         state, applied = next(iter(states)), []
         for bootstrap in self.running:
             self.run(lambda one=bootstrap: self._holds(one, state), 10 * self.manifest.rules.patience_seconds)  # type: ignore[misc]
-        for round_ in range(finished[0].log.last_round, 0, -1):
+        last = finished[0].log.last_round
+        has_rollback = finished[0].log.standing_at(last).rollback is not None
+        for round_ in range(last, 0, -1):
+            if has_rollback and state == FIRST_STATE:
+                break
             if state not in self.history:
                 raise BrokenPromise(f"the weights at round {round_} do not follow from the log")
             state, payloads = self.history[state]

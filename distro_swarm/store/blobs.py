@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +28,15 @@ def in_chunks(parts: Iterable[bytes | memoryview]) -> Iterator[bytes]:
                 pending.clear()
     if pending:
         yield bytes(pending)
+
+
+def name_of(parts: Iterable[bytes | memoryview], name_chunk: Callable[[bytes], bytes] = digest) -> bytes:
+    """The name of the blob that these parts make."""
+    hashes, size = bytearray(), 0
+    for chunk in in_chunks(parts):
+        hashes += name_chunk(chunk)
+        size += len(chunk)
+    return name_chunk(BlobIndex(size, bytes(hashes)).encode())
 
 
 class BlobMissing(Exception):
@@ -117,11 +126,7 @@ class BlobStore:
 
     def put(self, parts: bytes | Iterable[bytes | memoryview]) -> bytes:
         """Stores the concatenation of `parts`, a chunk at a time, and returns the blob's name."""
-        hashes, size = bytearray(), 0
-        for chunk in in_chunks([parts] if isinstance(parts, bytes) else parts):
-            hashes += self.put_chunk(chunk)
-            size += len(chunk)
-        return self.put_chunk(BlobIndex(size, bytes(hashes)).encode())
+        return name_of([parts] if isinstance(parts, bytes) else parts, self.put_chunk)
 
     def index(self, blob: bytes) -> BlobIndex | None:
         data = self.chunk(blob)

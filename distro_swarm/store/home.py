@@ -13,6 +13,7 @@ from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest
 from ..protocol.reports import Notice
 from .blobs import BlobStore
+from .catalogs import data_blobs
 from .checkpoints import CheckpointFiles
 from .disk_errors import explaining_disk_errors as explaining_disk_errors
 from .files import make_folder, remove_partial_files, write_atomically
@@ -32,6 +33,7 @@ class Home:
         self.run_key_path = self.folder / "run.key"
         self.momentum_path = self.folder / "momentum.safetensors"
         self.private_path = self.folder / "private"  # apart from the blobs, which are served to anyone
+        self.plans_path = self.folder / "sources"
         self._manifest_path = self.folder / "manifest.bin"
         self._lock = filelock.FileLock(self.folder / "lock", thread_local=False)
         self._checkpoints = CheckpointFiles(self.folder / "checkpoints")
@@ -109,10 +111,7 @@ class Home:
 
     @property
     def has_node(self) -> bool:
-        """For a reader: whether a node is running in this home."""
-        with suppress(filelock.Timeout), self._lock.acquire(timeout=0):
-            return False
-        return True
+        return has_node(self.folder)
 
     def _read_manifest(self) -> Manifest | None:
         copy = self.log.fact("manifest")
@@ -150,7 +149,8 @@ class Home:
         filed = [one for one in self._checkpoints.read() if one.run == manifest.id]
         if not (self.log.fact("root") and self._checkpoints.folder.is_dir()):
             named = (manifest.weights, *manifest.assets, *(one.weights for one in (*logged, *filed)))
-            self._notices += rescue_weights(self.blobs, {*named, *manifest.shards}, self.folder / "rescued")
+            data = {*manifest.shards, *data_blobs(self.blobs, manifest.sources)}
+            self._notices += rescue_weights(self.blobs, {*named, *data}, self.folder / "rescued")
         if not self.log.fact("root"):
             self._start_log(manifest)
         make_folder(self._checkpoints.folder)
@@ -218,6 +218,24 @@ class Home:
 
     def close(self) -> None:
         self._opened.close()
+
+
+def has_node(folder: Path) -> bool:
+    """For a reader: whether a node is running in this home."""
+    with suppress(filelock.Timeout), filelock.FileLock(folder / "lock", timeout=0):
+        return False
+    return True
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps nodes out of a home, whatever state it is in."""
+    with ExitStack() as stack, explaining_disk_errors(folder):
+        try:
+            stack.enter_context(filelock.FileLock(folder / "lock", timeout=LOCK_SECONDS))
+        except filelock.Timeout:
+            raise UserError(f"A node is running in {folder}.", "Stop it first.") from None
+        yield
 
 
 def _authentic(body: bytes) -> Manifest | None:

@@ -4,19 +4,22 @@ import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import filelock
+from msgspec.structs import replace
 
 from ..ledger.chain import Block
-from ..ledger.standing import is_in_effect
+from ..ledger.standing import after_orders, is_in_effect
 from ..protocol.admission import Invitation, Token
 from ..protocol.codec import Record
+from ..protocol.data import DataSource
 from ..protocol.errors import FormatError, UserError
 from ..protocol.limits import MAX_INVITATIONS
 from ..protocol.manifest import Rules
 from ..protocol.messages import Orders, decode_message
-from ..protocol.standing import Order, OrderKind
+from ..protocol.standing import Order, OrderKind, Standing
+from .catalogs import data_blobs
 from .files import make_folder, write_atomically
 from .home import Home
 from .log import Log
@@ -90,6 +93,11 @@ class Issuer:
         orders = (*issued_orders(self.home, applied), *heard_orders(self.home.log))
         return list({order.sequence: order for order in orders if order.sequence > applied}.values())
 
+    def planned(self) -> Standing:
+        """As it will be once the waiting orders have landed."""
+        head = self.head()
+        return after_orders(head.standing, self.waiting_orders(), head.round + 1, self.manifest.rules)
+
     def _store(self, folder: str, name: str, record: Record) -> None:
         make_folder(self.home.folder / folder)
         write_atomically(self.home.folder / folder / f"{name}.bin", record.encode())
@@ -105,11 +113,20 @@ class Issuer:
         self._store("invitations", token.invitation.key.hex(), token.invitation)
         return token
 
-    def order(self, kind: OrderKind, rounds: int = 0, target: bytes | None = None) -> Order:
+    def order_data(self, source: DataSource) -> Order:
+        blobs = self.home.blobs
+        blobs.sync()  # this is the only copy
+        if not all(map(blobs.has, data_blobs(blobs, [replace(source, parts=source.parts[-1:])]))):
+            raise UserError(
+                "A node started in this home meanwhile, and cleared the new data away.", "Try again."
+            )
+        return self.order("add-data", source=source)
+
+    def order(self, kind: OrderKind, rounds: int = 0, target: bytes | None = None, **changes: Any) -> Order:
         own = {one.sequence for one in issued_orders(self.home)}
         others = {one.sequence for one in heard_orders(self.home.log)} - own
         last = max([self.head().standing.orders, *others])
         sequence = next(at for at in count(last + 1) if at not in own)  # a gap would hold up all later ones
-        order = self.home.run_key().sign(Order(self.manifest.id, sequence, kind, rounds, target))
+        order = self.home.run_key().sign(Order(self.manifest.id, sequence, kind, rounds, target, **changes))
         self._store("orders", f"{sequence:012}", order)
         return order

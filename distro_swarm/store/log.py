@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ..ledger.chain import Block, block_at
+from ..ledger.changes import in_force
 from ..ledger.tree import Switch, window
 from ..protocol.codec import Record, digest
 from ..protocol.errors import FormatError
@@ -311,7 +312,8 @@ class Log(Database):
 
     def recent_chain(self, rules: Rules) -> list[Block]:
         """The blocks that a ledger starts from, oldest first."""
-        after = max(self.root.round, self.last_round - window(rules) - rules.staleness)
+        most = window(in_force(self.standing_at(self.last_round), rules))
+        after = max(self.root.round, self.last_round - most - rules.staleness)
         chain = [block_at(self.root)] if after == self.root.round else []
         changes = dict(self._db.execute("SELECT round, body FROM standings WHERE round > ?", (after,)))
         standing = self.standing_at(after)
@@ -326,7 +328,7 @@ class Log(Database):
             chain.append(
                 Block(seal.id, round_, parent, Totals(*totals), claims, seal, tuple(updates), None, standing)
             )
-        return chain[-window(rules) :]
+        return chain[-most:]
 
     def follow(self, switch: Switch, held: Iterable[bytes]) -> None:
         """`held` names the updates that the ledger may still use, whose payloads must stay."""

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from ..ledger.changes import sources_in
 from ..optim import NonFiniteGradient
 from ..optim.backend import kernels_for
 from ..optim.transfers import Staging, is_out_of_memory, unless_out_of_memory
-from ..protocol.errors import UserError
+from ..protocol.data import DataSource
+from ..protocol.errors import FormatError, UserError
 from ..protocol.manifest import Manifest
-from ..store.blobs import BlobSource
+from ..protocol.standing import Standing
+from ..store.blobs import BlobMissing, BlobSource
 from .compute.device import release_memory
 from .compute.engine import Engine
 from .compute.memory import DeviceMemory
@@ -26,6 +29,7 @@ from .compute.micro_batches import FILLED_SHARE, MicroBatches
 from .compute.precision import LossScale, compute_type, computing_in
 from .data.private import own_source, run_settings_fixed
 from .data.sampling import Draw
+from .data.shards import decode_shard
 from .data.sources import Progress, no_progress
 from .export.folders import new_folder
 from .parameters import trained
@@ -33,6 +37,7 @@ from .replica import LocalUpdate, Replica
 from .spec import TaskSpec
 from .tasks.catalog import open_objective
 from .tasks.language import LanguageObjective
+from .tasks.objective import ExportOptions
 
 if TYPE_CHECKING:
     from .compute.ranks import Ranks
@@ -82,20 +87,27 @@ class Learner(Replica):
             self.objective = open_objective(manifest, blobs, home, private_data, private_cache, progress)
             super().__init__(manifest, blobs, trained(self.objective.model), device, mode)
             self.engine = self._make_engine(ranks)
-            self._scale = LossScale(self.engine.dtype, manifest.rules.token_cap)
             if not ranks:
                 self.set_mode(mode)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             raise TooLittleMemory(device) from None
-        sample, fewest = self.objective.sample_tokens, self.objective.fewest_samples
-        most = -(-manifest.rules.token_cap // sample)
-        if device.type == "cpu" or ranks:
-            most = min(most, max(1, SAFE_MICRO_BATCH_TOKENS // sample))
-        self.micro_batches = MicroBatches(self._memory, manifest.rules.round_seconds, fewest, most)
+        self._is_sharded, self.samples = bool(ranks), 0  # in the last update
+        self._size_batches()
         self._sample_bytes: int | None = 0 if ranks else None  # of activations, without checkpointing
         self._must_checkpoint = False
+
+    def _size_batches(self) -> None:
+        rules, sample = self.rules, self.objective.sample_tokens
+        most = -(-rules.token_cap // sample)
+        if self.device.type == "cpu" or self._is_sharded:
+            most = min(most, max(1, SAFE_MICRO_BATCH_TOKENS // sample))
+        self.micro_batches = MicroBatches(
+            self._memory, rules.round_seconds, self.objective.fewest_samples, most
+        )
+        self._scale = LossScale(self.engine.dtype, rules.token_cap)
+        self._sized_for = rules.token_cap, rules.round_seconds
 
     def _make_engine(self, ranks: "Ranks | None") -> Engine:
         if ranks:
@@ -117,7 +129,7 @@ class Learner(Replica):
         if self._made_compressor:
             self.compressor.rearrange(is_lean=mode.is_lean, in_host_memory=mode.is_offloaded)
         if self.engine.dtype != dtype:
-            self._scale = LossScale(self.engine.dtype, self.manifest.rules.token_cap)
+            self._scale = LossScale(self.engine.dtype, self.rules.token_cap)
         release_memory(self.device)
 
     def compute(
@@ -127,7 +139,9 @@ class Learner(Replica):
 
         Raises `NonFiniteGradient`, or `TooLittleMemory` once a wait and every smaller batch have failed.
         """
-        draw, has_waited = Draw(self.manifest.id, author, slot), False
+        draw, has_waited = Draw(self.manifest.id, author, slot, hand=self.hand), False
+        if self._sized_for != (self.rules.token_cap, self.rules.round_seconds):
+            self._size_batches()
         self.objective.prepare_to_train()
         while True:
             loss = math.nan
@@ -139,7 +153,7 @@ class Learner(Replica):
                     raise NonFiniteGradient("the loss is NaN or infinite")
                 payload = self._compress()
                 self._scale.note_success()
-                return LocalUpdate(payload, min(tokens, self.manifest.rules.token_cap), loss / tokens)
+                return LocalUpdate(payload, min(tokens, self.rules.token_cap), loss / tokens)
             except NonFiniteGradient:
                 if math.isfinite(loss) and self._scale.lower():
                     continue
@@ -213,7 +227,7 @@ class Learner(Replica):
 
     def _accumulate(self, draw: Draw, should_stop: Callable[[], bool]) -> tuple[float, int]:
         """Leaves the summed gradient in the engine. Returns the summed loss and the token count."""
-        objective, cap = self.objective, self.manifest.rules.token_cap
+        objective, cap = self.objective, self.rules.token_cap
         losses: list[Tensor] = []
         tokens = samples = 0
         while not losses or not (tokens >= cap or should_stop()):
@@ -227,7 +241,7 @@ class Learner(Replica):
                 loss, scored = self.engine.run(batches, self._scale.factor)
             losses.append(loss)
             tokens, samples = tokens + scored, firsts[-1] + count
-        total = _summed(losses)
+        total, self.samples = _summed(losses), samples
         self.micro_batches.end()
         return total, tokens
 
@@ -268,22 +282,54 @@ class Learner(Replica):
         self.micro_batches.cap, self._must_checkpoint = sys.maxsize, False
         return was_limited
 
+    @property
+    def _quick_samples(self) -> int:
+        frozen = (one.numel() for one in self.objective.model.parameters() if not one.requires_grad)
+        return self.objective.quick_samples(self.manifest.parameters + sum(frozen))
+
     def held_out_loss(self) -> float | None:
         """On a fixed part of the held-out data, small enough to measure during a run. None if it cannot."""
-        frozen = (one.numel() for one in self.objective.model.parameters() if not one.requires_grad)
-        size = self.manifest.parameters + sum(frozen)
         with unless_out_of_memory():
-            measured = self.evaluate(self.objective.quick_samples(size))
+            measured = self.evaluate(self._quick_samples)
             return measured.loss if measured and math.isfinite(measured.loss) else None
         return None
+
+    def losses_by_source(self, standing: Standing, samples: int | None = None) -> dict[str, float]:
+        """Of a run with several. It leaves out those that it cannot measure."""
+        sources, losses = sources_in(standing, self.manifest), {}
+        for source in sources if len(sources) > 1 else ():
+            with unless_out_of_memory(), suppress(BlobMissing, FormatError):
+                measured = self._measure(
+                    self._held_out_of(source, samples or self._quick_samples), no_progress
+                )
+                if measured and abs(measured.loss) < 1e30:
+                    losses[source.name] = measured.loss
+        return losses
+
+    def _held_out_of(self, source: DataSource, samples: int | None) -> Iterator[object]:
+        if source.held_out:
+            self._blobs.prefetch([source.held_out])
+            yield from self.objective.batches_of(decode_shard(self._blobs.stream(source.held_out)), samples)
+
+    def _measure_mixture(self, samples: int | None, progress: Progress) -> Measurement | None:
+        """With the founding weights, so that a change of the mixture does not move the curve."""
+        sources = [source for source in self.manifest.sources if source.weight]
+        each = samples and max(2, samples // len(sources))
+        found = [(one.weight, self._measure(self._held_out_of(one, each), progress)) for one in sources]
+        if not (measured := [(weight, one) for weight, one in found if one]):
+            return None
+        loss = sum(weight * one.loss for weight, one in measured) / sum(weight for weight, _ in measured)
+        return Measurement(loss, sum(one.tokens for _, one in measured))
 
     def evaluate(
         self, samples: int | None = None, *, data: Path | None = None, progress: Progress = no_progress
     ) -> Measurement | None:
         """On up to `samples` samples of a file or folder, or else of the held-out data. None without any."""
+        spec = TaskSpec.of(self.manifest)
+        if data is None and self.manifest.sources and "held_out" not in spec.assets:
+            return self._measure_mixture(samples, progress)
         if data is None:
             return self._measure(self.objective.held_out(samples), progress)
-        spec = TaskSpec.of(self.manifest)
         source = own_source(spec, data)
         source.files()
         with run_settings_fixed(spec):
@@ -303,7 +349,7 @@ class Learner(Replica):
         """Writes a folder that transformers or diffusers loads. It must be new or empty."""
         self.objective.prepare_to_measure()
         with new_folder(Path(folder)) as partial:
-            self.objective.export(partial)
+            self.objective.export(partial, ExportOptions())
 
     def generate(
         self, prompt: str, max_tokens: int, *, temperature: float = 0.8, seed: int = 0, chat: bool = False

@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 from ..optim import Layout, Recipe
+from ..protocol.data import DataSource
 from ..protocol.errors import FormatError, UserError
 from ..protocol.limits import GIB, MAX_BLOB_BYTES, MAX_PAYLOAD_BYTES, MIB
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.origin import Source
+from ..protocol.release import THIS_RELEASE
 from ..store.blobs import BlobStore
 from .data.downloads import CUT_SHORT, check_download
 from .data.notes import warned
@@ -20,7 +22,8 @@ from .data.shards import encode_shard
 from .data.sources import Progress, no_progress
 from .origins import hub_sources, origin_of, seed_weights
 from .parameters import count_layers, fixed, freeze, trained
-from .run_data import encode, note_idle_settings, sources_of
+from .parts import LIVE_PARTS, make_source
+from .run_data import note_idle_settings, plans_of, shared_held_out
 from .runfile import RunFile
 from .runfile.rules import with_checkpoints
 from .spec import AssetName, TaskSpec
@@ -35,37 +38,38 @@ _WEIGHT_FILES = ("model.safetensors", "unet/diffusion_pytorch_model.safetensors"
 
 def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_progress) -> Manifest:
     data = run_file.data
-    sources = sources_of(run_file)
+    plans, held_out = plans_of(run_file), shared_held_out(run_file)
     _check_size(getattr(run_file.shape, "parameters", 0))
 
     progress("Building the model", 0, None)
-    draft = draft_model(run_file, sources.training, progress)
+    draft = draft_model(run_file, [plan.source for plan in plans if not plan.urls], progress)
     if run_file.model.weights:
         _load_earlier_weights(run_file, run_file.resolve(run_file.model.weights), draft.model)
     layout, rules = _settle(run_file, draft)
     progress("Building the model", 1, 1)
 
     assets = {name: blobs.put(content) for name, content in draft.assets.items()}
-    sharded = None
+    sources: tuple[DataSource, ...] = ()
     with warned() as notes:
         if draft.encoder:
-            sharded, held_out = encode(sources, draft.encoder, blobs.put, progress)
-            if held_out is not None:
-                assets["held_out"] = blobs.put(encode_shard(held_out))
+            sources = tuple(make_source(plan, draft.encoder, blobs, progress) for plan in plans)
+            if held_out:
+                assets["held_out"] = blobs.put(encode_shard(draft.encoder.first_shard(held_out)))
+            elif len(sources) == 1 and sources[0].held_out:
+                assets["held_out"] = sources[0].held_out
         note_idle_settings(run_file, notes)
     spec = TaskSpec(
         model=draft.spec,
         assets=assets,
-        extent=sharded.extent if sharded else None,
         private=data.private,
         column=data.column if data.private else None,
         token_type=data.token_type if data.private else None,
         freeze=run_file.model.freeze,
+        evaluation=run_file.evaluation,
     )
     progress("Storing the weights", 0, None)
-    shards = sharded.shards if sharded else ()
     manifest = assemble(
-        run_file.name, rules, spec, layout.recipe, draft.model, blobs, shards, _sources(run_file, draft)
+        run_file.name, rules, spec, layout.recipe, draft.model, blobs, sources, _sources(run_file, draft)
     )
     progress("Storing the weights", 1, 1)
     return manifest
@@ -101,7 +105,7 @@ def assemble(
     recipe: Recipe,
     model: nn.Module,
     blobs: BlobStore,
-    shards: tuple[bytes, ...] = (),
+    data: tuple[DataSource, ...] = (),
     sources: Mapping[str, Source] | None = None,
 ) -> Manifest:
     """Stores the model's weights, and names them with the rest in a manifest."""
@@ -122,10 +126,12 @@ def assemble(
         payload_bytes=layout.payload_bytes,
         weights=weights,
         assets=tuple(assets.values()),
-        shards=shards,
+        shards=(),
         asset_bytes=blobs.size(assets.values()),
-        shard_bytes=blobs.size(shards),
+        shard_bytes=sum(one.parts[0].size * (LIVE_PARTS if one.bookmark else 1) for one in data),
         origins=tuple(filter(None, origins)),
+        sources=data,
+        release=THIS_RELEASE,
     )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ..protocol.errors import UserError
@@ -9,13 +10,16 @@ from .data.notes import Note, collected
 from .data.shards import NOT_SCORED, TOKEN_BITS, Items, decode_shard
 from .data.sources import Progress, Source
 from .data.tokenizer import Tokenizer
-from .run_data import encode, note_idle_settings, sources_of
+from .parts import Plan, first_web_piece
+from .run_data import note_idle_settings, plans_of, shared_held_out
 from .runfile import RunFile
 from .shapes_only import shapes_only
 from .tasks.catalog import draft_model
 from .tasks.causal_lm import preview_causal_lm
 from .tasks.language import TokenShard
 from .tasks.objective import Encoder, spread
+
+STREAM_RECORDS = 10_000  # a stream may be too long to read whole
 
 Sample = list[tuple[str, bool]]  # stretches of text, and whether each is trained on
 
@@ -29,13 +33,20 @@ class Preview:
     trained: int  # of the training tokens, those that are not context only
     used: dict[str, int]
     notes: list[Note]
+    sources: list[str]  # all those that the run file names
 
 
 def preview(
-    run_file: RunFile, progress: Progress, *, samples: int, limit: int | None, private_data: Path | None
+    run_file: RunFile,
+    progress: Progress,
+    *,
+    samples: int,
+    limit: int | None,
+    private_data: Path | None,
+    source: str | None = None,
 ) -> Preview:
-    """Reads at most `limit` records of the training data."""
-    data, sources = run_file.data, sources_of(run_file)
+    """Reads at most `limit` records of the named source, or else of the first."""
+    data, plans = run_file.data, plans_of(run_file)
     if run_file.model.task:
         raise run_file.error("your own task makes its own batches.", "Call its batch() to see them.")
     if data.private != (private_data is not None):
@@ -43,11 +54,14 @@ def preview(
             f"In this run the data is {'private' if data.private else 'named in the run file'}.",
             "Add --data PATH to see what a peer would train on." if data.private else "Leave out --data.",
         )
-    encoder, training = _encoder(run_file, sources.training, progress), sources.training
+    encoder = _encoder(run_file, [plan.source for plan in plans if not plan.urls], progress)
     if private_data:
-        training = Source((private_data,), column=data.column, token_type=data.token_type)
-    assert training
-    sources = sources._replace(training=replace(training, limit=limit))
+        own = Source((private_data,), column=data.column, token_type=data.token_type)
+        plans = [Plan("", 1, own, shared_held_out(run_file))]
+    plan = _chosen(plans, source)
+    limit = limit or (STREAM_RECORDS if plan.part_tokens else None)
+    if plan.urls:
+        encoder = replace(encoder, pieces=partial(first_web_piece, plan, encoder))
     trained = 0
     shards: list[Items] = []  # only the first
 
@@ -60,10 +74,11 @@ def preview(
         return b""
 
     with collected() as notes:
-        sharded, held_out = encode(sources, encoder, take, progress)
-        if limit is None:
+        held_out = None if plan.held_out is None else encoder.first_shard(plan.held_out)
+        sharded = encoder.write(replace(plan.source, limit=limit), take, progress, hold_out=held_out is None)
+        held_out = sharded.held_out if held_out is None else held_out
+        if limit is None and len(plans) == 1:
             note_idle_settings(run_file, notes)
-    assert sharded
     return Preview(
         _samples(shards[0], encoder.tokenizer, encoder.fewest - 1, samples) if encoder.tokenizer else [],
         "tokens" if encoder.tokenizer else "pictures",
@@ -72,15 +87,23 @@ def preview(
         trained,
         dict(notes.used),
         list(notes.remarks.values()),
+        list(run_file.sources),
     )
 
 
-def _encoder(run_file: RunFile, source: Source | None, progress: Progress) -> Encoder:
+def _chosen(plans: list[Plan], name: str | None) -> Plan:
+    for plan in plans:
+        if name is None or plan.name.casefold() == name.casefold():
+            return plan
+    raise UserError(f"The run has no source {name!r}.", f"It has: {', '.join(plan.name for plan in plans)}.")
+
+
+def _encoder(run_file: RunFile, sources: list[Source], progress: Progress) -> Encoder:
     """No weights are made or fetched."""
     if run_file.model.name:
         return preview_causal_lm(run_file, run_file.model.name)
     with shapes_only():
-        draft = draft_model(run_file, source, progress)
+        draft = draft_model(run_file, sources, progress)
     assert draft.encoder
     return draft.encoder
 

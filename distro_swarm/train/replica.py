@@ -9,10 +9,14 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from ..ledger.changes import in_force
+from ..ledger.deal import Hand
+from ..ledger.standing import last_round
 from ..optim import Compressor, Contribution, Layout, Recipe, apply_round, checksum
 from ..optim.transfers import host_buffer
-from ..protocol.errors import FormatError
-from ..protocol.manifest import Manifest
+from ..protocol.errors import FormatError, UserError
+from ..protocol.manifest import Manifest, Rules
+from ..protocol.standing import Standing
 from ..store.blobs import BlobSource, BlobStore
 from .compute.memory_modes import ROOMY, MemoryMode
 from .momentum import read_momentum, write_momentum
@@ -28,6 +32,28 @@ class LocalUpdate(NamedTuple):
     payload: bytes
     tokens: int
     loss: float
+
+
+def layout_of(manifest: Manifest, shapes: Mapping[str, tuple[int, ...]]) -> Layout:
+    """Raises `FormatError` if these are not the run's weights."""
+    try:
+        layout = Layout(shapes, Recipe.from_wire(manifest.optimizer), shrinks=manifest.can_change)
+    except UserError as error:
+        raise FormatError(error.cause) from None
+    if (layout.parameters, layout.payload_bytes) != (manifest.parameters, manifest.payload_bytes):
+        raise FormatError(
+            f"the manifest declares {manifest.parameters:,} parameters and updates of "
+            f"{manifest.payload_bytes:,} bytes, but its model has {layout.parameters:,} "
+            f"and {layout.payload_bytes:,}"
+        )
+    return layout
+
+
+def rate_and_decay(
+    recipe: Recipe, standing: Standing, round: int, rounds: int, updates: int
+) -> tuple[float, float]:
+    recipe = recipe.changed(standing.settings)
+    return recipe.rate(round, rounds, updates, standing.schedule), recipe.weight_decay
 
 
 class Replica:
@@ -51,19 +77,14 @@ class Replica:
         self.parameters = parameters
         self.weights: dict[str, Tensor] = {name: parameter.data for name, parameter in parameters.items()}
         self._blobs = blobs
-        self._recipe = Recipe.from_wire(manifest.optimizer)
-        shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}
-        self.layout = Layout(shapes, self._recipe, shrinks=bool(manifest.rules.round_payloads))
+        self.layout = layout_of(
+            manifest, {name: tuple(weight.shape) for name, weight in self.weights.items()}
+        )
+        self.standing = Standing()  # with the host's changes
         self.payload_bytes: int | None = None  # of the next update, if it is not whole
-        if (self.layout.parameters, self.layout.payload_bytes) != (
-            manifest.parameters,
-            manifest.payload_bytes,
-        ):
-            raise FormatError(
-                f"the manifest declares {manifest.parameters:,} parameters and updates of "
-                f"{manifest.payload_bytes:,} bytes, but its model has {self.layout.parameters:,} "
-                f"and {self.layout.payload_bytes:,}"
-            )
+        self.hand: Hand | None = None  # of the next update
+        self._momentum_path: Path | None = None
+        self._momentum_since = 0  # the round of the rollback that last reset it
         self._made_compressor: Compressor | None = None
 
     @property
@@ -77,6 +98,24 @@ class Replica:
                 in_host_memory=self.mode.is_offloaded,
             )
         return self._made_compressor
+
+    @property
+    def rules(self) -> Rules:
+        return in_force(self.standing, self.manifest.rules)
+
+    def prepare(self, standing: Standing, payload_bytes: int | None, hand: Hand | None) -> None:
+        """For the next update."""
+        self.standing, self.payload_bytes, self.hand = standing, payload_bytes, hand
+        self.rounds = last_round(standing, self.manifest.rules)
+        if standing.rolled_back_at != self._momentum_since:
+            self._momentum_since = standing.rolled_back_at
+            self.compressor.reset()
+            if self._momentum_path:  # after a restart, the file may be from since that rollback
+                self.load_momentum(self._momentum_path)
+
+    @property
+    def _momentum_stamp(self) -> bytes:
+        return self.manifest.id + (self._momentum_since.to_bytes(8) if self._momentum_since else b"")
 
     @property
     def weights_device(self) -> torch.device:
@@ -93,11 +132,14 @@ class Replica:
         return checksum(self.weights)
 
     def apply(self, round: int, contributions: Sequence[Contribution]) -> None:
-        rate = self._recipe.rate(round, self.rounds, len(contributions))
-        apply_round(self.layout, self.weights, contributions, rate)
+        step = rate_and_decay(self.layout.recipe, self.standing, round, self.rounds, len(contributions))
+        apply_round(self.layout, self.weights, contributions, *step)
 
     def held_out_loss(self) -> float | None:
         return None
+
+    def losses_by_source(self, standing: Standing) -> dict[str, float]:
+        return {}
 
     def is_snapshot_due(self, rounds: int, payload_bytes: int) -> bool:
         most = MOST_ROUNDS_ON_HOST if self.weights_device.type == "cpu" else MOST_ROUNDS_ON_GPU
@@ -126,16 +168,16 @@ class Replica:
         self.compressor.put_back(payload)
 
     def save_momentum(self, path: Path) -> None:
-        write_momentum(path, self.manifest.id, self.compressor.state_dict())
+        write_momentum(path, self._momentum_stamp, self.compressor.state_dict())
 
     def load_momentum(self, path: Path) -> None:
         """A file that is missing, damaged or from another run leaves the momentum as it is."""
-        if state := read_momentum(path, self.manifest.id):
+        self._momentum_path = path
+        if state := read_momentum(path, self._momentum_stamp):
             with suppress(ValueError):
                 self.compressor.load_state_dict(state)
 
     def looked_ahead(self, slot: int, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
         """A guess of the weights after the round that is still travelling."""
-        return self.compressor.looked_ahead(
-            self.weights, self._recipe.rate(slot - 1, self.rounds), dtype=dtype
-        )
+        rate, _ = rate_and_decay(self.layout.recipe, self.standing, slot - 1, self.rounds, 1)
+        return self.compressor.looked_ahead(self.weights, rate, dtype=dtype)

@@ -22,6 +22,8 @@ _EXTRAS = {
     "lm_eval": "eval",
     "accelerate": "eval",
     "tensorboard": "tensorboard",
+    "wandb": "wandb",
+    "huggingface_hub": "hf",
 }
 
 

@@ -10,7 +10,9 @@ from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest
 from .presets import MAX_CONTEXT, LlamaShape, UNetShape
 
-TASK_VERSION = 2  # added kv_heads
+TASK_VERSION = 2  # added kv_heads and evaluation
+
+GPT4ALL = ("arc_challenge", "arc_easy", "boolq", "hellaswag", "openbookqa", "piqa", "winogrande")
 
 Word = Annotated[str, Meta(min_length=1, max_length=200)]
 # What may follow `pip install` in a message: a bare project name, never a URL, path or option.
@@ -65,23 +67,45 @@ class Extent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return -(-self.items // self.per_shard)
 
 
+class EvaluationSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What an evaluator runs at each checkpoint. A task is a name, and never a path."""
+
+    tasks: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z")], ...], Meta(max_length=16)
+    ] = ()
+    limit: Annotated[int, Meta(ge=1, le=10**9)] | None = None  # samples of each task
+    prompts: Annotated[tuple[Annotated[str, Meta(max_length=1_000)], ...], Meta(max_length=8)] = ()
+    chat: bool = False
+    max_tokens: Annotated[int, Meta(ge=1, le=400)] = 60
+
+    @property
+    def task_names(self) -> list[str]:
+        names = (name for task in self.tasks for name in (GPT4ALL if task.lower() == "gpt4all" else [task]))
+        return list(dict.fromkeys(names))
+
+
 class TaskSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     model: ModelSpec
     assets: dict[AssetName, Hash] = {}
-    extent: Extent | None = None  # None when the swarm holds no training data
+    extent: Extent | None = None  # of the manifest's `shards`, in a run of release 0.1
     private: bool = False  # each peer brings its own
     column: Word | None = None  # where private tables keep their text
     token_type: Literal["uint16", "uint32"] | None = None  # of private token files
     freeze: Annotated[tuple[Word, ...], Meta(max_length=256)] = ()  # name patterns
+    evaluation: EvaluationSpec | None = None
 
     def to_wire(self) -> dict[str, Any]:
         plain = msgspec.msgpack.decode(msgspec.msgpack.encode(self))  # lists, as the wire gives back
+        if self.evaluation is None:
+            del plain["evaluation"]
         return {"version": self._version, **plain}
 
     @property
     def _version(self) -> int:
         """The oldest that can say this task, so that earlier releases join whatever they can train."""
-        return 2 if isinstance(self.model, LlamaSpec) and self.model.shape.kv_heads else 1
+        return (
+            2 if self.evaluation or (isinstance(self.model, LlamaSpec) and self.model.shape.kv_heads) else 1
+        )
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:

@@ -10,16 +10,17 @@ from typing import cast
 
 import torch
 
-from ..optim import Contribution, Layout, Recipe
+from ..optim import Contribution, Layout
 from ..optim.apply import step_of
 from ..optim.layout import Region
-from ..protocol.errors import FormatError, UserError
 from ..protocol.manifest import Manifest
+from ..protocol.standing import Standing
+from .replica import layout_of, rate_and_decay
 from .tensorfile import encode_header, encode_values, open_weights
 
 PART_ELEMENTS = 1 << 23
 
-Round = tuple[int, int, Sequence[Contribution]]  # its number, the run's length, and its updates
+Round = tuple[int, int, Sequence[Contribution], Standing]  # the numbers are its own and the run's last
 
 
 def mapped(path: Path, size: int) -> bytes:
@@ -29,16 +30,11 @@ def mapped(path: Path, size: int) -> bytes:
 
 def replayed(manifest: Manifest, checkpoint: Iterable[bytes], rounds: Iterable[Round]) -> Iterator[bytes]:
     """The checkpoint after those rounds, in pieces. Raises `FormatError` if this one does not fit the run."""
-    recipe = Recipe.from_wire(manifest.optimizer)
     shapes, read = open_weights(checkpoint)
-    try:
-        layout = Layout(shapes, recipe, shrinks=bool(manifest.rules.round_payloads))
-    except UserError as error:
-        raise FormatError(error.cause) from None
-    if (layout.parameters, layout.payload_bytes) != (manifest.parameters, manifest.payload_bytes):
-        raise FormatError("the weights are not of the size that the manifest declares")
+    layout = layout_of(manifest, shapes)
     steps = [
-        step_of(layout, shares, recipe.rate(number, length, len(shares))) for number, length, shares in rounds
+        step_of(layout, shares, *rate_and_decay(layout.recipe, standing, number, length, len(shares)))
+        for number, length, shares, standing in rounds
     ]
     yield encode_header((name, torch.float32, shape) for name, shape in shapes.items())
     for regions in _batches(layout):

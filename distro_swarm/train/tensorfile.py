@@ -37,17 +37,26 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     data_offsets: tuple[int, int]
 
 
-def encode_tensors(tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> Iterator[bytes]:
+Types = torch.dtype | Mapping[str, torch.dtype] | None  # to store them in: one for all, or some by name
+
+
+def _types(tensors: Mapping[str, Tensor], dtype: Types) -> dict[str, torch.dtype]:
+    chosen = dict.fromkeys(tensors, dtype) if isinstance(dtype, torch.dtype) else dtype or {}
+    return {name: chosen.get(name, tensor.dtype) for name, tensor in tensors.items()}
+
+
+def encode_tensors(tensors: Mapping[str, Tensor], dtype: Types = None) -> Iterator[bytes]:
     """A safetensors file in pieces. Equal tensors give equal bytes."""
-    names = stored_order(tensors, dtype)
-    yield encode_header((name, dtype or tensors[name].dtype, tensors[name].shape) for name in names)
+    names, types = stored_order(tensors, dtype), _types(tensors, dtype)
+    yield encode_header((name, types[name], tensors[name].shape) for name in names)
     for name in names:
-        yield from encode_values(tensors[name], dtype)
+        yield from encode_values(tensors[name], types[name])
 
 
-def stored_order(tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> list[str]:
+def stored_order(tensors: Mapping[str, Tensor], dtype: Types) -> list[str]:
     """Widest first keeps every tensor aligned."""
-    return sorted(tensors, key=lambda name: (-(dtype or tensors[name].dtype).itemsize, name))
+    types = _types(tensors, dtype)
+    return sorted(tensors, key=lambda name: (-types[name].itemsize, name))
 
 
 def encode_header(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]]) -> bytes:

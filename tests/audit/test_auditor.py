@@ -4,7 +4,8 @@ import pytest
 
 from distro_swarm.audit import auditor as auditing
 from distro_swarm.audit.auditor import Auditor
-from distro_swarm.protocol.standing import Evidence, Finding
+from distro_swarm.ledger.evidence import Evidence
+from distro_swarm.protocol.standing import Finding
 from tests.train.runs import build, compute, opened
 
 ME, FIRST, SECOND = (letter * 32 for letter in (b"m", b"f", b"s"))

@@ -17,9 +17,9 @@ from distro_swarm.audit.dossier import (
     is_useless,
 )
 from distro_swarm.audit.redraw import fit_to_samples
+from distro_swarm.ledger.evidence import Evidence
 from distro_swarm.optim import Compressor, Layout, Recipe
 from distro_swarm.optim.probe import agreement_with_momentum, agreements_with_gradient, overlap, probe_of
-from distro_swarm.protocol.standing import Evidence
 from tests.train.runs import MINI_LLAMA, build, compute, opened
 
 dice = random.Random()

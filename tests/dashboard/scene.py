@@ -50,7 +50,12 @@ class Scene:
         self.core = Core(self.manifest, A, self.log, blobs, self.config, Random(0), self.now)
         self.history = History(self.folder / "history.db")
         self.observer = Observer(
-            self.core.view(), self.log, self.history, self.now, self.sink, lambda: EPOCH + self.now
+            self.core.view(),
+            self.log,
+            self.history,
+            self.now,
+            [self.sink] if self.sink else [],
+            lambda: EPOCH + self.now,
         )
 
     def stop(self):

@@ -5,8 +5,10 @@ import pytest
 
 from distro_swarm.dashboard.observer import peers as observer_roster
 from distro_swarm.protocol.address import Address, Endpoint
+from distro_swarm.protocol.changes import Evaluation, Settings
 from distro_swarm.protocol.identity import peer_id
 from distro_swarm.protocol.messages import Contact, Head
+from distro_swarm.train.spec import EvaluationSpec
 from tests.dashboard.scene import OWN_HOST, Scene, keys
 from tests.ledger.builders import B, C
 
@@ -348,3 +350,21 @@ def test_a_trainer_offers_only_a_bootstrap_s_direct_address(tmp_path):
     stats = meet(C, "bootstrap", "; rm -rf ~", relayed, direct)
     assert stats.run.join == f"distro-peer join {direct}"
     assert all(host.encode() not in msgspec.json.encode(stats) for host in (OWN_HOST, "198.51.100.9"))
+
+
+def test_anyone_may_claim_a_score_until_the_host_names_an_evaluator_whose_text_then_shows(tmp_path):
+    scene, (ann, bob) = Scene(tmp_path, batch_tokens=10**6), keys(2)
+    scene.observer.poll.plan = EvaluationSpec(("gpt4all",), prompts=("Once",))
+    scene.grow(5, [ann])
+    scene.say(bob, evaluation=Evaluation(5, (("piqa", 0.9), ("made-up", 1.0)), (b"spam",)))
+    shown = scene.stats().evaluation
+    assert ({task: curve.value for task, curve in shown.scores.items()}, shown.samples) == (
+        {"piqa": [0.9]},
+        [],
+    )
+
+    scene.obey([ann], "set", settings=Settings(evaluator=ann))
+    scene.say(bob, evaluation=Evaluation(6, (("piqa", 0.1),), (b"spam",)))
+    scene.say(ann, evaluation=Evaluation(6, (("piqa", 0.6),), (b" upon",)))
+    shown = scene.stats().evaluation
+    assert (shown.scores["piqa"].value, [one.text for one in shown.samples]) == ([0.9, 0.6], [" upon"])

@@ -1,7 +1,9 @@
 """The page's controls and states in a real browser, over made-up swarms."""
 
 import pytest
+from msgspec.structs import replace
 
+from distro_swarm.dashboard import stats
 from distro_swarm.protocol.identity import peer_id
 from distro_swarm.protocol.standing import Bar, Standing
 from tests.dashboard.client import HOSTILE, until
@@ -180,3 +182,25 @@ def test_the_line_to_paste_suits_the_machine_and_explains_the_token(browser, tmp
         )
         machines = browser.find_elements("css selector", "#machine option")
         assert [one.get_attribute("value") for one in machines] == list(snapshot.stats.run.install)
+
+
+def test_alerts_sources_scores_and_samples(browser, scene):
+    curve = stats.Curve([0, 100], [3.0, 2.5])
+    source = Still(scene.snapshot())
+    source._stats = replace(
+        source.stats(),
+        alerts=[stats.Alert("loss_spike", "Go back with `distro-bootstrap rollback 40`.")],
+        data=[
+            stats.DataSource("web", 0.75, 0.74, 10**9, None),
+            stats.DataSource("code", 0.25, 0.26, 99, 1.5),
+        ],
+        held_out_by_source={"web": curve, "code": curve},
+        evaluation=stats.Evaluation({"piqa": curve}, 100, [stats.Sample("Once", HOSTILE)]),
+    )
+    with serving(source) as url:
+        open_page(browser, url, "#mixture tr")
+        assert browser.texts("#alerts code") == ["distro-bootstrap rollback 40"]
+        assert browser.texts("#mixture td") == ["web", "75%", "74%", "1B read", "code", "25%", "26%", "1.50"]
+        assert browser.texts("#source-chart .key span") == ["web 2.500", "code 2.500", "round 100"]
+        assert browser.one("#score-chart .plot").get_attribute("data-points") == "2"
+        assert not browser.texts("#samples img, #samples script") and browser.complaints() == []

@@ -7,6 +7,7 @@ import pytest
 from distro_swarm.core import jobs
 from distro_swarm.net.link_scheduler import LinkScheduler
 from distro_swarm.node import status as selfreport
+from distro_swarm.protocol.data import Deal
 from distro_swarm.protocol.reports import Published
 from tests.dashboard.scene import Scene, keys
 from tests.ledger.builders import A
@@ -16,7 +17,7 @@ from tests.ledger.builders import A
 def trainer(tmp_path, monkeypatch):
     scene = Scene(tmp_path, trains=True)
     monkeypatch.setattr(selfreport, "time", SimpleNamespace(monotonic=lambda: scene.now))
-    scene.core._scheduler.at = SimpleNamespace(block=scene.head, state=None)
+    scene.core._scheduler.at = SimpleNamespace(block=scene.head, state=None, deal=Deal())
     return scene, selfreport.SelfReport(scene.rules, A, LinkScheduler(), selfreport.Hardware())
 
 

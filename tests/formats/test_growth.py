@@ -49,7 +49,7 @@ def test_a_record_is_written_as_the_oldest_release_can_read_it(fields, tail, rel
     data = (order := grown(**fields)).encode()
     batch = Batch(((0, order),))
 
-    assert msgpack.unpackb(data)[8:] == tail
+    assert msgpack.unpackb(data)[13:] == tail
     assert GrownOrder.decode(data).id == digest(data) and GrownOrder.decode(data).is_authentic
     assert release_of(order) == release_of(batch) == release
     assert decode_strictly(pack(batch), Batch) == batch
@@ -58,7 +58,7 @@ def test_a_record_is_written_as_the_oldest_release_can_read_it(fields, tail, rel
 @pytest.mark.parametrize("tail", [[""], ["", 0], ["a", 0], ["a", 1, 0]])
 def test_a_default_written_out_gives_a_record_no_second_id(tail):
     with pytest.raises(FormatError):
-        GrownOrder.decode(msgpack.packb(msgpack.unpackb(ORDER.encode()) + tail))
+        GrownOrder.decode(msgpack.packb(msgpack.unpackb(ORDER.encode()) + [None] * 5 + tail))
 
 
 def test_an_added_field_is_signed():

@@ -16,6 +16,7 @@ from distro_swarm.ledger.chain import check_update
 from distro_swarm.protocol.admission import Pass, Token
 from distro_swarm.protocol.blob import BlobIndex
 from distro_swarm.protocol.codec import Struct, pack, release_of
+from distro_swarm.protocol.data import Catalog
 from distro_swarm.protocol.errors import FormatError, VersionError
 from distro_swarm.protocol.identity import Signed
 from distro_swarm.protocol.manifest import Manifest
@@ -51,6 +52,7 @@ RECORDS = {
         Seal,
         Checkpoint,
         BlobIndex,
+        Catalog,
         Contact,
         Listing,
         Status,

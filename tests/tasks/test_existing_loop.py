@@ -10,10 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from distro_swarm import SwarmOptimizer, UserError
+from distro_swarm.optim import checksum
 from tests.harness import small_run, until
+from tests.homes import command, exported
 
 EXAMPLE = Path(__file__).parents[2] / "examples/existing_loop"
 QUICK = {"listen": "127.0.0.1:0", "compression": 20, "round_seconds": 0.5, "grace_seconds": 0.01}
@@ -36,6 +39,10 @@ def test_two_scripts_end_with_the_same_trained_model(swarm, tmp_path):
     assert (first.wait(), second.wait()) == (0, 0), first.stderr + second.stderr
     assert first.stdout == second.stdout
     assert float(first.stdout.split()[-1]) < 0.1  # predicting zero gives 0.43
+
+    [checked] = command("verify", "--home", tmp_path / "second", "--json").succeeded().events("verified")
+    assert exported(tmp_path / "first", tmp_path / "out") == (checked["round"], checked["state"])
+    assert checksum(load_file(tmp_path / "out/model.safetensors")).hex() == checked["state"]
 
 
 def small_model(width=32):

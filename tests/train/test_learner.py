@@ -9,6 +9,7 @@ import torch
 
 from distro_swarm.optim import Contribution, NonFiniteGradient
 from distro_swarm.protocol.errors import FormatError, UserError, VersionError
+from distro_swarm.protocol.standing import Standing
 from distro_swarm.train.data.sampling import Draw
 from tests.train.runs import MINI_LLAMA, build, compute, opened, train
 
@@ -201,7 +202,7 @@ def test_a_run_that_cannot_be_built_says_why(tmp_path, model, data, message):
         (lambda task: task["model"]["shape"].update(width=32_768, layers=256), FormatError),
         (lambda task: task["model"]["shape"].update(width=16), FormatError),
         (lambda task: task["assets"].update(tokenizer=bytes(32)), FormatError),
-        (lambda task: task["extent"].update(per_shard=1), FormatError),
+        (lambda task: task.update(extent={"items": 9, "per_shard": 1}), FormatError),
         (
             lambda task: task.update(
                 model={"kind": "plugin", "entry_point": "a", "package": "a; rm -r x", "settings": {}}
@@ -228,3 +229,21 @@ learner.export({str(tmp_path / "out")!r})
 print(*{{"transformers", "tokenizers", "diffusers", "peft", "pyarrow", "PIL"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2]) == b"\n"
+
+
+def test_a_rollback_resets_the_momentum_once_and_a_restart_keeps_what_came_after(run, tmp_path):
+    def momentum(learner):
+        return float(learner.compressor.state_dict()["momentum"].norm())
+
+    learner, rolled_back = opened(*run), Standing(rolled_back_at=7)
+    compute(learner)
+    learner.save_momentum(before := tmp_path / "before")
+    learner.prepare(rolled_back, None, None)
+    assert momentum(learner) == 0
+    compute(learner)
+    learner.prepare(rolled_back, None, None)
+    learner.save_momentum(after := tmp_path / "after")
+    for path, wanted in ((before, 0), (after, momentum(learner))):
+        (restarted := opened(*run)).load_momentum(path)
+        restarted.prepare(rolled_back, None, None)
+        assert momentum(restarted) == wanted and momentum(learner) > 0

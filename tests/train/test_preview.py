@@ -4,7 +4,6 @@ import pytest
 from PIL import Image
 
 from distro_bootstrap.main import main
-from distro_swarm.train.spec import TaskSpec
 from tests.train.runs import MINI_LLAMA, build
 from tests.train.small_models import save_model
 from tests.train.test_left_out import lines, write
@@ -39,7 +38,7 @@ def test_its_counts_are_the_runs_and_it_needs_no_weights(tmp_path, preview, data
     manifest, _ = build(tmp_path, 'name = "base"', f'path = "{data}"')
     (tmp_path / "base/model.safetensors").unlink()
     found = preview('name = "base"', f'path = "{data}"', "--json")
-    assert found["training"] == TaskSpec.of(manifest).extent.items
+    assert found["trained"] == manifest.sources[0].parts[0].tokens
     assert [part["trained"] for part in found["samples"][0]] == [False, True][data == "text.txt" :]
 
 

@@ -1,5 +1,6 @@
 import tracemalloc
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,8 +8,12 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from distro_swarm.ledger.deal import Dealer
+from distro_swarm.protocol.data import Catalog, DataSource, Deal, Part, Shard
 from distro_swarm.protocol.errors import FormatError, VersionError
+from distro_swarm.protocol.urls import is_allowed
 from distro_swarm.store.blobs import BlobMissing
+from distro_swarm.train.data.dealt import DealtSampler, Place
 from distro_swarm.train.data.sampling import Corpus, Draw, Sampler
 from distro_swarm.train.data.shards import decode_shard, encode_shard, write_shards
 from distro_swarm.train.data.sources import Source, no_progress
@@ -124,3 +129,48 @@ def test_training_goes_on_while_any_shard_can_be_had():
     assert {shard for shard, _ in Swarm(4, lost=[0, 1, 3]).samples(range(5))} == {2}
     with pytest.raises(BlobMissing):
         Swarm(2, lost=[0, 1]).samples([1])
+
+
+def test_a_large_source_is_dealt_without_repeats_from_few_shards_that_are_asked_for_ahead():
+    swarm = Swarm(5_000)
+    catalog = Catalog(tuple(Shard(name, 512) for name in swarm.names)).encode()
+    source = DataSource(
+        "data", 1.0, None, (Part(0, b"c" * 32, 5_000 * 512, 5_000 << 20, 1, 512),), 5_000 * 512
+    )
+    blobs = SimpleNamespace(
+        has=swarm.has, prefetch=swarm.prefetch, stream=swarm.stream, read=lambda _: catalog
+    )
+    sampler = DealtSampler(Corpus(blobs, (), None, None, 30, (source,)), lambda items: int(items[0]))
+    dealer, picked = Dealer(Deal(), [source]), []
+    for swarm.slot in range(41):
+        draw = Draw(b"run", b"a", swarm.slot, hand=dealer.hand_for(b"a", swarm.slot, ()))
+        picked += [sampler.sample(draw, number) for number in range(256)] * bool(swarm.slot)
+        update = SimpleNamespace(author=b"a", tokens=2**19, samples=256, spans=draw.hand.used(256))
+        dealer.take(update, swarm.slot, 2**19)
+
+    assert len(set(picked)) == len(picked) == 20 * 512 and len({shard for shard, _ in picked}) == 20
+    assert all(swarm.prefetched[blob] < slot for blob, slot in swarm.read.items() if slot > 1)
+
+
+def test_the_first_epoch_cuts_a_text_into_windows_that_cover_it_once():
+    shard = TokenShard(np.arange(33, dtype=np.uint8), 256, 8)
+    assert [token for at in range(4) for token in shard.cut(Place(at, 0))[1:]] == list(range(1, 33))
+    assert shard.cut(Place(1, 3))[0] == 11
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://a.example.evil.example/data/x",
+        "https://a.example/data2/x",
+        "https://a.example/data/../x",
+        "https://a.example/data/%2e%2e/x",
+        "https://a.example/data/..\\x",
+        "http://a.example/data/x",
+    ],
+)
+def test_allowing_a_folder_allows_nothing_beside_it(url):
+    assert is_allowed("https://a.example/data/more/x.bin?v=1", ["https://a.example/data"])
+    assert not is_allowed(url, ["https://a.example/data"]) and not is_allowed(
+        "https://a.example@b/x", ["https://a.example"]
+    )

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from distro_swarm.optim import Compressor, Contribution, Layout, Recipe, apply_round, backend
 from distro_swarm.protocol.errors import FormatError
+from distro_swarm.protocol.standing import Standing
 from distro_swarm.train import streamed_replay
 from distro_swarm.train.streamed_replay import mapped, replayed
 from distro_swarm.train.tensorfile import encode_tensors
@@ -53,7 +54,11 @@ def test_parts_of_any_size_give_a_trainers_bytes(part, kernels, monkeypatch, tmp
         rounds.append((number, 6, [Contribution(one, 5 + n, n) for n, one in enumerate(files)]))
     monkeypatch.setitem(backend._wanted, backend.CPU, kernels)
 
-    assert b"".join(replayed(MANIFEST, [first], rounds)) == b"".join(encode_tensors(weights)) != first
+    assert (
+        b"".join(replayed(MANIFEST, [first], [(*one, Standing()) for one in rounds]))
+        == b"".join(encode_tensors(weights))
+        != first
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,20 +8,22 @@ from typing import NamedTuple
 
 from ...ledger.chain import Block, block_at
 from ...ledger.credit import Credits, credited, credits_at
+from ...ledger.deal import dealt
 from ...ledger.tree import window
 from ...ledger.trust import Comparison
 from ...net.catch_up import Links, Trigger, Weights
 from ...net.context import Context
+from ...protocol.data import Deal
 from ...protocol.errors import FormatError
-from ...protocol.limits import MAX_UPDATES_PER_SEAL, MIB
+from ...protocol.limits import MAX_UPDATES_PER_SEAL
 from ...protocol.records import Checkpoint
 from ...protocol.reports import Notice
 from .. import chores, jobs
 from .checkpoints import Checkpoints
-from .log_budget import KEPT_ROUNDS
+from .log_budget import KEPT_ROUNDS, pass_payloads
+from .rollbacks import Rollbacks
 
 READ_AT_ONCE = 256  # updates; more would hold up the node
-LEAST_PASS_BYTES = 64 * MIB
 
 _log = logging.getLogger(__name__)
 
@@ -29,28 +31,35 @@ _log = logging.getLogger(__name__)
 class _Step(NamedTuple):
     block: Block
     credits: Credits
+    deal: Deal
 
 
 class Archiver:
     """Follows the chain from its newest checkpoint, and replays all of that when the next is due."""
 
     def __init__(
-        self, context: Context, checkpoints: Checkpoints, act: Callable[[chores.Replay], None]
+        self,
+        context: Context,
+        checkpoints: Checkpoints,
+        rollbacks: Rollbacks,
+        act: Callable[[chores.Replay], None],
     ) -> None:
         self._manifest = manifest = context.manifest
         self._rules, self._ledger, self._log = manifest.rules, context.ledger, context.log
         self._catch_up, self._report = context.catch_up, context.report
-        self._checkpoints, self._act = checkpoints, act
+        self._checkpoints, self._rollbacks, self._act = checkpoints, rollbacks, act
         self._comparison = Comparison(manifest.rules, context.identity.key, lambda update: update.checkpoint)
-        # A pass holds an index of each payload, which takes a twentieth of its size.
-        pass_bytes = max(4 * manifest.parameters, LEAST_PASS_BYTES)
-        self._most_payloads = pass_bytes // manifest.payload_bytes
+        self._most_payloads = pass_payloads(manifest)
         self._base: Checkpoint | None = None
         self._is_base_named = False  # by the trainers' updates
         self._steps: deque[_Step] = deque(maxlen=KEPT_ROUNDS + 1)
         self._rounds: list[jobs.Apply] = []  # since the base
         self._lag = math.inf  # in rounds, after the last pass
         self.is_replaying = False
+
+    @property
+    def deal(self) -> Deal | None:
+        return self._steps[-1].deal if self._steps else None
 
     @property
     def _is_at_head(self) -> bool:
@@ -70,17 +79,32 @@ class Archiver:
         if not self._steps:
             self._start_from(self._base, now)
         until = self._steps[-1].block.totals.updates + READ_AT_ONCE
-        while self._steps and not (self.is_replaying or self._is_at_head):
+        while self._steps and not (self.is_replaying or self._is_at_head or self._awaits_rollback(now)):
             if self._steps[-1].block.totals.updates >= until:
                 return now
             self._read_round(now)
         return math.inf
 
+    def _awaits_rollback(self, now: float) -> bool:
+        after = self._steps[-1].block.round + 1
+        if self._ledger.head.standing.rolled_back_at < after:
+            return False
+        standing = self._log.standing_at(after)
+        if (
+            not standing.rollback
+            or standing.rolled_back_at != after
+            or self._rollbacks.require(standing.rollback)
+        ):
+            return False
+        if self._rollbacks.is_stalled(now):
+            self._catch_up.fire(Trigger.OUTRUN, now)
+        return True
+
     def _start_from(self, base: Checkpoint | None, now: float) -> None:
         self._base, self._rounds = base, []
         self._steps.clear()
         if base:
-            self._steps.append(_Step(block := block_at(base), credits_at(base)))
+            self._steps.append(_Step(block := block_at(base), credits_at(base), base.deal))
             self._is_base_named = block.is_checkpointed(self._rules)
             if self._is_base_named:
                 self._comparison.record(block, base.id)
@@ -95,7 +119,14 @@ class Archiver:
             self._checkpoints.mark_broken(base, for_good=True)
             self._start_from(None, now)
             return
-        self._steps.append(_Step(block, credited(before.credits, [block], self._rules)))
+        credits, deal = (
+            credited(before.credits, [block], self._rules),
+            dealt(before.deal, block, self._manifest),
+        )
+        self._steps.append(_Step(block, credits, deal))
+        if block.rollback:
+            self.on_replayed(chores.Replayed(block.rollback.weights), now)
+            return
         self._rounds.append(job)
         updates = block.totals.updates - base.totals.updates
         payloads = self._log.in_whole_updates(updates, self._manifest.payload_bytes)
@@ -113,7 +144,7 @@ class Archiver:
 
     def on_replayed(self, result: chores.Replayed, now: float) -> None:
         self.is_replaying = False
-        block, credits = self._steps[-1]
+        block, credits, deal = self._steps[-1]
         if self._log.round_of(block.id) is None and not result.weights:
             return  # it was undone meanwhile, and its payloads let go
         if not result.weights:
@@ -122,13 +153,13 @@ class Archiver:
             self._catch_up.fire(Trigger.OUTRUN, now)
             return
         self._checkpoints.add(
-            block.checkpoint(self._manifest.id, self._rules, result.weights, credits.values())
+            block.checkpoint(self._manifest.id, self._rules, result.weights, credits.values(), deal)
         )
         self._checkpoints.collect(now)  # the next pass may begin at once
         self._start_from(self._checkpoints.newest, now)
         lag = (
             self._ledger.head.round - block.round if self._catch_up.state.links is Links.SYNCED else math.inf
         )
-        if max(self._lag, window(self._rules)) < lag < math.inf:
+        if max(self._lag, window(self._ledger.current)) < lag < math.inf:
             self._catch_up.fire(Trigger.OUTRUN, now)
         self._lag = lag

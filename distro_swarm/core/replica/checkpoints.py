@@ -59,6 +59,7 @@ class Checkpoints:
         self._last_jump: bytes | None = None  # kept until the head is on its chain
         self._tried_at: dict[bytes, float] = {}  # goals that stalled; infinity for those that are invalid
         self._leases: dict[bytes, float] = {}  # by weights: until when a neighbour's download protects them
+        self.pinned: Callable[[], set[bytes]] = set  # weights that must stay
         if self._blobs.has(self._log.root.weights):
             self.add(self._log.root)
         self.check_disk()
@@ -98,7 +99,10 @@ class Checkpoints:
     def is_jump_cheaper(self, rounds: int, updates: int) -> bool:
         """Than fetching and applying so much of the log. A bootstrap wants as much history as it can keep."""
         manifest, weights = self._manifest, 4 * self._manifest.parameters
-        log = manifest.rules.whole_payloads(rounds, updates) * manifest.payload_bytes + updates * RECORD_BYTES
+        log = (
+            self._ledger.current.whole_payloads(rounds, updates) * manifest.payload_bytes
+            + updates * RECORD_BYTES
+        )
         if not self._config.trains:
             return log > max(weights, self._budget.history_bytes)
         if not (self.newest or self._can_recreate_root):  # it must download weights either way
@@ -144,9 +148,9 @@ class Checkpoints:
             self._pursue(_Goal(checkpoint.id, now, checkpoint), now)
             self._catch_up.fire(Trigger.TRUSTED, now)
 
-    def tick(self, position: int | None, now: float) -> None:
-        """A node replays the log, unless it has no weights or stays behind."""
-        head, rules, catch_up = self._ledger.head.round, self._ledger.rules, self._catch_up
+    def tick(self, position: int | None, now: float, *, is_stuck: bool = False) -> None:
+        """A node replays the log, unless it has no weights, stays behind, or is stuck at a rollback."""
+        head, rules, catch_up = self._ledger.head.round, self._ledger.current, self._catch_up
         if position is not None:
             catch_up.fire(Trigger.FAR if head - position > window(rules) else Trigger.NEAR, now)
         elif self._is_fetching_in_vain(now):
@@ -157,7 +161,7 @@ class Checkpoints:
         if links is Links.ALONE and not self._budget.is_short:  # a full log must be applied to make room
             return
         if position is not None:
-            if weights in BEHIND and catch_up.seconds_in(weights, now) > rules.patience_seconds:
+            if is_stuck or (weights in BEHIND and catch_up.seconds_in(weights, now) > rules.patience_seconds):
                 self._seek(position, now)
             elif head - position <= rules.checkpoint_every:
                 self._give_up(now)
@@ -167,7 +171,7 @@ class Checkpoints:
                 self._seek(held, now)
 
     def _is_fetching_in_vain(self, now: float) -> bool:
-        catch_up, patience = self._catch_up, self._ledger.rules.patience_seconds
+        catch_up, patience = self._catch_up, self._ledger.current.patience_seconds
         is_late = (
             catch_up.state.weights is Weights.FETCHING
             and catch_up.seconds_in(Weights.FETCHING, now) > patience
@@ -277,13 +281,17 @@ class Checkpoints:
         """Keeps the oldest checkpoint, to verify from, and the newest. Not while chunks are being written."""
         self._leases = {blob: until for blob, until in self._leases.items() if until > now}
         usable = self.usable()
-        if root := self._budget.new_root(usable, [one for one in usable if one.weights in self._leases]):
+        leased = [one for one in usable if one.weights in self._leases]
+        unaffordable = _at_rollbacks(usable[:-NEWEST_KEPT])[::-1][self._config.spare_checkpoints :]
+        if root := next(iter(unaffordable), None) or self._budget.new_root(usable, leased):
             _log.info("Cut the log back to round %d", root.round)
             self._ledger.forget_before(root.round)
             self._log.trim(root, self._ledger.pool.updates)
             usable = self.usable()
-        recent = usable[-NEWEST_KEPT:]
-        wanted = {one.id for one in (*usable[:1], *recent)} | {self._goal and self._goal.id}
+        pinned, needed = self.pinned(), [*usable[:1], *usable[-NEWEST_KEPT:], *_at_rollbacks(usable)]
+        wanted = {one.id for one in (*needed, *self._archived(usable, needed))} | {
+            self._goal and self._goal.id
+        }
         if self._last_jump not in {one.id for one in usable}:
             wanted.add(self._last_jump)
         else:
@@ -294,10 +302,36 @@ class Checkpoints:
         if not usable:
             wanted.update([id_ for id_, kept in self._kept.items() if not kept.whole][-MAX_PARTIAL:])
         for id_, kept in list(self._kept.items()):
-            if id_ not in wanted and kept.checkpoint.weights not in self._leases:
+            if id_ not in wanted and kept.checkpoint.weights not in {*self._leases, *pinned}:
                 self._log.delete_checkpoint(kept.checkpoint)
                 del self._kept[id_]
                 self._blobs.delete(
-                    kept.checkpoint.weights, sparing={*self.blobs_in_use, *self._manifest.assets}
+                    kept.checkpoint.weights, sparing={*self.blobs_in_use, *self._manifest.assets, *pinned}
                 )
         self._tried_at = dict(list(self._tried_at.items())[-64:])
+
+    def _archived(self, usable: list[Checkpoint], needed: list[Checkpoint]) -> list[Checkpoint]:
+        """What a bootstrap keeps besides, so that the host can roll back or export an earlier round."""
+        if self._config.trains or not usable:
+            return []
+        earlier = [one for one in self.whole if 0 < one.round < self._log.root.round]
+        by_round = {one.round: one for one in (*earlier, *usable)}
+        room = self._config.spare_checkpoints - len(_at_rollbacks(usable[:-NEWEST_KEPT]))
+        return [by_round[at] for at in thinned(sorted(by_round), {one.round for one in needed}, room)]
+
+
+def _at_rollbacks(usable: list[Checkpoint]) -> list[Checkpoint]:
+    """The log cannot be replayed past a rollback without its weights."""
+    return [one for one in usable[1:] if one.round == one.standing.rolled_back_at]
+
+
+def thinned(rounds: list[int], fixed: set[int], room: int) -> list[int]:
+    """Up to `room` of the rounds that are not `fixed`, such that the gaps grow in step with their age."""
+    kept = list(dict.fromkeys([0, *rounds]))
+
+    def gap_without(at: int) -> float:
+        return (kept[at + 1] - kept[at - 1]) / (kept[-1] - kept[at])
+
+    while len(free := [at for at in range(1, len(kept) - 1) if kept[at] not in fixed]) > max(room, 0):
+        del kept[min(free, key=gap_without)]
+    return [kept[at] for at in free]

@@ -9,18 +9,24 @@ from collections.abc import Sequence
 
 from ...ledger.chain import Block
 from ...net.context import Context
-from ...protocol.limits import GIB
+from ...protocol.limits import GIB, MIB
 from ...protocol.manifest import Manifest
 from ...protocol.records import Checkpoint
 from ...store.log import stored_bytes
 from ..config import Config
 
 KEPT_ROUNDS = 4  # so that a short reorganisation needs no checkpoint
+LEAST_PASS_BYTES = 64 * MIB
 
 
 def history_bytes(weight_bytes: int, *, trains: bool) -> int:
     """A joiner needs the rounds that pass while it downloads a checkpoint, and those before them."""
     return max(GIB, 3 * weight_bytes) if trains else max(16 * GIB, 8 * weight_bytes)
+
+
+def pass_payloads(manifest: Manifest) -> int:
+    """How many to replay in one pass, which holds an index of each, at a twentieth of its size."""
+    return max(4 * manifest.parameters, LEAST_PASS_BYTES) // manifest.payload_bytes
 
 
 def capacity_of(manifest: Manifest, config: Config) -> int:

@@ -3,9 +3,13 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from statistics import median
 
 from ...ledger.batch import payload_size
 from ...ledger.chain import Block
+from ...ledger.changes import sources_in
+from ...ledger.deal import Dealer
+from ...ledger.evidence import Evidence
 from ...ledger.standing import FINDING_ROUNDS
 from ...net.context import Context
 from ...net.gossip.gossip import Gossip
@@ -13,15 +17,18 @@ from ...net.orders import OrderBook
 from ...optim.contribution import Contribution
 from ...protocol.admission import Pass
 from ...protocol.codec import digest
+from ...protocol.data import Deal, Span
 from ...protocol.limits import MAX_FINDINGS_PER_UPDATE, MIB
 from ...protocol.records import Update, piece_hashes
 from ...protocol.reports import Notice
-from ...protocol.standing import Evidence, Finding, Standing
+from ...protocol.standing import Finding, Order, Standing
 from .. import chores, jobs
 from .own_updates import OwnUpdates
+from .rollbacks import Rollbacks
 
 MOST_EVIDENCE = 256
 EVIDENCE_BYTES = 128 * MIB
+EMPTY_PAYLOAD = b"\0"  # no round applies it
 
 
 class Publisher:
@@ -31,12 +38,21 @@ class Publisher:
         admission: Pass | None,
         gossip: Gossip,
         orders: OrderBook,
+        rollbacks: Rollbacks,
         act: Callable[[chores.Sync], None],
     ) -> None:
         self._manifest = manifest = context.manifest
         self._run, self._rules, self._identity = manifest.id, manifest.rules, context.identity
         self._ledger, self._log, self._report, self._act = context.ledger, context.log, context.report, act
         self._admission, self._gossip, self._orders = admission, gossip, orders
+        self._rollbacks = rollbacks
+        unlanded = (one for one in self._ledger.pool.pending.values() if one.author == self._identity.key)
+        own = sorted(unlanded, key=lambda update: update.slot)
+        # The samples of its latest batches, which the chain may not know of yet.
+        self._used: deque[tuple[Span, ...]] = deque(
+            (one.spans for one in own), maxlen=manifest.rules.staleness
+        )
+        self._samples = 1  # in its last batch
         self.own = OwnUpdates(context)
         room = max(8, min(MOST_EVIDENCE, EVIDENCE_BYTES // manifest.payload_bytes))
         self._evidence: deque[Evidence] = deque(maxlen=room if manifest.rules.audits else 0)
@@ -48,23 +64,34 @@ class Publisher:
     def is_syncing(self) -> bool:
         return self._unsynced is not None
 
-    def witness(self, block: Block, shares: Sequence[Contribution]) -> None:
+    def witness(self, block: Block, shares: Sequence[Contribution], before: Deal) -> None:
         """Keeps an applied round for the auditor."""
-        for update, share in zip(block.updates, shares, strict=True):
+        if not self._rules.audits:
+            return
+        dealer = self._dealer(block.standing, before)
+        for update, share in zip(filter(block.applies, block.updates), shares, strict=True):
             if (arrived := self._ledger.pool.since.get(update.id)) is not None:
+                hand = dealer.hand_of(update) if dealer else None
                 self._evidence.append(
-                    Evidence(update.author, update.slot, share.tokens, share.payload, arrived)
+                    Evidence(update.author, update.slot, share.tokens, share.payload, arrived, hand)
                 )
 
-    def next_job(self, now: float) -> jobs.Train | None:
+    def _dealer(self, standing: Standing, deal: Deal) -> Dealer | None:
+        return Dealer(deal, sources_in(standing, self._manifest)) if self._manifest.sources else None
+
+    def _carried(self, standing: Standing) -> tuple[Order, ...]:
+        return self._rollbacks.carriable(self._orders.unapplied(standing))
+
+    def next_job(self, deal: Deal, now: float) -> jobs.Train | None:
         """For weights that are at the head."""
         head, key = self._ledger.head, self._identity.key
-        slot = self._ledger.open_slot(now, self._orders.unapplied(head.standing))
+        slot = self._ledger.open_slot(now, self._carried(head.standing))
         if slot is None or self.is_syncing or now < self._rest_until or self._gossip.is_backed_up(now):
             return None
         self.own.begin_batch()
         landed = tuple(self._evidence)
         self._evidence.clear()
+        dealer, used = self._dealer(head.standing, deal), (span for spans in self._used for span in spans)
         return jobs.Train(
             sample_seed=digest(key + self._skips.to_bytes(8)) if self._skips else key,  # others after a skip
             slot=slot,
@@ -73,19 +100,35 @@ class Publisher:
             barred=frozenset(head.standing.bar_on if self._rules.audits else ()),
             me=key,
             payload_bytes=payload_size(head, self._manifest),
+            standing=head.standing,
+            hand=dealer.hand_for(key, slot, used) if dealer else None,
         )
 
-    def skip(self, outcome: jobs.Skipped, now: float) -> None:
+    def skip(self, outcome: jobs.Skipped, job: jobs.Train, at: jobs.Position, now: float) -> None:
+        if outcome.kind == "non_finite":
+            if job.hand:  # one of its samples may be the cause
+                self._used.append(job.hand.used(self._samples))
+            if self._carried(at.block.standing):  # the order that mends a diverged run must get in
+                loss = median([update.loss for update in at.block.updates] or [0.0])
+                self.publish(jobs.Trained(EMPTY_PAYLOAD, 1, loss), job, at, (), 0.0)
         self._skips += 1
-        self._rest_until = now + min(2 ** min(self._skips, 20) / 64, self._rules.patience_seconds)
+        self._rest_until = now + min(2 ** min(self._skips, 20) / 64, self._ledger.current.patience_seconds)
         if self._skips.bit_count() == 1:
             self._report(Notice(outcome.kind, outcome.reason))
 
     def publish(
-        self, trained: jobs.Trained, slot: int, at: jobs.Position, dissenters: Iterable[bytes], seconds: float
+        self,
+        trained: jobs.Trained,
+        job: jobs.Train,
+        at: jobs.Position,
+        dissenters: Iterable[bytes],
+        seconds: float,
     ) -> None:
         assert at.checkpoint is not None
-        payload, standing = trained.payload, at.block.standing
+        payload, standing, slot, rules = trained.payload, at.block.standing, job.slot, self._ledger.current
+        spans = job.hand.used(trained.samples) if job.hand else ()
+        self._used.append(spans)
+        self._samples = max(trained.samples, 1)
         # A joiner knows no members, so the first update that names a checkpoint must show its right to vouch.
         shows_pass = self._identity.key not in standing.holders or at.checkpoint != self._named
         self._skips, self._named = 0, at.checkpoint
@@ -103,9 +146,11 @@ class Publisher:
                 pieces=piece_hashes(payload),
                 anchor=at.block.anchor_for(slot),
                 admission=self._admission if shows_pass else None,
-                orders=self._orders.unapplied(standing),
+                orders=self._carried(standing),
                 findings=self._unlogged(findings, standing, slot) if self._rules.audits else (),
-                seconds=min(seconds, self._rules.round_seconds) if self._rules.batch_tokens else 0.0,
+                seconds=min(seconds, rules.round_seconds) if rules.batch_tokens else 0.0,
+                samples=trained.samples if job.hand else 0,
+                spans=spans,
             )
         )
         # A node that forgot its own update in a power cut would sign another for the same slot.

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ...ledger.batch import batch_seconds
 from ...ledger.chain import Block, block_at
 from ...ledger.credit import credited, credits_at
+from ...ledger.deal import dealt
 from ...ledger.trust import Comparison
 from ...net.catch_up import REBUILDING, Trigger, Weights
 from ...net.context import Context
@@ -22,6 +23,7 @@ from ..jobs import Position
 from ..reporting import Reporter
 from .checkpoints import Checkpoints
 from .publisher import Publisher
+from .rollbacks import Rollbacks
 from .shard_cache import ShardCache
 
 MAX_UNDO = 4
@@ -38,6 +40,7 @@ class Scheduler:
         config: Config,
         checkpoints: Checkpoints,
         shard_cache: ShardCache,
+        rollbacks: Rollbacks,
         publisher: Publisher,
         reporter: Reporter,
         act: Callable[[jobs.Job | jobs.WrapUp | Report], None],
@@ -46,6 +49,7 @@ class Scheduler:
         self._rules, self._act, self._reporter = manifest.rules, act, reporter
         self._ledger, self._log, self._catch_up = context.ledger, context.log, context.catch_up
         self._checkpoints, self._shard_cache, self.publisher = checkpoints, shard_cache, publisher
+        self._rollbacks = rollbacks
         self._comparison = Comparison(manifest.rules, context.identity.key)
         self.at: Position | None = None
         self._running: list[tuple[jobs.Job, Then]] = []  # a second is an `Apply` beside a `Train`
@@ -82,6 +86,7 @@ class Scheduler:
         running, at, head = self.job, self.at, self._ledger.head
         if isinstance(running, jobs.Train):
             has_room = self._applies_while_training and len(self._running) == 1
+            has_room &= head.standing.rolled_back_at == running.standing.rolled_back_at
             if has_room and at and at is self._base and at.block.round < head.round and self._is_on_chain(at):
                 self._apply(at, now)
             return self._watch_training(running.slot, now)
@@ -96,15 +101,24 @@ class Scheduler:
         elif at.checkpoint is None or self._checkpoints.is_extra_due(at.block):
             self._save(at)
         elif at.block.round < head.round:
-            is_far = head.round - at.block.round > self._rules.checkpoint_every
-            if not (is_far and self._load_newest(at.block.round + self._rules.checkpoint_every, now)):
+            beyond = at.block.round + self._ledger.current.checkpoint_every
+            if self._awaits_rollback(at):
+                self._load_newest(at.block.round, now)
+            elif not (head.round > beyond and self._load_newest(beyond, now)):
                 self._apply(at, now)
         elif self._wants_measuring:
             self._measure(at)
-        elif may_train and (job := self.publisher.next_job(now)):
+        elif may_train and (job := self.publisher.next_job(at.deal, now)):
             self._train(at, job, now)
             return self._watch_training(job.slot, now)
         return math.inf
+
+    def _awaits_rollback(self, at: Position) -> bool:
+        if self._ledger.head.standing.rolled_back_at <= at.block.round:
+            return False
+        standing = self._log.standing_at(after := at.block.round + 1)
+        is_next = standing.rolled_back_at == after
+        return is_next and standing.rollback is not None and not self._rollbacks.require(standing.rollback)
 
     def _is_on_chain(self, position: Position) -> bool:
         return self._log.round_of(position.block.id) is not None
@@ -132,7 +146,10 @@ class Scheduler:
 
     def _on_loaded(self, checkpoint: Checkpoint, outcome: jobs.Outcome, now: float) -> None:
         if isinstance(outcome, jobs.Moved):
-            self._arrive(Position(block_at(checkpoint), outcome.state, checkpoint.id, credits_at(checkpoint)))
+            credits = credits_at(checkpoint)
+            self._arrive(
+                Position(block_at(checkpoint), outcome.state, checkpoint.id, credits, checkpoint.deal)
+            )
             self._catch_up.fire(Trigger.LOADED, now)
             self._wants_measuring = True
         elif isinstance(outcome, jobs.Unreadable):
@@ -162,7 +179,10 @@ class Scheduler:
             self._checkpoints.mark_broken(self._checkpoints.usable()[-1], for_good=True)
             self._unload(now)
             return
-        self._start(job, lambda outcome, now: self._on_applied(at, block, outcome, now))
+        if block.rollback:
+            self._undo.clear()
+        step = jobs.Load(block.rollback.weights) if block.rollback else job
+        self._start(step, lambda outcome, now: self._on_applied(at, block, outcome, now))
 
     def _on_applied(self, before: Position, block: Block, outcome: jobs.Outcome, now: float) -> None:
         if isinstance(outcome, jobs.NotApplied):
@@ -170,12 +190,20 @@ class Scheduler:
                 raise LogDamaged(outcome.reason)
             self._undo.clear()
             return
+        if isinstance(outcome, jobs.Unreadable):  # a rollback's weights, which may be half loaded
+            self._rollbacks.forget(outcome.blob, for_good=outcome.is_invalid)
+            self._unload(now)
+            return
         assert isinstance(outcome, jobs.Moved)
-        self.publisher.witness(block, outcome.shares)
+        self.publisher.witness(block, outcome.shares, before.deal)
         is_due = block.is_checkpointed(self._rules)
-        credits = credited(before.credits, [block], self._rules)
-        self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint, credits))
-        self._reporter.applied(block, outcome.state)
+        credits, deal = (
+            credited(before.credits, [block], self._rules),
+            dealt(before.deal, block, self._manifest),
+        )
+        self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint, credits, deal))
+        self._reporter.applied(block, outcome.state, deal)
+        self._wants_measuring |= block.id == self._ledger.head.id and block.is_measured(self._rules)
         if self._catch_up.state.weights in REBUILDING:
             if (old := self._outvoted) and block.round >= old.block.round:
                 self._end_repair((block.id, outcome.state) == (old.block.id, old.state), now)
@@ -198,7 +226,7 @@ class Scheduler:
         def on_saved(outcome: jobs.Outcome, now: float) -> None:
             assert isinstance(outcome, jobs.Saved)
             checkpoint = at.block.checkpoint(
-                self._manifest.id, self._rules, outcome.weights, at.credits.values()
+                self._manifest.id, self._rules, outcome.weights, at.credits.values(), at.deal
             )
             self._checkpoints.add(checkpoint)
             if at.checkpoint is None:
@@ -215,31 +243,35 @@ class Scheduler:
                 and outcome.loss is not None
                 and math.isfinite(outcome.loss)
             ):
-                self._act(HeldOut(at.block.round, outcome.loss))
+                self._act(HeldOut(at.block.round, outcome.loss, outcome.sources))
 
         self._wants_measuring = False
-        self._start(jobs.Measure(), on_measured)
+        self._start(jobs.Measure(at.block.standing), on_measured)
 
     def _train(self, at: Position, job: jobs.Train, now: float) -> None:
         def on_trained(outcome: jobs.Outcome, now: float) -> None:
             if isinstance(outcome, jobs.Skipped):
-                self.publisher.skip(outcome, now)
+                self.publisher.skip(outcome, job, at, now)
             else:
                 assert isinstance(outcome, jobs.Trained)
                 # The time that it was given, so that what follows a batch does not lengthen the next.
                 seconds = min(now, self._wrapped_up_at) - self._began_at
-                self.publisher.publish(outcome, job.slot, at, self._comparison.dissenters(), seconds)
+                self.publisher.publish(outcome, job, at, self._comparison.dissenters(), seconds)
 
         self._base, self._began_at, self._wrapped_up_at = at, now, math.inf
-        self._ends_at = now + batch_seconds(at.block, self._rules) if self._rules.batch_tokens else math.inf
+        rules = self._ledger.current
+        self._ends_at = now + batch_seconds(at.block, rules) if rules.batch_tokens else math.inf
         self._start(job, on_trained)
 
     def _watch_training(self, slot: int, now: float) -> float:
         base, head = self._base, self._ledger.head
         if self._wrapped_up_at < math.inf or base is None:
             return math.inf
-        due = min(self._ledger.closing_since(slot, now) + self._rules.grace_seconds / 4, self._ends_at)
-        if now < due and head.round < slot and (head.id == base.block.id or self._is_on_chain(base)):
+        due = min(
+            self._ledger.closing_since(slot, now) + self._ledger.current.grace_seconds / 4, self._ends_at
+        )
+        is_of_use = head.round < slot and head.standing.rolled_back_at <= base.block.round
+        if now < due and is_of_use and (head.id == base.block.id or self._is_on_chain(base)):
             return due
         self._wrapped_up_at = now
         self._act(jobs.WrapUp())

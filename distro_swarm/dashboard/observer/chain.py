@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...core.view import View
-from ...ledger.chain import Block, counted_tokens, mean_loss
+from ...ledger.chain import Block, mean_loss
 from ...ledger.credit import Credits, credited, credits_at
 from ...protocol.records import Totals
 from ...store.log import Log
@@ -65,7 +65,7 @@ class RoundRecorder:
                 block.id,
                 bounded(mean_loss(block, rules)),
                 trainers=len({update.author for update in block.updates}),
-                tokens=sum(counted_tokens(update, rules) for update in block.updates),
+                tokens=sum(block.tokens_of(update, rules) for update in block.updates),
                 seconds=self.seconds.get(round_),
             )
             self._history.add_round(record)

@@ -38,7 +38,7 @@ class RoundClock:
     def time(self, view: View, rounds: range, now: float) -> dict[int, float]:
         """The seconds of these new rounds, and of earlier ones that they correct."""
         self.check_links(view)
-        outage_seconds = 2 * view.manifest.rules.patience_seconds
+        outage_seconds = 2 * view.rules.patience_seconds
         if self._arrived_at is not None and now - self._arrived_at > outage_seconds:
             self.interrupt()
         if self._arrived_at is None:

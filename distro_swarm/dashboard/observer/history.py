@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,10 +12,12 @@ from msgspec.structs import astuple
 from ...store.database import Database
 from ..stats import Curve, Event, PeerState, Role, Rounds
 
+HISTORY_FILE = "history.db"
 HISTORY_VERSION = 2
 WHOLE_ROUNDS = 1_024  # the latest, which are never merged
 MAX_SPANS = 1_024
 MAX_HELD_OUT = 512
+MAX_POINTS = 128  # of each other curve
 MAX_CREDIT_MARKS = 128
 MAX_EVENTS = 4_096
 _KEY_BYTES = _COUNT_BYTES = 8
@@ -40,6 +43,7 @@ _TO_VERSION_2 = """
 ALTER TABLE peers ADD COLUMN sent REAL NOT NULL DEFAULT 0;
 ALTER TABLE peers ADD COLUMN received REAL NOT NULL DEFAULT 0;
 ALTER TABLE peers ADD COLUMN rounds INTEGER NOT NULL DEFAULT 0;
+CREATE TABLE series (name TEXT, round INTEGER, value REAL NOT NULL, PRIMARY KEY (name, round));
 """
 
 
@@ -123,7 +127,7 @@ class History(Database):
             self._db.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?)", merged)
 
     def undo_after(self, round_: int) -> None:
-        for table in ("spans", "held_out", "credit"):
+        for table in ("spans", "held_out", "credit", "series"):
             self._db.execute(f"DELETE FROM {table} WHERE round > ?", (round_,))
 
     def rounds(self, points: int, after: int = 0) -> Rounds:
@@ -169,6 +173,27 @@ class History(Database):
 
     def held_out(self) -> Curve:
         return _curve(self._db.execute("SELECT round, loss FROM held_out ORDER BY round").fetchall())
+
+    def add_point(self, name: str, round_: int, value: float) -> None:
+        self._db.execute("REPLACE INTO series VALUES (?, ?, ?)", (name, round_, value))
+        query = "SELECT count(*), max(round) FROM series WHERE name = ?"
+        count, last = self._db.execute(query, (name,)).fetchone()
+        if count > MAX_POINTS:
+            self._db.execute(
+                "DELETE FROM series WHERE name = ?1 AND round < ?2"
+                " AND round NOT IN (SELECT min(round) FROM series WHERE name = ?1 GROUP BY round / ?3)",
+                (name, last, stride(last, MAX_POINTS // 2)),
+            )
+
+    def series(self, prefix: str) -> dict[str, Curve]:
+        """Those whose names start so, by the rest of their names."""
+        rows = self._db.execute(
+            "SELECT * FROM series WHERE name GLOB ? ORDER BY name, round", (f"{prefix}*",)
+        )
+        return {
+            name.removeprefix(prefix): _curve([row[1:] for row in points])
+            for name, points in groupby(rows, lambda row: row[0])
+        }
 
     def mark_credit(self, round_: int, tokens: Iterable[tuple[bytes, int]]) -> None:
         """Offer it every round. It keeps evenly spaced ones, and reads `tokens` only for those."""

@@ -1,21 +1,21 @@
 """Follows views of a node's core, and keeps the history that its dashboard shows."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ...core.view import View
 from ...ledger.tree import Switch
 from ...net.statuses import status_seconds
 from ...protocol.identity import peer_id
 from ...store.log import Log
+from ..sinks import Sink
 from ..stats import Event, EventKind, Phase
-from ..tensorboard import TensorBoardLog
 from .chain import CreditBook, RoundRecorder
 from .clock import LIVE_ROUNDS, RoundClock, rounds_behind
 from .history import History
 from .orders import changes, plan_of
 from .peers import Roster
-from .reports import HeldOutPoll
+from .reports import Poll
 
 SLICE_SECONDS = 0.01  # of catching up, before the node's loop gets its turn
 
@@ -32,14 +32,14 @@ class Observer:
         log: Log,
         history: History,
         now: float,
-        sink: TensorBoardLog | None = None,
+        sinks: Sequence[Sink] = (),
         wall: Callable[[], float] = time.time,
     ) -> None:
-        self._rules, self.history, self.wall, self._sink = view.manifest.rules, history, wall, sink
+        self._rules, self.history, self.wall, self._sinks = view.manifest.rules, history, wall, sinks
         self._recorder = RoundRecorder(log, history)
         self._recorder.drop_undone()
         self.credit = CreditBook(view, log, history)
-        self.held_out = HeldOutPoll(log, history)
+        self.poll = Poll(view, log, history)
         self.roster = Roster(view, history, self._tell, now)
         self.traffic_since = history.fact("traffic_since") or wall()
         self.reorgs = int(history.fact("reorgs") or 0)
@@ -66,7 +66,7 @@ class Observer:
             return "waiting"
         has_listened = now - self._started_at > 2 * status_seconds(rules)
         lacks_trainers = has_listened and self.roster.trainers_expected() <= rules.faults
-        if lacks_trainers or now - self._awaited_since > 2 * rules.patience_seconds + 1:
+        if lacks_trainers or now - self._awaited_since > 2 * view.rules.patience_seconds + 1:
             return "stalled"
         return "training" if self._is_moving else "waiting"
 
@@ -92,7 +92,7 @@ class Observer:
         self._note_orders(switch)
         if self._head.is_last(rules) and not before.is_last(rules) and not plan_of(view).ended:
             self._tell("finished")
-        self.held_out.undo_after(switch.start.round)
+        self.poll.undo_after(switch.start.round)
         new = range(before.round + 1, self._head.round + 1)
         is_live = not is_jump and max(len(new), rounds_behind(view)) <= LIVE_ROUNDS
         if is_live:
@@ -126,9 +126,9 @@ class Observer:
         with self.history.transaction():
             records = list(self._recorder.advance(view, time.perf_counter() + SLICE_SECONDS / 2))
             self.credit.advance(view, time.perf_counter() + SLICE_SECONDS / 2)
-        if self._sink:
+        for sink in self._sinks:
             for record in records:
-                self._sink.add_round(record)
+                sink.add_round(record)
         head = view.head
         return self.credit.latest.seal == head.id and (not records or records[-1].seal == head.id)
 
@@ -142,8 +142,8 @@ class Observer:
             if is_last:
                 self.roster.save(everyone=True, now=now)
             for sighting in view.statuses.values():
-                self.held_out.hear(view, sighting.status)
-            measured = list(self.held_out.save())
+                self.poll.hear(view, sighting.status)
+            measured = list(self.poll.save())
             events, self._events = self._events, []
             self.history.add_events(events)
             if self.last_round_at and self._saved != (self.reorgs, self.last_round_at):
@@ -151,6 +151,6 @@ class Observer:
                 self.history.set_fact("reorgs", self.reorgs)
                 self.history.set_fact("last_round_at", self.last_round_at)
                 self.history.set_fact("traffic_since", self.traffic_since)
-        if self._sink:
-            for round_, loss in measured:
-                self._sink.add_held_out(round_, loss)
+        for sink in self._sinks:
+            for round_, scalars in measured:
+                sink.write(round_, scalars)

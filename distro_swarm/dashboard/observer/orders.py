@@ -43,6 +43,12 @@ def changes(before: Standing, after: Standing, rules: Rules) -> Iterator[EventKi
         return
     if last_round(after, rules) > last_round(before, rules):
         yield "run_extended"
+    if (after.settings, after.schedule.shape) != (before.settings, before.schedule.shape):
+        yield "run_changed"
+    if after.rolled_back_at != before.rolled_back_at:
+        yield "run_rolled_back"
+    if any(one.parts[-1].number == 0 and one not in before.sources for one in after.sources):
+        yield "data_added"
     if after.paused != before.paused:
         yield "run_paused" if after.paused else "run_resumed"
 

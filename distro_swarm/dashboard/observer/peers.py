@@ -152,11 +152,11 @@ class Roster:
         # An update can land after its author's farewell or death, so only a later one shows a return.
         if status and status.activity in FAREWELLS:
             sighting = view.statuses.get(status.author)
-            if sighting is None or member.heard_at - sighting.at < rules.patience_seconds + news_seconds:
+            if sighting is None or member.heard_at - sighting.at < view.rules.patience_seconds + news_seconds:
                 return status.activity
             status = None
         has_just_unlinked = member.heard_at - member.linked_at < self._status_seconds
-        limit = 2 * news_seconds if has_just_unlinked else max(4 * news_seconds, rules.patience_seconds)
+        limit = 2 * news_seconds if has_just_unlinked else max(4 * news_seconds, view.rules.patience_seconds)
         if now - member.heard_at > limit or (state in OFFLINE and member.heard_at < now - news_seconds):
             if state in (*FAREWELLS, "gone") or now - member.heard_at <= limit or now < self._unsure_until:
                 return state

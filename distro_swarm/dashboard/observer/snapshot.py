@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from statistics import median
 
+from ...core.reporting import rate_at
 from ...core.view import View
-from ...ledger.chain import counted_tokens
+from ...ledger.changes import sources_in
+from ...ledger.deal import epochs_of, source_uses
 from ...net.link_scheduler import LinkScheduler
 from ...protocol.address import Address, decode_address
 from ...protocol.errors import FormatError
@@ -21,7 +23,7 @@ from .history import PeerRecord
 from .observer import Observer
 from .orders import barred, plan_of
 from .peers import Member, legible
-from .reports import links_among, verdicts
+from .reports import BY_SOURCE, SCORE, links_among, verdicts
 
 CHART_POINTS = 512
 RECENT_ROUNDS = 128
@@ -101,7 +103,7 @@ def _peers(view: View, observer: Observer) -> dict[bytes, stats.Peer]:
 def _progress(
     view: View, observer: Observer, recent: stats.Rounds, last_round: int, now: float
 ) -> stats.Progress:
-    head, rules, phase = view.head, view.manifest.rules, observer.phase(view, now)
+    head, rules, phase = view.head, view.rules, observer.phase(view, now)
     pace = observer.history.pace(PACE_ROUNDS, 2 * rules.patience_seconds, after=head.round - RECENT_ROUNDS)
     seconds, speed = pace or (None, None)
     is_moving = phase == "training" and seconds is not None
@@ -118,6 +120,8 @@ def _progress(
         tokens_per_second=speed if is_moving or phase == "finished" else None,
         seconds_left=(seconds or 0) * (last_round - head.round) if is_moving else None,
         reorgs=observer.reorgs,
+        rate=rate_at(head, view.manifest) if head.round else None,
+        epochs=epochs_of(view.deal, sources_in(head.standing, view.manifest)),
     )
 
 
@@ -132,6 +136,7 @@ def _all_in(records: list[PeerRecord], parameters: int, since: float) -> stats.A
 def _traffic(view: View, observer: Observer, recent: stats.Rounds) -> stats.Traffic:
     manifest, members = view.manifest, observer.roster.members.values()
     gradient = gradient_bytes(manifest.parameters)
+    update = view.head.standing.settings.payload_bytes or manifest.payload_bytes
     ring = round(median(recent.trainers[-PACE_ROUNDS:])) if recent.trainers else 0
     records = observer.roster.traffic_records()
     measured = [one for one in records if one.rounds and one.state != "gone"]
@@ -141,14 +146,22 @@ def _traffic(view: View, observer: Observer, recent: stats.Rounds) -> stats.Traf
     return stats.Traffic(
         network_wait=wait,
         limited_by=None if wait is None else "network" if wait > NETWORK_LIMITED else "compute",
-        update=manifest.payload_bytes,
+        update=update,
         gradient=gradient,
         all_reduce=2 * (ring - 1) * gradient // ring if ring > 1 else None,
         sent=round(median(one.sent / one.rounds for one in measured)) if measured else None,
         received=round(median(one.received / one.rounds for one in measured)) if measured else None,
-        update_ratio=gradient / manifest.payload_bytes,
+        update_ratio=gradient / update,
         all_in=_all_in(records, manifest.parameters, observer.traffic_since),
     )
+
+
+def _evaluation(observer: Observer) -> stats.Evaluation | None:
+    if (plan := observer.poll.plan) is None:
+        return None
+    round_, texts = observer.poll.samples or (None, [])
+    samples = [stats.Sample(*pair) for pair in zip(plan.prompts, texts, strict=False)]
+    return stats.Evaluation(observer.history.series(SCORE), round_, samples)
 
 
 class Snapshot:
@@ -207,6 +220,13 @@ class Snapshot:
             history=history.rounds(CHART_POINTS),
             recent=recent,
             held_out=history.held_out(),
+            held_out_by_source=history.series(BY_SOURCE),
+            data=[
+                stats.DataSource(*use)
+                for use in source_uses(view.deal, sources_in(view.head.standing, manifest))
+            ],
+            evaluation=_evaluation(observer),
+            alerts=[stats.Alert(*alert) for alert in view.alerts],
         )
 
     def detail(self, key: bytes) -> stats.PeerDetail | None:
@@ -219,7 +239,7 @@ class Snapshot:
         blocks = [block for block in view.head.ancestry(PEER_ROUNDS) if block.updates][::-1]
         tokens: list[float] = [
             sum(
-                counted_tokens(update, view.manifest.rules)
+                block.tokens_of(update, view.manifest.rules)
                 for update in block.updates
                 if update.author == key
             )

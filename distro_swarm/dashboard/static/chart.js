@@ -37,6 +37,13 @@ export class Chart {
     charts.push(this);
   }
 
+  setLines(lines) {
+    if (JSON.stringify(lines) === JSON.stringify(this.#settings.lines)) return;
+    this.#settings.lines = lines;
+    this.#plot?.destroy();
+    this.#plot = null;
+  }
+
   // One [rounds, values] pair for each line.
   show(...lines) {
     const data = uPlot.join(lines);
@@ -82,12 +89,13 @@ export class Chart {
     const grid = { stroke: colour("line"), width: 1 };
     const roundTicks = (_, rounds) => rounds.map(rounds.at(-1) - rounds[0] >= rounds.at(-1) / 4 ? compact : whole);
     const series = lines.map((line) => {
-      const stroke = colour(line.colour);
+      const stroke = colour(line.colour === "idle" ? "muted" : line.colour);
       const dots = (plot, position) =>
         plot.data[position].filter((value) => value != null).length <= (line.dots ? MOST_DOTS : 1);
       return {
         stroke,
         width: 1.75,
+        dash: line.dashed ? [5, 4] : undefined,
         fill: fromZero ? stroke.replace(")", ", 0.1)") : undefined,
         spanGaps: line.dots,
         points: { show: dots, size: 5, fill: stroke },

@@ -17,14 +17,19 @@ const KINDS = {
   run_resumed: ["good", () => "The host resumed the run"],
   run_extended: ["accent", () => "The host extended the run"],
   run_ended: ["accent", () => "The host ended the run"],
+  run_changed: ["accent", () => "The host changed the settings"],
+  run_rolled_back: ["warn", () => "The host rolled the weights back"],
+  data_added: ["accent", () => "The host added data"],
   finished: ["accent", () => "The run finished"],
   jump: ["warn", () => "This node moved to a checkpoint"],
   reorg: ["warn", (event) => `Reorganised: ${plural(event.undone, "round")} replaced`],
 };
 
+const ORDERS = { set: "change settings", rollback: "roll back", "add-data": "add data", successor: "name a successor" };
+
 function pendingOrder(kind) {
   const when = html("time", { title: "An order takes effect with the next round that a peer trains" }, "next round");
-  return html("li", { class: "warn" }, html("span", {}, `The host's order to ${kind}`), when);
+  return html("li", { class: "warn" }, html("span", {}, `The host's order to ${ORDERS[kind] ?? kind}`), when);
 }
 
 export function showEvents(id, events, peers, now, pending = []) {

@@ -8,6 +8,7 @@ import { showJoin } from "./join.js";
 import { showNetwork } from "./network.js";
 import { showSummary } from "./summary.js";
 import { showTable } from "./table.js";
+import { showTraining } from "./training.js";
 import { showTraffic } from "./traffic.js";
 
 const UNTIMED = "Appears once this node has timed a round.";
@@ -51,6 +52,7 @@ export function showOverview(latest) {
   showSummary(stats);
   showJoin(stats);
   showCharts();
+  showTraining(stats);
   showNetwork(stats);
   showTraffic(stats.traffic);
   showTable(stats);

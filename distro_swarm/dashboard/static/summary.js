@@ -62,6 +62,11 @@ export function showSummary(stats) {
   fill("time-note", note);
   Object.assign(byId("progress"), { max: run.planned, value: progress.round });
   fill("round", "Round ", html("b", {}, whole(progress.round)), ` of ${whole(run.planned)}${run.ended ? " planned" : ""} · ${percent(share)}`);
-  fill("totals", `${compact(progress.tokens)} tokens in ${plural(progress.updates, "update")}`);
+  const totals = [
+    `${compact(progress.tokens)} tokens in ${plural(progress.updates, "update")}`,
+    progress.epochs != null && `${progress.epochs.toFixed(2)} epochs`,
+    progress.rate != null && `rate ${progress.rate.toExponential(1)}`,
+  ];
+  fill("totals", totals.filter(Boolean).join(" · "));
   fill("tiles", tiles(stats));
 }

@@ -88,6 +88,11 @@ class Fetcher:
         self._bulk[peer] = _Lane(peer, BULK_STALL_SECONDS)
         self._offer_blobs([self._bulk[peer]])
 
+    def set_stall_seconds(self, seconds: float) -> None:
+        self.stall_seconds = seconds
+        for lane in self._urgent.values():
+            lane.stall_seconds = seconds
+
     def widen(self, hub: bytes) -> None:
         lane = self._urgent[hub]
         lane.target_delay, lane.window = HUB_DELAY_SECONDS, max(lane.window, MAX_WINDOW_BYTES // 4)

@@ -58,18 +58,13 @@ class Gossip:
         return self._usual[1]
 
     @property
-    def _is_one_piece(self) -> bool:
-        """Then a payload comes with its record."""
-        return self._usual_size <= PIECE_BYTES
-
-    @property
     def is_exchanging(self) -> bool:
         """Updates are on their way to this node, or its own has yet to get out."""
         return bool(self._incoming) or self._ledger.has_unspread
 
     def is_backed_up(self, now: float) -> bool:
         """More own updates would only queue behind these. Bounded, as neighbours may never take them."""
-        since = now - self._ledger.rules.patience_seconds / 2
+        since = now - self._ledger.current.patience_seconds / 2
         is_queued = bool(self._neighbours.by_key) and self._ledger.count_unspread(since) >= MOST_UNSPREAD
         return is_queued or self._room < 0
 
@@ -216,7 +211,8 @@ class Gossip:
 
     def _ask(self, id_: bytes, incoming: Incoming, peer: bytes, first: int = 0) -> None:
         receiver = partial(self._on_piece if incoming.update else self._on_record, id_)
-        size = RECORD_BYTES + min(self._usual_size, PIECE_BYTES) * bool(incoming.update or self._is_one_piece)
+        has_payload = incoming.update or self._usual_size <= PIECE_BYTES  # one piece comes with its record
+        size = RECORD_BYTES + min(self._usual_size, PIECE_BYTES) * bool(has_payload)
         for part in incoming.lacking(id_, first, incoming.sources[peer]):
             self._fetcher.fetch(part, size, [peer], id_, receiver)
 

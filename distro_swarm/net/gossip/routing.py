@@ -46,7 +46,7 @@ class _Record:
 
 class Routing:
     def __init__(self, context: Context, fetcher: Fetcher, replies: Replies, *, offers_hub: bool) -> None:
-        self._rules, self._payload_bytes = context.manifest.rules, context.manifest.payload_bytes
+        self._payload_bytes = context.manifest.payload_bytes
         self._me, self._pool, self._neighbours = context.identity.key, context.ledger.pool, context.neighbours
         self._ledger, self._fetcher = context.ledger, fetcher
         self.uses_hubs = self._payload_bytes >= LEAST_HUB_BYTES
@@ -58,8 +58,6 @@ class Routing:
         self._may_stream: set[bytes] = set()  # hubs that it has subscribed to, on their present links
         self._stream_speed = StreamSpeed()
         self._untold: dict[bytes, list[bytes]] = defaultdict(list)  # by neighbour
-        self._batch_seconds = min(self._rules.grace_seconds / 16, 1.0)
-        self._backup_seconds = BACKUP_SHARE * self._rules.grace_seconds
         self._tell_at = self._hubs_busy_at = self._behind_at = -math.inf
         self._least_lag = math.inf  # in rounds, since it fell behind
         self._uploads: dict[bytes, tuple[bytes, float]] = {}  # own updates: to which hub, and since when
@@ -132,7 +130,7 @@ class Routing:
     def announce_whole(self, update: Update, incoming: Incoming | None, now: float) -> None:
         skipped: set[bytes] = set()
         if incoming:  # those who hold it, and, while this node catches up, those who are long past it
-            too_late = update.slot + self._rules.staleness
+            too_late = update.slot + self._ledger.current.staleness
             skipped = {peer for peer, head in self._neighbours.heads() if head.round >= too_late}
             skipped.update(incoming.sources, () if self._is_hub else incoming.reserves)
         skipped |= self.streams.send_whole(update, incoming)
@@ -163,7 +161,8 @@ class Routing:
         if (self._uploads or self._paces) and self._payload_bytes > PIECE_BYTES:
             self._pace_uploads(arriving)
         if self._untold and now >= self._tell_at:
-            self._tell_at = now + (self._backup_seconds if self._working_hubs(now) else self._batch_seconds)
+            grace = self._ledger.current.grace_seconds
+            self._tell_at = now + (BACKUP_SHARE * grace if self._working_hubs(now) else min(grace / 16, 1.0))
             for peer, ids in self._untold.items():
                 self.announce(ids, self._neighbours.by_key.keys() & {peer})
             self._untold.clear()
@@ -173,7 +172,8 @@ class Routing:
         speed = self._stream_speed.bytes_per_second if self.subscribed else None
         speed = speed or sum(filter(None, map(self._fetcher.speed_of, self._hubs)))
         least = 2 * max(
-            self._payload_bytes / self._rules.grace_seconds, PIECE_BYTES / self._fetcher.stall_seconds
+            self._payload_bytes / self._ledger.current.grace_seconds,
+            PIECE_BYTES / self._fetcher.stall_seconds,
         )
         pace = upload_pace(speed, max(arriving, self._ledger.undelivered), least)
         paces = {hub: pace for hub, _ in self._uploads.values() if hub in self._hubs}
@@ -208,11 +208,11 @@ class Routing:
         for record in map(
             self._hubs.__getitem__, [self.subscribed] if self.subscribed else self._working_hubs(now)
         ):
-            if now - record.missed_at > self._rules.grace_seconds:
+            if now - record.missed_at > self._ledger.current.grace_seconds:
                 record.least_score, record.missed_at = record.score - MOST_SCORE // 2, now
             record.score = max(record.score - 2, record.least_score)
             if record.score < 0:
-                record.ignored_until = now + self._rules.patience_seconds * 2**record.back_offs
+                record.ignored_until = now + self._ledger.current.patience_seconds * 2**record.back_offs
                 record.score, record.back_offs = FIRST_SCORE, min(record.back_offs + 1, MOST_BACK_OFFS)
 
     def tick(self, arriving: dict[bytes, Incoming], now: float) -> list[bytes]:
@@ -224,7 +224,7 @@ class Routing:
             self._hubs_busy_at = now
         for id_, (hub, since) in list(self._uploads.items()):
             # The wait is long, because offering it to everyone only loads a slow uplink further.
-            if hub not in self._working_hubs(now) or now - since > self._rules.patience_seconds / 2:
+            if hub not in self._working_hubs(now) or now - since > self._ledger.current.patience_seconds / 2:
                 del self._uploads[id_]
                 if hub in self._hubs:
                     self._note_miss(now)
@@ -238,11 +238,11 @@ class Routing:
         lag = median_low(rounds or [0]) - self._ledger.head.round  # any one neighbour may lie
         if lag <= CLOSE_ROUNDS:
             self._least_lag = math.inf
-        elif lag <= self._least_lag + self._rules.staleness:  # else it is losing ground
+        elif lag <= self._least_lag + self._ledger.current.staleness:  # else it is losing ground
             self._least_lag, self._behind_at = min(self._least_lag, lag), now
 
     def _is_overdue(self, incoming: Incoming, now: float) -> bool:
-        rules = self._rules
+        rules = self._ledger.current
         if not incoming.reserves:  # with nobody else to ask, the slow part may well be its author's uplink
             return now - incoming.since > rules.patience_seconds
         is_quiet = now - max(incoming.progress_at, self._hubs_busy_at) > self._fetcher.stall_seconds

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,9 +37,16 @@ class Room:
     host_memory: int = sys.maxsize  # beside a GPU
 
 
+def disk_used(folder: Path) -> int:
+    used = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # a running node may have let it go
+            used += path.stat().st_size * path.is_file()
+    return used
+
+
 def disk_room(home: Path, max_disk: int | None) -> tuple[int, str]:
-    used = sum(path.stat().st_size for path in home.rglob("*") if path.is_file())
-    free = shutil.disk_usage(home).free + used
+    free = shutil.disk_usage(home).free + disk_used(home)
     return (max_disk, "--max-disk allows") if max_disk and max_disk < free else (free, f"{home} has")
 
 
@@ -122,11 +130,16 @@ def fit(manifest: Manifest, config: Config, room: Room) -> tuple[Needs, Config]:
             "Free some space, raise --max-disk, or pass --home on a larger disk.",
         )
     quarter = (room.disk - needs.disk) // 4
+    slots = quarter // weights
+    # A bootstrap has no cache of shards, so that quarter is for old checkpoints and for added data.
+    spare = min(2 if config.trains else config.spare_checkpoints, slots // 2)
     return needs, replace(
         config,
         log_limit=2 * quarter + _least_log(manifest),
         shard_bytes=min(config.shard_bytes, MIN_SHARD_BYTES + quarter),
-        leases=min(config.leases, quarter // weights),
+        leases=min(config.leases, slots - spare * config.trains),
+        spare_checkpoints=spare,
+        archived_data_bytes=manifest.shard_bytes + quarter - spare * weights,
         applies_while_training=room.is_gpu,
         undo_bytes=_undo_bytes(manifest, room),
     )

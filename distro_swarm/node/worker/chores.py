@@ -8,7 +8,7 @@ from typing import TypeVar
 from ...core import chores, jobs
 from ...optim.contribution import Contribution
 from ...protocol.codec import digest
-from ...protocol.errors import FormatError
+from ...protocol.errors import FormatError, UserError
 from ...protocol.manifest import Manifest
 from ...protocol.reports import Notice, Report
 from ...store.blobs import BlobMissing, in_chunks
@@ -45,10 +45,18 @@ class Chores:
                 with suppress(FormatError):  # an origin is only a hint
                     self._recreate(blob)
                 return chores.Recreated(blob)
+            case chores.GetShard(shard, url):
+                from ...train.data.web import fetch_shard
+
+                try:
+                    fetch_shard(shard, url, self._home.blobs)
+                except UserError as error:
+                    return chores.GotShard(shard.blob, error.cause)
+                return chores.GotShard(shard.blob)
         try:
-            return chores.Replayed(self.replay(chore))
+            return chores.Replayed(self.replay(chore), "", chore.is_for_rollback)
         except (BlobMissing, FormatError, LogDamaged, MemoryError) as error:
-            return chores.Replayed(None, str(error) or type(error).__name__)
+            return chores.Replayed(None, str(error) or type(error).__name__, chore.is_for_rollback)
 
     def _until_stopped(self, items: Iterable[T]) -> Iterator[T]:
         for item in items:
@@ -62,7 +70,8 @@ class Chores:
 
         fit_threads(self._manifest)
         blobs = self._home.blobs
-        rounds = ((job.round, job.rounds, _mapped_shares(job)) for job in self._until_stopped(chore.rounds))
+        steps = self._until_stopped(chore.rounds)
+        rounds = ((job.round, job.rounds, _mapped_shares(job), job.standing) for job in steps)
         return blobs.put(self._until_stopped(replayed(self._manifest, blobs.stream(chore.weights), rounds)))
 
     def _recreate(self, blob: bytes) -> None:

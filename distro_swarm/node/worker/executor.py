@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Protocol
 
 from ...core import jobs
+from ...ledger.deal import Hand
 from ...optim.contribution import NonFiniteGradient
 from ...protocol.errors import FormatError
 from ...protocol.manifest import Manifest
+from ...protocol.standing import Standing
 from ...store.blobs import BlobMissing, BlobStore
 from ...store.log import LogDamaged
 from .undo import Undo, Undoable
@@ -16,7 +18,6 @@ from .undo import Undo, Undoable
 
 class Model(Undoable, Protocol):
     manifest: Manifest
-    payload_bytes: int | None  # of its next update
 
     @property
     def lock(self) -> AbstractContextManager[object]: ...
@@ -28,6 +29,10 @@ class Model(Undoable, Protocol):
     def checksum(self) -> bytes: ...
 
     def held_out_loss(self) -> float | None: ...
+
+    def losses_by_source(self, standing: Standing) -> dict[str, float]: ...
+
+    def prepare(self, standing: Standing, payload_bytes: int | None, hand: Hand | None) -> None: ...
 
     def put_back(self, payload: bytes) -> None: ...
 
@@ -43,8 +48,8 @@ class Executor:
         model, shares = self._model, []
         try:
             match job:
-                case jobs.Measure():
-                    return jobs.Measured(model.held_out_loss())
+                case jobs.Measure(standing):
+                    return jobs.Measured(model.held_out_loss(), model.losses_by_source(standing))
                 case jobs.Save():
                     return jobs.Saved(model.save_weights(self._store))
                 case jobs.Load(weights):
@@ -68,7 +73,7 @@ class Executor:
             return jobs.Moved(model.checksum(), shares)
 
     def begin(self, job: jobs.Train) -> None:
-        self._model.payload_bytes = job.payload_bytes
+        self._model.prepare(job.standing, job.payload_bytes, job.hand)
         for payload in job.put_back:
             self._model.put_back(payload)
 

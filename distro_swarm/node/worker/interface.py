@@ -10,6 +10,8 @@ from ...protocol.manifest import Manifest
 from ...protocol.reports import Report
 from ...store.blobs import BlobMissing, BlobStore
 
+MOST_AWAITED = 4_096
+
 
 class SwarmBlobs:
     """A `BlobSource` for a worker's thread: it asks the node for shards, and waits while they come."""
@@ -24,17 +26,20 @@ class SwarmBlobs:
         self.store = store
         self.closed = threading.Event()
         self._shards = frozenset(manifest.shards)
+        self._asked: dict[bytes, None] = {}  # lately
         self._ask, self._is_stalled = ask, is_stalled
 
     def has(self, blob: bytes) -> bool:
         return self.store.has(blob)
 
     def prefetch(self, blobs: Iterable[bytes]) -> None:
-        self._ask(tuple(blobs))
+        wanted = tuple(blobs)
+        self._asked = dict.fromkeys([*wanted, *self._asked][:MOST_AWAITED])
+        self._ask(wanted)
 
     def stream(self, blob: bytes) -> Iterator[bytes]:
         asked_at = -float("inf")
-        while blob in self._shards and not self.store.has(blob):
+        while (blob in self._shards or blob in self._asked) and not self.store.has(blob):
             if time.monotonic() - asked_at > 1:
                 asked_at = time.monotonic()
                 self._ask((blob,))

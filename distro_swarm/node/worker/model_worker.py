@@ -147,7 +147,7 @@ class ModelWorker:
 
     def _train(self, learner: Learner, executor: Executor, job: jobs.Train) -> jobs.Outcome:
         started = time.monotonic()
-        deadline = started + self._manifest.rules.round_seconds
+        deadline = started + learner.rules.round_seconds
 
         def should_stop() -> bool:
             self._apply_beside(learner, executor)
@@ -161,11 +161,10 @@ class ModelWorker:
             return jobs.Skipped("no_memory", NO_MEMORY)
         self._has_new_momentum = True
         if not self._manifest.rules.audits:
-            return jobs.Trained(*update)
+            return jobs.Trained(*update, samples=learner.samples)
         self._auditor = self._auditor or Auditor(learner, job.me)
-        return jobs.Trained(
-            *update, tuple(self._auditor.review(job.landed, job.barred, time.monotonic() - started))
-        )
+        findings = self._auditor.review(job.landed, job.barred, time.monotonic() - started)
+        return jobs.Trained(*update, tuple(findings), learner.samples)
 
     def _apply_beside(self, learner: Learner, executor: Executor) -> None:
         """If the weights are on the host and the GPU has its copy, a waiting round is applied at once."""

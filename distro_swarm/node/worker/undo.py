@@ -6,10 +6,12 @@ from typing import NamedTuple, Protocol
 
 from ...core.jobs import Apply
 from ...optim.contribution import Contribution
+from ...protocol.standing import Standing
 
 
 class Undoable(Protocol):
     rounds: int  # the run's length
+    standing: Standing
 
     def apply(self, round: int, contributions: Sequence[Contribution]) -> None: ...
 
@@ -59,7 +61,7 @@ class Undo:
             self._apply(job)
 
     def _apply(self, job: Apply) -> None:
-        self._model.rounds = job.rounds
+        self._model.rounds, self._model.standing = job.rounds, job.standing
         self._model.apply(job.round, list(job.shares))
 
     def _forget_beyond(self, depth: int) -> object:

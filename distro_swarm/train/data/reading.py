@@ -39,6 +39,7 @@ T = TypeVar("T")
 
 TEXT_FILES = "files of text, JSON or CSV"
 BARE_TOKEN_FILES = "token files with no header"
+TOKEN_HEADER_BYTES = 4_096
 _LABEL = "Reading data"
 _LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LLM_C_MAGIC = {20240520: "uint16", 20240801: "uint32"}  # llm.c and modded-nanogpt, before a 1 KiB header
@@ -153,7 +154,10 @@ def _text_pieces(file: TextFile) -> Iterator[str]:
         yield rest
 
 
-def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -> Iterator[NDArray[Any]]:
+def token_header(
+    stream: io.BufferedReader, path: Path | str, declared: str | None
+) -> tuple[np.dtype[Any], int]:
+    """Reads past any header. Returns the type of the ids, and how many it promises."""
     head, promised = stream.peek(8), 0
     if head.startswith(b"\x93NUMPY"):
         try:
@@ -176,6 +180,11 @@ def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -
             f"{path} does not say how wide its token ids are.",
             'Add token_type = "uint16" or "uint32" under [data].',
         )
+    return dtype, promised
+
+
+def _token_pieces(stream: io.BufferedReader, path: Path, declared: str | None) -> Iterator[NDArray[Any]]:
+    dtype, promised = token_header(stream, path, declared)
     while data := stream.read(MIB):
         if len(data) % dtype.itemsize:
             raise UserError(

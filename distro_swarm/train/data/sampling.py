@@ -1,8 +1,8 @@
-"""Which sample a peer trains on: a pure function of the run, the author, the slot and the sample's number.
+"""Which sample a peer trains on, where the log deals none: in private data, and in a run of release 0.1.
 
-A small corpus is sampled uniformly. In a large one a peer reads through a few *lanes*, each of which stays
-on one shard for about an hour. A slot's first samples use the first lanes only, so a slow peer fetches a
-few shards an hour, and a fast one as many as it can use.
+It is a pure function of the run, the author, the slot and the sample's number. A small corpus is sampled
+uniformly. In a large one a peer reads through a few *lanes*, each of which stays on one shard for about an
+hour. A slot's first samples use the first lanes only, so a slow peer fetches a few shards an hour.
 """
 
 import hashlib
@@ -10,11 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ...protocol.errors import FormatError
-from ...store.blobs import BlobMissing, BlobSource
+from ...ledger.deal import Hand
+from ...protocol.data import DataSource
+from ...store.blobs import BlobSource
 from ..requirements import private_data_needed
 from ..spec import Extent
-from .shards import Items, decode_shard
+from .open_shards import OpenShards
+from .shards import Items
 
 SMALL_CORPUS_SHARDS = 16
 LANES_PER_GROUP = 8
@@ -30,6 +32,7 @@ class Draw:
     author: bytes
     slot: int
     is_audit: bool = False  # another peer's draw, made again to check its update
+    hand: Hand | None = None  # without one, it takes samples at random
 
     def number(self, purpose: str, *values: int) -> int:
         """63 random bits, the same on every machine."""
@@ -39,28 +42,25 @@ class Draw:
 
 @dataclass(frozen=True)
 class Corpus:
-    """A peer's data: the swarm's shards or its private ones. No extent means no training data."""
+    """A peer's data. It has an extent, or sources, or nothing to train on."""
 
     blobs: BlobSource
     shards: tuple[bytes, ...]
     extent: Extent | None
     held_out: Items | None
     round_seconds: float
+    sources: tuple[DataSource, ...] = ()  # that the run was founded with
 
 
 class Sampler(Generic[T]):
-    """`open_shard` checks a shard's items, raising `FormatError`, and returns what samples are cut from."""
-
     def __init__(self, corpus: Corpus, open_shard: Callable[[Items], T], sample_items: int) -> None:
-        self._blobs, self._shards, self._open_shard = corpus.blobs, corpus.shards, open_shard
+        self._shards, self._open = corpus.shards, OpenShards(corpus.blobs, open_shard)
         self._extent = corpus.extent or Extent(0, 0)
         group_samples = max(1, LANES_PER_GROUP * self._extent.per_shard // sample_items)
         hourly_slots = int(LANE_SECONDS / corpus.round_seconds)
         self._lane_slots = max(4, min(hourly_slots, group_samples // LANES_PER_GROUP))
         self._group_samples = max(1, group_samples // self._lane_slots)  # so a shard is read about once
         self._groups = 1  # how many this peer has proved fast enough to reach
-        self._open: dict[bytes, T] = {}
-        self._unusable: dict[bytes, Exception] = {}
         self._planned: Draw | None = None
 
     def sample(self, draw: Draw, number: int) -> tuple[T, int]:
@@ -75,15 +75,11 @@ class Sampler(Generic[T]):
             lane = group * LANES_PER_GROUP + draw.number("lane", draw.slot, number) % LANES_PER_GROUP
             shard = self._in_lane(draw, lane, draw.slot)
         if draw.is_audit:
-            return self._open[shard] if shard in self._open else self._read(shard), bits
+            return self._open.exactly(shard), bits
         if draw != self._planned or group >= self._groups:
             self._groups = max(self._groups, group + 1)
             self._plan(draw)
-        opened = self._load(shard)
-        return self._substitute(shard, bits) if opened is None else opened, bits
-
-    def _read(self, shard: bytes) -> T:
-        return self._open_shard(decode_shard(self._blobs.stream(shard)))
+        return self._open.or_another(shard, self._shards, bits), bits
 
     def _shard_at(self, bits: int) -> bytes:
         return self._shards[bits % self._extent.items // self._extent.per_shard]
@@ -101,34 +97,4 @@ class Sampler(Generic[T]):
             wanted = dict.fromkeys(
                 self._in_lane(draw, lane, slot) for slot in (draw.slot, soon) for lane in lanes
             )
-        self._open = {shard: opened for shard, opened in self._open.items() if shard in wanted}
-        self._unusable = {shard: error for shard, error in self._unusable.items() if shard in wanted}
-        if absent := [shard for shard in wanted if shard not in self._open]:
-            self._blobs.prefetch(absent)
-
-    def _load(self, shard: bytes) -> T | None:
-        if shard not in self._open:
-            if isinstance(self._unusable.get(shard), FormatError):
-                return None
-            # After one fruitless wait, wait for nothing more while there is other data to train on.
-            waited = any(isinstance(error, BlobMissing) for error in self._unusable.values())
-            if waited and self._open and not self._blobs.has(shard):
-                self._unusable[shard] = BlobMissing(shard)
-                return None
-            try:
-                self._open[shard] = self._read(shard)
-                self._unusable.pop(shard, None)
-            except (BlobMissing, FormatError) as error:
-                self._unusable[shard] = error.with_traceback(None)
-                return None
-        return self._open[shard]
-
-    def _substitute(self, missing: bytes, bits: int) -> T:
-        if not self._open:
-            start = bits % len(self._shards)
-            for shard in [*self._shards[start:], *self._shards[:start]]:
-                if self._blobs.has(shard) and self._load(shard) is not None:
-                    break
-            else:
-                raise self._unusable[missing]
-        return list(self._open.values())[(bits >> 40) % len(self._open)]
+        self._open.keep(wanted)

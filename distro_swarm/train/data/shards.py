@@ -106,7 +106,7 @@ def write_shards(
             if len(shards) > MAX_LIST_LENGTH - 2:
                 raise UserError(
                     f"The data is over the limit of {MAX_LIST_LENGTH * per_shard:,} tokens or images.",
-                    "Use a part of it, and start a second run from the first one's weights.",
+                    "Add stream = true under [data], and the host prepares it as the run advances.",
                 )
     if pending is None or held is None:
         return None

@@ -52,6 +52,7 @@ class Source:
     token_type: str | None = None
     prompt_column: str | None = None
     limit: int | None = None  # of records
+    file: int | None = None  # only this one of a data set's
 
     def __str__(self) -> str:
         return self.dataset or ", ".join(map(str, self.paths[:3])) + ", ..." * (len(self.paths) > 3)

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -202,16 +203,27 @@ def arrow_rows(raw: BinaryIO, path: Path, source: Source) -> Rows:
         raise UserError(f"{path} is not valid {kind}: {error!s:.200}", CUT_SHORT) from None
 
 
-def dataset_rows(source: Source) -> Rows:
+@contextmanager
+def _dataset(source: Source) -> Iterator[Any]:
     require("datasets", "Reading a Hugging Face data set")
     import datasets
 
     try:
-        stream = datasets.load_dataset(source.dataset, source.subset, split=source.split, streaming=True)
-        for number, row in enumerate(stream, 1):
-            yield f"{source.dataset}, row {number}", _arrow_row(row)
+        yield datasets.load_dataset(source.dataset, source.subset, split=source.split, streaming=True)
     except Exception as error:  # datasets passes on the errors of a dozen libraries
         raise UserError(
             f"Cannot read the data set {source.dataset}: {' '.join(str(error).split()):.300}.",
             "Check [data] dataset, subset and split, and for a gated one run `hf auth login`.",
         ) from None
+
+
+def dataset_files(source: Source) -> int:
+    with _dataset(source) as stream:
+        return int(stream.num_shards)
+
+
+def dataset_rows(source: Source) -> Rows:
+    with _dataset(source) as stream:
+        rows = stream if source.file is None else stream.shard(stream.num_shards, source.file)
+        for number, row in enumerate(rows, 1):
+            yield f"{source.dataset}, row {number}", _arrow_row(row)

@@ -68,7 +68,7 @@ def _pieces(
                 yield number, end
         elif isinstance(record, TokenIds):
             for ids in record.pieces:
-                _check_ids(ids, vocabulary, record.place)
+                check_ids(ids, vocabulary, record.place)
                 for items in (
                     [ids.astype(dtype)]
                     if record.trained is None
@@ -94,7 +94,7 @@ def _pieces(
         )
 
 
-def _check_ids(ids: NDArray[Any], vocabulary: int, place: str) -> None:
+def check_ids(ids: NDArray[Any], vocabulary: int, place: str) -> None:
     if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
         raise UserError(
             f"{place} holds the token id {outside[0]}, and the model has {vocabulary:,} tokens.",

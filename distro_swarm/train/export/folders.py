@@ -69,6 +69,10 @@ def new_folder(folder: Path) -> Iterator[Path]:
         with _scratch(target if exists else target.parent, target.name) as output:
             output.mkdir()
             yield output
+            for path in filter(
+                Path.is_file, output.rglob("*")
+            ):  # safetensors writes files for their owner only
+                path.chmod(output.stat().st_mode & 0o666)
             check_unused(folder)
             if exists:
                 for path in list(output.iterdir()):

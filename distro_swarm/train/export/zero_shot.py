@@ -22,8 +22,18 @@ def check_installed() -> None:
         require(module, "Running benchmarks")
 
 
-def run_benchmarks(learner: Learner, tasks: Sequence[str], limit: int | None) -> dict[str, dict[str, float]]:
-    """Each task's metrics with no examples in the prompt. A task is an lm-eval name or YAML file."""
+def run_benchmarks(
+    learner: Learner,
+    tasks: Sequence[str],
+    limit: int | None,
+    *,
+    only_names: bool = False,
+    folder: str | None = None,
+) -> dict[str, dict[str, float]]:
+    """Each task's metrics with no examples in the prompt. A task is an lm-eval name or YAML file.
+
+    Tasks from the network are `only_names`: lm-eval's own, or those of the YAML files in `folder`.
+    """
     if not isinstance(learner.objective, LanguageObjective):
         raise UserError("The benchmarks are for language models.", "Leave out --zero-shot and --tasks.")
     check_installed()
@@ -31,7 +41,9 @@ def run_benchmarks(learner: Learner, tasks: Sequence[str], limit: int | None) ->
     import lm_eval
     from lm_eval.models.huggingface import HFLM
 
-    manager = _task_manager(tasks)
+    for task in filter(lambda task: only_names and Path(task).exists(), tasks):
+        raise UserError(f"The task {task} is also a file here.", "Start this node in another folder.")
+    manager = _task_manager(tasks, folder)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         learner.export(Path(scratch))
         batch = max(1, BATCH_TOKENS // learner.objective.sample_tokens)
@@ -49,11 +61,13 @@ def run_benchmarks(learner: Learner, tasks: Sequence[str], limit: int | None) ->
     return {task: _metrics(found) for task, found in report["results"].items()}
 
 
-def _task_manager(tasks: Sequence[str]) -> Any:
+def _task_manager(tasks: Sequence[str], folder: str | None) -> Any:
     from lm_eval.tasks import TaskManager
 
     named = [task for task in tasks if not Path(task).is_file()]
-    manager = TaskManager(include_defaults=bool(named))  # indexing its own thousands takes seconds
+    manager = TaskManager(include_defaults=False, include_path=folder)
+    if not set(named) <= set(manager.all_tasks):  # indexing its own thousands takes seconds
+        manager = TaskManager(include_path=folder)
     for task in named:
         if task not in manager.all_tasks:
             close = difflib.get_close_matches(task, manager.all_tasks, n=1)

@@ -1,9 +1,11 @@
 """Settings that are each valid, but not together."""
 
 import difflib
+from collections.abc import Callable
 
+from ...protocol.errors import UserError
 from ..presets import PRESET_NAMES, PRESETS, UNET_PRESETS, LlamaShape, UNetShape
-from .settings import RunFile
+from .settings import RunFile, SourceSection
 
 _MODEL_KEYS = {
     "a Llama preset": {"preset", "weights", "freeze", "tokenizer", *LlamaShape.__struct_fields__},
@@ -44,33 +46,60 @@ def check_model(run_file: RunFile, keys: set[str]) -> None:
         raise run_file.error("LoRA adapts trained weights, and from_scratch has none.", "Remove one of them.")
 
 
-def check_data(run_file: RunFile) -> None:
-    data = run_file.data
-    if bool(data.path) + bool(data.dataset) + data.private > 1:
-        raise run_file.error(
-            "[data] takes only one of path, dataset and private = true.", "Remove the others."
+def check_source(data: SourceSection, section: str, error: Callable[[str, str], UserError]) -> None:
+    if bool(data.path) + bool(data.dataset) + bool(data.url) + getattr(data, "private", False) > 1:
+        raise error(
+            f"{section} takes only one of path, dataset, url and private = true.", "Remove the others."
         )
     if not data.dataset and (data.subset or data.split != "train"):
-        raise run_file.error("[data] subset and split apply only to a dataset.", "Remove them.")
+        raise error(f"{section} subset and split apply only to a dataset.", "Remove them.")
+    if data.prompt_column and not data.column:
+        raise error(f"{section} has prompt_column but no column.", "Name the replies as column.")
+    if data.part_tokens and not data.is_streamed:
+        raise error(f"{section} part_tokens applies only to a stream.", "Add stream = true, or remove it.")
+    try:
+        "".encode(data.encoding or "utf-8").decode(data.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise error(
+            f"{section} encoding {data.encoding!r} is not known.",
+            'Use a name such as "cp1252" or "shift_jis".',
+        ) from None
+
+
+def _check_sources(run_file: RunFile) -> None:
+    data, sources = run_file.data, run_file.sources
+    if sources and (data.path or data.dataset or data.url or data.private):
+        raise run_file.error(
+            "[data] names data of its own beside its named sources.", "Move that to a [data.NAME] section."
+        )
+    if not any(one.weight for one in (sources.values() or [data])):
+        raise run_file.error("no source of data has any weight.", "Give one a weight above 0.")
+    if data.is_streamed and (data.private or run_file.model.task):
+        raise run_file.error("[data] stream and url are for data that the swarm holds.", "Remove them.")
+    for name, source in sources.items():
+        if not (source.path or source.dataset or source.url):
+            raise run_file.error(f"[data.{name}] names no data.", "Give it a path, a dataset or a url.")
+        check_source(source, f"[data.{name}]", run_file.error)
+
+
+def check_data(run_file: RunFile) -> None:
+    data = run_file.data
+    _check_sources(run_file)
+    if run_file.evaluation and (run_file.model.task or run_file.model.preset in UNET_PRESETS):
+        raise run_file.error("[evaluation] is for language models.", "Remove it.")
     if data.prompt_column and data.private:
         raise run_file.error(
             "[data] prompt_column does not reach the peers of a private run.",
             "Remove it and column, and have peers name their columns prompt and completion.",
         )
-    if data.prompt_column and not data.column:
-        raise run_file.error("[data] has prompt_column but no column.", "Name the replies as column.")
-    if run_file.model.task and (data.path or data.dataset or data.held_out):
+    if not run_file.sources:
+        check_source(data, "[data]", run_file.error)
+    if run_file.model.task and (data.path or data.dataset or data.held_out or run_file.sources):
         raise run_file.error(
             "your own task finds its own data, so [data] cannot name any.",
             "Use private = true, and each peer's --data is handed to the task.",
         )
-    if run_file.model.preset in UNET_PRESETS and not (data.path or data.private):
+    if run_file.model.preset in UNET_PRESETS and not (data.path or data.private or run_file.sources):
         raise run_file.error(
             "a UNet needs images.", "Set [data] path (init's --data) to a folder of pictures."
         )
-    try:
-        "".encode(data.encoding or "utf-8").decode(data.encoding or "utf-8")
-    except (LookupError, ValueError):
-        raise run_file.error(
-            f"[data] encoding {data.encoding!r} is not known.", 'Use a name such as "cp1252" or "shift_jis".'
-        ) from None

@@ -2,18 +2,22 @@
 
 import difflib
 import math
+import re
 import shlex
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from ...protocol.data import SOURCE_NAME
 from ...protocol.errors import UserError
-from ...protocol.limits import KIB
+from ...protocol.limits import KIB, MAX_SOURCES
 from ...protocol.manifest import Rules
 from ...protocol.written import decoded, with_plain_keys
-from .conflicts import check_data, check_model
+from ..spec import EvaluationSpec
+from .conflicts import check_data, check_model, check_source
 from .settings import (
     RUN_FILE_VERSION,
     DataSection,
@@ -21,6 +25,7 @@ from .settings import (
     OptimizerSection,
     RunFile,
     RunSection,
+    SourceSection,
     plainly,
 )
 
@@ -37,8 +42,18 @@ _KEYS = {
     "data": _types(DataSection),
     "optimizer": _types(OptimizerSection),
     "swarm": {key: kind for key, kind in _types(Rules).items() if key != "rounds"},
+    "evaluation": _types(EvaluationSpec),
 }
-_LIST_KEYS = {"path", "held_out", "freeze", "lora_targets"}  # one string stands for a list of one
+_READING_KEYS = {"column", "prompt_column", "encoding", "token_type", "stream", "part_tokens"}
+_LIST_KEYS = {
+    "path",
+    "held_out",
+    "freeze",
+    "lora_targets",
+    "url",
+    "tasks",
+    "prompts",
+}  # one string stands for a list of one
 
 
 def load_run_file(path: Path | str) -> RunFile:
@@ -80,6 +95,7 @@ def parse_run_file(path: Path, text: str) -> RunFile:
     for name, table in document.items():
         if name not in _KEYS or not isinstance(table, dict):
             raise UserError(f"{path}: {name!r} is not a section.", _suggestion(name, None))
+    sources = _take_sources(path, document.get("data", {}))
     found = {name: _section(path, name, document.get(name, {})) for name in _KEYS}
     run_file = RunFile(
         path,
@@ -88,6 +104,8 @@ def parse_run_file(path: Path, text: str) -> RunFile:
         DataSection(**found["data"]),
         OptimizerSection(**found["optimizer"]),
         found["swarm"],
+        sources,
+        EvaluationSpec(**found["evaluation"]) if found["evaluation"] else None,
     )
     check_model(run_file, set(found["model"]))
     check_data(run_file)
@@ -95,11 +113,47 @@ def parse_run_file(path: Path, text: str) -> RunFile:
     return run_file
 
 
-def _section(path: Path, section: str, table: dict[str, Any]) -> dict[str, Any]:
-    values = {}
+def _take_sources(path: Path, data: dict[str, Any]) -> dict[str, SourceSection]:
+    """A source takes the `[data]` section's way of reading, unless it has its own."""
+    tables = {name: data.pop(name) for name, table in list(data.items()) if isinstance(table, dict)}
+    shared = {key: value for key, value in _section(path, "data", data).items() if key in _READING_KEYS}
+    if len(tables) > MAX_SOURCES:
+        raise UserError(f"{path} has over {MAX_SOURCES} sources of data.", "Give one source several paths.")
+    sources: dict[str, SourceSection] = {}
+    for name, table in tables.items():
+        check_source_name(name, sources)
+        values = shared | _section(path, "data", table, f"data.{name}")
+        if values.pop("private", False):
+            raise UserError(
+                f"{path}: [data.{name}] cannot be private.", "A run's data is all private, or none."
+            )
+        sources[name] = SourceSection(**values)
+    return sources
+
+
+def source_section(keys: dict[str, Any]) -> SourceSection:
+    """From the flags of `add-data`."""
+    section = SourceSection(**_section(Path("add-data"), "data", keys))
+    if not (section.path or section.dataset or section.url):
+        raise UserError("No data was named.", "Give a PATH, or --dataset NAME.")
+    check_source(section, "The data", UserError)
+    return section
+
+
+def check_source_name(name: str, taken: Iterable[str]) -> None:
+    if not re.match(SOURCE_NAME, name):
+        raise UserError(
+            f"{name!r:.60} cannot name a source.", "Use up to 32 letters, digits, dots and dashes."
+        )
+    if name.casefold() in map(str.casefold, taken):
+        raise UserError(f"The run has a source named {name} already.", "Choose another name.")
+
+
+def _section(path: Path, section: str, table: dict[str, Any], title: str = "") -> dict[str, Any]:
+    values, title = {}, title or section
     for key, value in with_plain_keys(path, table).items():
         if key not in _KEYS[section]:
-            raise UserError(f"{path}: [{section}] has no key {key!r}.", _suggestion(key, section))
+            raise UserError(f"{path}: [{title}] has no key {key!r}.", _suggestion(key, section))
         if key in _LIST_KEYS and isinstance(value, str):
             value = [value]
         elif key in ("preset", "token_type") and isinstance(value, str):
@@ -111,7 +165,7 @@ def _section(path: Path, section: str, table: dict[str, Any]) -> dict[str, Any]:
         except msgspec.ValidationError as error:
             quoted = isinstance(value, str) and "got `str`" in str(error)
             raise UserError(
-                f"{path}: [{section}] {key} = {value!r:.60} is not valid: {plainly(error)}.",
+                f"{path}: [{title}] {key} = {value!r:.60} is not valid: {plainly(error)}.",
                 "Write a number, true or false without quotes." if quoted else "Correct it, or leave it out.",
             ) from None
     return values

@@ -23,6 +23,12 @@ def with_checkpoints(rules: Rules, parameters: int, payload_bytes: int) -> Rules
     return msgspec.structs.replace(rules, checkpoint_updates=rules.checkpoint_updates or between)
 
 
+def times_for(seconds: float, grace: float | None) -> dict[str, float]:
+    grace = max(0.5, seconds / 5) if grace is None else grace
+    patience = min(max(2.5 * seconds, seconds + 4 * grace, 5.0), 86_400.0)
+    return {"round_seconds": seconds, "grace_seconds": grace, "patience_seconds": patience}
+
+
 def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[str, Any]) -> Rules:
     """Larger models get longer rounds, and a cap that only a fast GPU reaches."""
     if parameters < 2e6:
@@ -30,14 +36,8 @@ def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[
     else:
         seconds = 5.0 if parameters < 1e7 else 15.0 if parameters < 5e8 else 60.0
         cap = (128 if parameters < 1e7 else 512) * sample_tokens
-    seconds = chosen.get("round_seconds", seconds)
-    grace = chosen.get("grace_seconds", max(0.5, seconds / 5))
-    defaults = {
-        "round_seconds": seconds,
-        "token_cap": min(chosen.get("batch_tokens") or cap, 2**40),
-        "grace_seconds": grace,
-        "patience_seconds": min(max(2.5 * seconds, seconds + 4 * grace, 5.0), 86_400.0),
-    }
+    defaults: dict[str, Any] = times_for(chosen.get("round_seconds", seconds), chosen.get("grace_seconds"))
+    defaults["token_cap"] = min(chosen.get("batch_tokens") or cap, 2**40)
     if chosen.get("invite_only"):
         defaults |= {"faults": 1, "audits": True}
     return msgspec.convert(msgspec.structs.astuple(Rules(rounds=rounds, **defaults | chosen)), Rules)

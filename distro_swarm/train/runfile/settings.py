@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,11 +10,12 @@ import msgspec
 from msgspec import Meta
 
 from ...protocol.codec import digest
+from ...protocol.data import Url, Weight
 from ...protocol.errors import UserError
 from ...protocol.limits import MAX_NAME_CHARS, MAX_ROUNDS
 from ...protocol.manifest import Name, Rules
 from ..presets import MAX_CONTEXT, PRESETS, UNET_PRESETS, LlamaShape, UNetShape
-from ..spec import ProjectName, Word
+from ..spec import EvaluationSpec, ProjectName, Word
 from .rules import derive_rules
 
 RUN_FILE_VERSION = 2  # it only adds keys, so version 1 is read the same way
@@ -57,7 +58,7 @@ class ModelSection(_Section, frozen=True):
     widths: tuple[int, ...] | None = None
 
 
-class DataSection(_Section, frozen=True):
+class SourceSection(_Section, frozen=True):
     path: tuple[Text, ...] = ()
     held_out: tuple[Text, ...] = ()
     dataset: Text | None = None
@@ -67,6 +68,17 @@ class DataSection(_Section, frozen=True):
     prompt_column: Word | None = None
     encoding: Text | None = None
     token_type: Literal["uint16", "uint32"] | None = None
+    url: tuple[Url, ...] = ()
+    stream: bool = False
+    part_tokens: Annotated[int, Meta(ge=1_000, le=2**35)] | None = None
+    weight: Weight = 1.0
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.stream or bool(self.url)
+
+
+class DataSection(SourceSection, frozen=True):
     private: bool = False
 
 
@@ -86,6 +98,8 @@ class RunFile:
     data: DataSection
     optimizer: OptimizerSection
     swarm: dict[str, Any]
+    sources: dict[str, SourceSection] = field(default_factory=dict)  # the [data.NAME] sections
+    evaluation: EvaluationSpec | None = None
 
     @property
     def name(self) -> str:
@@ -94,7 +108,8 @@ class RunFile:
     @property
     def fingerprint(self) -> bytes:
         """Changes with any setting, but not with comments, order or the file's place."""
-        settings = [self.run, self.model, self.data, self.optimizer, self.swarm]
+        settings: list[object] = [self.run, self.model, self.data, self.optimizer, self.swarm]
+        settings += filter(None, (list(self.sources.items()), self.evaluation))
         return digest(msgspec.json.encode(settings, order="sorted"))
 
     def resolve(self, path: str) -> Path:

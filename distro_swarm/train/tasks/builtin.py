@@ -1,7 +1,7 @@
 """The built-in Llama as a task. With the byte vocabulary it needs no Hugging Face library."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -17,14 +17,14 @@ from ..runfile import RunFile
 from ..spec import LlamaSpec
 from .hub import load_tokenizer
 from .language import LanguageObjective, text_encoder
-from .objective import Draft, Opening
+from .objective import Draft, ExportOptions, Opening
 
 VOCABULARY_SAMPLE_CHARS = 32 * MIB
 COMPILED_FROM_PARAMETERS = 100_000_000  # a smaller model's run may be over before compiling has paid
 
 
-def draft_llama(run_file: RunFile, shape: LlamaShape, source: Source | None, progress: Progress) -> Draft:
-    tokenizer = _choose_tokenizer(run_file, shape, source, progress)
+def draft_llama(run_file: RunFile, shape: LlamaShape, sources: Sequence[Source], progress: Progress) -> Draft:
+    tokenizer = _choose_tokenizer(run_file, shape, sources, progress)
     if tokenizer.size > shape.vocabulary:
         raise run_file.error(
             f"the tokenizer has {tokenizer.size:,} tokens, and the model {shape.vocabulary:,}.",
@@ -35,7 +35,7 @@ def draft_llama(run_file: RunFile, shape: LlamaShape, source: Source | None, pro
 
 
 def _choose_tokenizer(
-    run_file: RunFile, shape: LlamaShape, source: Source | None, progress: Progress
+    run_file: RunFile, shape: LlamaShape, sources: Sequence[Source], progress: Progress
 ) -> Tokenizer:
     if run_file.model.tokenizer:
         return load_tokenizer(run_file.folder_or_name(run_file.model.tokenizer))
@@ -44,15 +44,17 @@ def _choose_tokenizer(
     if run_file.model.weights:
         weights = run_file.resolve(run_file.model.weights)
         return load_tokenizer(str(weights.parent if weights.is_file() else weights))
-    if source is None or not any(_sample_text(source, no_progress)):
+    if not any(any(_sample_text(source, 1, no_progress)) for source in sources):
         raise run_file.error(
             "this model's tokenizer is learned from the run's text, and the run has none to read.",
             "Name one as [model] tokenizer, or set vocabulary = 256 to train on bytes.",
         )
-    return Tokenizer.learned_from(list(_sample_text(source, progress)), shape.vocabulary)
+    share = VOCABULARY_SAMPLE_CHARS // len(sources)
+    texts = [text for source in sources for text in _sample_text(source, share, progress)]
+    return Tokenizer.learned_from(texts, shape.vocabulary)
 
 
-def _sample_text(source: Source, progress: Progress) -> Iterator[str]:
+def _sample_text(source: Source, chars: int, progress: Progress) -> Iterator[str]:
     size = 0
     for record in read_records(source, no_progress):
         if isinstance(record, Conversation):
@@ -60,7 +62,7 @@ def _sample_text(source: Source, progress: Progress) -> Iterator[str]:
         for text in record.pieces if isinstance(record, Document) else ():
             yield text
             progress("Learning a vocabulary", size := size + len(text), None)
-            if size >= VOCABULARY_SAMPLE_CHARS:
+            if size >= chars:
                 return
 
 
@@ -75,12 +77,12 @@ class LlamaObjective(LanguageObjective):
         logits: Tensor = self.model(tokens)
         return logits
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, options: ExportOptions) -> None:
         shape, stops = self._shape, sorted({self.tokenizer.end, *self._reply_ends})
         config = {
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
-            "dtype": "float32",
+            "dtype": str(options.dtype).removeprefix("torch."),
             "vocab_size": shape.vocabulary,
             "hidden_size": shape.width,
             "intermediate_size": shape.feed_forward,
@@ -96,5 +98,5 @@ class LlamaObjective(LanguageObjective):
             "eos_token_id": stops if len(stops) > 1 else stops[0],
         }
         (folder / "config.json").write_text(json.dumps(config, indent=2))
-        super().export(folder)
+        super().export(folder, options)
         self.tokenizer.save(folder, shape.context)

@@ -1,5 +1,6 @@
 """From a run file, or from a manifest, to the right kind of task."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from ..data.private import PrivateShards, own_source, run_settings_fixed
 from ..data.sampling import Corpus
 from ..data.shards import decode_shard, read_limited
 from ..data.sources import Progress, Source, no_progress
+from ..data.tokenizer import Tokenizer
 from ..llama import Llama
 from ..parameters import fixed, freeze
 from ..presets import LlamaShape, UNetShape
@@ -23,17 +25,18 @@ from ..spec import AssetName, LlamaSpec, PluginSpec, TaskSpec, TransformersSpec,
 from ..tensorfile import decode_tensors
 from .builtin import LlamaObjective, draft_llama
 from .causal_lm import CausalLMObjective, draft_causal_lm, outline_causal_lm
-from .diffusion import DiffusionObjective, draft_unet
+from .diffusion import DiffusionObjective, draft_unet, picture_encoder
+from .language import text_encoder
 from .objective import Draft, Encoder, Objective, Opening
 from .plugin import PluginObjective, draft_plugin
 
 MAX_ASSET_BYTES = 128 * MIB  # a tokenizer or a config; frozen weights are streamed
 
 
-def draft_model(run_file: RunFile, source: Source | None, progress: Progress) -> Draft:
+def draft_model(run_file: RunFile, sources: Sequence[Source], progress: Progress) -> Draft:
     shape = run_file.shape
     if isinstance(shape, LlamaShape):
-        return draft_llama(run_file, shape, source, progress)
+        return draft_llama(run_file, shape, sources, progress)
     if isinstance(shape, UNetShape):
         return draft_unet(shape)
     if run_file.model.name:
@@ -48,7 +51,7 @@ def outline_model(run_file: RunFile) -> Draft:
             return Draft(LlamaSpec(shape), Llama(shape), {}, None, shape.context)
     if run_file.model.name:
         return outline_causal_lm(run_file, run_file.model.name)
-    return draft_model(run_file, None, no_progress)
+    return draft_model(run_file, [], no_progress)
 
 
 def open_objective(
@@ -72,7 +75,7 @@ def open_objective(
         held_out = decode_shard(blobs.stream(spec.assets["held_out"])) if "held_out" in spec.assets else None
         seconds = manifest.rules.round_seconds
         if private_data is None:
-            return Corpus(blobs, manifest.shards, spec.extent, held_out, seconds)
+            return Corpus(blobs, manifest.shards, spec.extent, held_out, seconds, manifest.sources)
         store, source = PrivateShards(private_cache), own_source(spec, private_data)
         with run_settings_fixed(spec):
             own = store.prepared(
@@ -107,3 +110,16 @@ def open_objective(
                 tensor.data = tensor.data.bfloat16()  # halves the memory; matrix products round them anyway
     objective.model.to(device)
     return objective
+
+
+def encoder_of(manifest: Manifest, blobs: BlobSource) -> Encoder | None:
+    """What makes more data for a run, without building its model."""
+    spec = TaskSpec.of(manifest)
+    if isinstance(spec.model, UNetSpec):
+        return picture_encoder(spec.model.shape)
+    if not isinstance(spec.model, LlamaSpec | TransformersSpec):
+        return None
+    tokenizer = Tokenizer.from_bytes(blobs.read(spec.assets["tokenizer"]))
+    if isinstance(spec.model, LlamaSpec):
+        return text_encoder(tokenizer, spec.model.shape.vocabulary, spec.model.shape.context)
+    return text_encoder(tokenizer, tokenizer.size, spec.model.context)

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from ...optim.transfers import is_out_of_memory
 from ...protocol.errors import FormatError, UserError
+from ...protocol.origin import REPOSITORY
 from ..data.tokenizer import Tokenizer
 from ..installation import install_command
-from ..parameters import fixed
+from ..parameters import fixed, trained
 from ..requirements import require
 from ..runfile import RunFile
 from ..shapes_only import shapes_only
@@ -23,7 +25,7 @@ from ..spec import Lora, TransformersSpec
 from .description import Facts, describe, inert, read_description, shapes_of, version_mismatch
 from .hub import import_transformers, load_config, load_generation_config, load_model, load_tokenizer
 from .language import LanguageObjective, text_encoder
-from .objective import Draft, Encoder, Opening
+from .objective import Draft, Encoder, ExportOptions, Opening
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +169,9 @@ def draft_causal_lm(run_file: RunFile, name: str) -> Draft:
         if not any(key.endswith(f".{target}") for key in adapted):
             log.warning("[model] lora_targets names %r, which the model lacks.", target)
     spec = TransformersSpec(context, lora)
-    described = describe(settings, load_generation_config(name, config), model)
+    described = describe(
+        settings, load_generation_config(name, config), model, "" if section.from_scratch else name
+    )
     try:
         _checked_config(spec, *read_description(described), lambda parameters: None)
     except Exception as error:  # a model's constructor can fail in any way
@@ -234,7 +238,7 @@ class CausalLMObjective(LanguageObjective):
         vocabulary = model.get_input_embeddings().weight.shape[0]
         super().__init__(model, opening, vocabulary, spec.context)
         self._window = _positions(model.config) or spec.context
-        self._generation = facts.generation
+        self._generation, self._base_name = facts.generation, facts.name
         given = facts.generation.get("eos_token_id", model.generation_config.eos_token_id)
         listed = given if isinstance(given, list) else [given]
         stops = [one for one in listed if type(one) is int and 0 <= one < vocabulary]
@@ -270,16 +274,31 @@ class CausalLMObjective(LanguageObjective):
         new = written[0, seen.shape[1] :].tolist()
         return [self.tokenizer.end if token in self._stops else token for token in new]
 
-    def export(self, folder: Path) -> None:
+    def card_metadata(self, options: ExportOptions) -> dict[str, str]:
+        base = options.base_model or self._base_name or ""
+        library = {"library_name": "peft"} if options.lora == "adapter" else {}
+        is_on_hub = re.match(REPOSITORY, base) and not Path(base).exists()
+        return super().card_metadata(options) | library | ({"base_model": base} if is_on_hub else {})
+
+    def _export_adapter(self, folder: Path, options: ExportOptions) -> None:
+        self.model.active_peft_config.base_model_name_or_path = options.base_model or self._base_name
+        state = {name: one.data.to(options.dtype) for name, one in trained(self.model).items()}
+        self.model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
+
+    def export(self, folder: Path, options: ExportOptions) -> None:
         model = self.model
+        self.tokenizer.save(folder, self._window)
+        if options.lora == "adapter":
+            self._export_adapter(folder, options)
+            return
         if self._lora:
-            model.save_pretrained(str(folder / "adapter"), save_embedding_layers=False)
+            if options.lora != "merged":
+                self._export_adapter(folder / "adapter", options)
             model = _merged(model)
-        model.save_pretrained(folder)
+        (model if options.precision == "fp32" else model.to(options.dtype)).save_pretrained(folder)
         generation = self._generation or model.generation_config.to_diff_dict()
         stops = self._stops if len(self._stops) > 1 else self._stops[0]
         # Not through transformers, which refuses to save some settings that it loads.
         (folder / "generation_config.json").write_text(
             json.dumps(inert(generation) | {"eos_token_id": stops}, indent=2)
         )
-        self.tokenizer.save(folder, self._window)

@@ -3,13 +3,16 @@
 import json
 import re
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
 from torch import nn
 
 from ...protocol.codec import digest
 from ...protocol.errors import FormatError, UserError
+from ...protocol.origin import REPOSITORY
 from ..installation import install_command
 
 _FACTS_KEY = "_swarm"  # the first release drops every key that starts with "_"
@@ -57,6 +60,9 @@ class Facts(msgspec.Struct, frozen=True):
     generation: dict[str, Any] = {}  # generation_config.json
     versions: dict[str, str] = {}  # of the host's libraries
     shapes: str | None = None  # of the host's model
+    name: Annotated[str, Meta(pattern=REPOSITORY)] | None = (
+        None  # on the Hub, of the model that it started from
+    )
 
 
 def shapes_of(model: nn.Module) -> str:
@@ -66,9 +72,10 @@ def shapes_of(model: nn.Module) -> str:
     ).hex()
 
 
-def describe(config: dict[str, Any], generation: dict[str, Any], model: nn.Module) -> bytes:
-    versions = {name: found for name in _LIBRARIES if (found := _installed(name))}
-    facts = Facts(inert(generation), versions, shapes_of(model))
+def describe(config: dict[str, Any], generation: dict[str, Any], model: nn.Module, name: str = "") -> bytes:
+    versions = {library: found for library in _LIBRARIES if (found := _installed(library))}
+    is_on_hub = re.match(REPOSITORY, name) and not Path(name).exists()
+    facts = Facts(inert(generation), versions, shapes_of(model), name if is_on_hub else None)
     return json.dumps(
         {**inert(json.loads(json.dumps(config))), _FACTS_KEY: msgspec.to_builtins(facts)}
     ).encode()

@@ -13,15 +13,16 @@ from torch import Tensor
 from ...optim.transfers import upload
 from ...protocol.errors import FormatError
 from ...protocol.limits import MIB
+from ..data.dealt import Place, sampler_for
 from ..data.images import read_images
-from ..data.sampling import Draw, Sampler
+from ..data.sampling import Draw
 from ..data.shards import Items
 from ..data.sources import Source
 from ..presets import UNetShape
 from ..requirements import require
 from ..shapes_only import shapes_only
 from ..spec import UNetSpec
-from .objective import Draft, Encoder, Objective, Opening, spread
+from .objective import Draft, Encoder, ExportOptions, Objective, Opening, spread
 
 NOISE_LEVELS = 1_000
 SAMPLING_STEPS = 50
@@ -52,13 +53,13 @@ def _unet(shape: UNetShape) -> Any:
     )
 
 
-def _encoder(shape: UNetShape) -> Encoder:
+def picture_encoder(shape: UNetShape) -> Encoder:
     per_shard = max(1, 2 * MIB // (shape.image_size**2 * shape.channels))
-    return Encoder(partial(read_images, shape=shape), per_shard, fewest=1)
+    return Encoder(partial(read_images, shape=shape), per_shard, 1, lambda items: (len(items), len(items)))
 
 
 def draft_unet(shape: UNetShape) -> Draft:
-    return Draft(UNetSpec(shape), _unet(shape), {}, _encoder(shape))
+    return Draft(UNetSpec(shape), _unet(shape), {}, picture_encoder(shape))
 
 
 class DiffusionObjective(Objective):
@@ -80,8 +81,9 @@ class DiffusionObjective(Objective):
             prediction_type="v_prediction",
             timestep_spacing="trailing",
         )
-        corpus = opening.corpus(_encoder(spec.shape))
-        self._sampler = Sampler(corpus, self._checked, 1)
+        self.encoder = picture_encoder(spec.shape)
+        corpus = opening.corpus(self.encoder)
+        self._sampler = sampler_for(corpus, self._checked, 1)
         self._held_out = None if corpus.held_out is None else self._checked(corpus.held_out)
 
     def _checked(self, items: Items) -> Items:
@@ -92,7 +94,7 @@ class DiffusionObjective(Objective):
 
     def batch(self, draw: Draw, numbers: range) -> NoisyBatch:
         picks = (self._sampler.sample(draw, number) for number in numbers)
-        pictures = [shard[bits % len(shard)] for shard, bits in picks]
+        pictures = [shard[(at.number if isinstance(at, Place) else at) % len(shard)] for shard, at in picks]
         return _noisy(pictures, [draw.number("noise", draw.slot, number) for number in numbers])
 
     def loss(self, batch: NoisyBatch) -> tuple[Tensor, int]:
@@ -104,8 +106,11 @@ class DiffusionObjective(Objective):
     def held_out(self, samples: int | None) -> Iterator[NoisyBatch]:
         return iter(()) if self._held_out is None else _batches(self._held_out, samples)
 
+    def batches_of(self, items: Items, samples: int | None) -> Iterator[NoisyBatch]:
+        return _batches(self._checked(items), samples)
+
     def batches_in(self, source: Source, samples: int | None) -> Iterator[NoisyBatch]:
-        for block in _encoder(self._shape).blocks(source, only_first=samples is not None):
+        for block in picture_encoder(self._shape).blocks(source, only_first=samples is not None):
             yield from _batches(block, samples)
 
     def quick_samples(self, parameters: int) -> int:
@@ -129,9 +134,13 @@ class DiffusionObjective(Objective):
         scale = max(1, 128 // self._shape.image_size)
         grid.resize((grid.width * scale, grid.height * scale), Image.Resampling.NEAREST).save(path, "PNG")
 
-    def export(self, folder: Path) -> None:
-        self._pipeline().save_pretrained(folder)
+    def export(self, folder: Path, options: ExportOptions) -> None:
         self.draw_pictures(folder / "samples.png")
+        self.model.type(options.dtype)
+        self._pipeline().save_pretrained(folder)
+
+    def card_metadata(self, options: ExportOptions) -> dict[str, str]:
+        return {"library_name": "diffusers", "pipeline_tag": "unconditional-image-generation"}
 
 
 def _batches(pictures: Items, samples: int | None) -> Iterator[NoisyBatch]:

@@ -10,16 +10,17 @@ from torch import Tensor, nn
 
 from ...optim.transfers import upload
 from ...protocol.errors import FormatError, UserError
+from ..data.dealt import Place, sampler_for
 from ..data.reading import read_records
 from ..data.replies import reply_ends
-from ..data.sampling import Draw, Sampler
+from ..data.sampling import Draw
 from ..data.shards import NOT_SCORED, SHARD_TOKENS, STARTS_CONVERSATION, TOKEN_BITS, Items
 from ..data.sources import Progress, Source
 from ..data.templates import TemplateFailure
 from ..data.tokenizer import Tokenizer
 from ..data.tokens import tokenize
 from . import token_loss
-from .objective import Encoder, Objective, Opening, spread
+from .objective import Encoder, ExportOptions, Objective, Opening, spread
 from .token_loss import IGNORED, losses_in_parts, token_losses
 
 EVALUATION_BATCH_TOKENS = 1_024
@@ -30,7 +31,11 @@ def text_encoder(tokenizer: Tokenizer, vocabulary: int, context: int) -> Encoder
     def pieces(source: Source, progress: Progress) -> Iterator[tuple[int, Items]]:
         return tokenize(read_records(source, progress), tokenizer, vocabulary, context)
 
-    return Encoder(pieces, SHARD_TOKENS, context + 1, tokenizer)
+    def count(items: Items) -> tuple[int, int]:
+        scored = int((items & NOT_SCORED == 0).sum()) if items.itemsize == 4 else len(items)
+        return len(TokenShard(items, vocabulary, context)), scored
+
+    return Encoder(pieces, SHARD_TOKENS, context + 1, count, tokenizer, vocabulary)
 
 
 class TokenBatch(NamedTuple):
@@ -72,24 +77,30 @@ class TokenShard:
             return self._items[index * self._context : (index + 1) * self._context + 1]
         return self._items[slice(*self._spans[index])]
 
-    def random(self, bits: int) -> Items:
+    def cut(self, choice: int | Place) -> Items:
+        """The sample in that place, or the one that random bits pick."""
+        starts = max(1, len(self._items) - self._context)
         if self._spans is not None:
-            return self[bits % len(self)]
-        start = bits % max(1, len(self._items) - self._context)
+            return self[(choice.number if isinstance(choice, Place) else choice) % len(self)]
+        if isinstance(choice, Place):
+            choice = min(choice.number % len(self) * self._context, starts - 1) + choice.shift % self._context
+        start = choice % starts
         return self._items[start : start + self._context + 1]
 
 
 class LanguageObjective(Objective):
+    encoder: Encoder
+
     def __init__(self, model: nn.Module, opening: Opening, vocabulary: int, context: int) -> None:
         tokenizer = Tokenizer.from_bytes(opening.asset("tokenizer"))
-        self._encoder = text_encoder(tokenizer, vocabulary, context)
-        corpus = opening.corpus(self._encoder)
+        self.encoder = text_encoder(tokenizer, vocabulary, context)
+        corpus = opening.corpus(self.encoder)
         if max(tokenizer.size - 1, tokenizer.end, tokenizer.start or 0) >= vocabulary:
             raise FormatError("the run's tokenizer has more tokens than its model")
         self.model, self.tokenizer, self.sample_tokens = model, tokenizer, context
         self._vocabulary = vocabulary
         self._head: nn.Module | None = cast(Any, model).get_output_embeddings()
-        self._sampler = Sampler(
+        self._sampler = sampler_for(
             corpus, lambda items: TokenShard(items, vocabulary, context).check_trainable(), context
         )
         self._held_out = None if corpus.held_out is None else TokenShard(corpus.held_out, vocabulary, context)
@@ -104,7 +115,7 @@ class LanguageObjective(Objective):
 
     def batch(self, draw: Draw, numbers: range) -> TokenBatch:
         picks = (self._sampler.sample(draw, number) for number in numbers)
-        return self._stack([shard.random(bits) for shard, bits in picks])
+        return self._stack([shard.cut(choice) for shard, choice in picks])
 
     def _stack(self, rows: Sequence[Items]) -> TokenBatch:
         flagged = np.full((len(rows), max(map(len, rows))), NOT_SCORED, np.int64)
@@ -128,9 +139,12 @@ class LanguageObjective(Objective):
     def held_out(self, samples: int | None) -> Iterator[TokenBatch]:
         return self._batches(self._held_out, samples) if self._held_out else iter(())
 
+    def batches_of(self, items: Items, samples: int | None) -> Iterator[TokenBatch]:
+        return self._batches(TokenShard(items, self._vocabulary, self.sample_tokens), samples)
+
     def batches_in(self, source: Source, samples: int | None) -> Iterator[TokenBatch]:
-        for block in self._encoder.blocks(source, only_first=samples is not None):
-            yield from self._batches(TokenShard(block, self._vocabulary, self.sample_tokens), samples)
+        for block in self.encoder.blocks(source, only_first=samples is not None):
+            yield from self.batches_of(block, samples)
 
     def _batches(self, shard: TokenShard, samples: int | None) -> Iterator[TokenBatch]:
         for indices in spread(len(shard), samples, max(1, EVALUATION_BATCH_TOKENS // self.sample_tokens)):
@@ -139,6 +153,9 @@ class LanguageObjective(Objective):
     def quick_samples(self, parameters: int) -> int:
         tokens = min(max(int(1e10 / parameters), 2_048), 16_384)
         return max(2, tokens // self.sample_tokens)
+
+    def card_metadata(self, options: ExportOptions) -> dict[str, str]:
+        return {"library_name": "transformers", "pipeline_tag": "text-generation"}
 
     def generate(self, prompt: str, max_tokens: int, *, temperature: float, seed: int, chat: bool) -> str:
         tokenizer = self.tokenizer

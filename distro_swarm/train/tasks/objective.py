@@ -1,16 +1,17 @@
 """What the training loop needs from any kind of task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ...protocol.errors import FormatError, UserError
+from ..data.notes import note
 from ..data.sampling import Corpus, Draw
 from ..data.shards import Items, Sharded, write_shards
 from ..data.sources import Progress, Source, no_progress
@@ -20,10 +21,28 @@ from ..spec import AssetName, ModelSpec
 from ..tensorfile import encode_tensors
 
 
+@dataclass(frozen=True)
+class ExportOptions:
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    lora: Literal["adapter", "merged", "both"] | None = None
+    base_model: str | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[self.precision]
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor], options: ExportOptions) -> None:
+    narrowed = {name: options.dtype for name, one in tensors.items() if one.dtype == torch.float32}
+    with (folder / "model.safetensors").open("wb") as file:
+        file.writelines(encode_tensors(tensors, narrowed))
+
+
 class Objective(ABC):
     """A model with its samples and its loss. A "token" is whatever the loss is summed over."""
 
     model: nn.Module
+    encoder: "Encoder | None" = None  # if the swarm can hold its data
     sample_tokens = 1  # the most that one sample holds
     fewest_samples = 1  # in a micro-batch
     is_worth_compiling = False  # its layers are known to compile, and are large enough to gain
@@ -48,9 +67,17 @@ class Objective(ABC):
     def batches_in(self, source: Source, samples: int | None) -> Iterator[Any]:
         """Every sample in other data, once; or about `samples` of those in its first shard."""
 
-    def export(self, folder: Path) -> None:
-        with (folder / "model.safetensors").open("wb") as file:
-            file.writelines(encode_tensors({**trained(self.model), **fixed(self.model)}))
+    def batches_of(self, items: Items, samples: int | None) -> Iterator[Any]:
+        """As `held_out`, for one source's held-out shard."""
+        return iter(())
+
+    def export(self, folder: Path, options: ExportOptions) -> None:
+        """With 16 bits it may round the model itself."""
+        write_tensors(folder, {**trained(self.model), **fixed(self.model)}, options)
+
+    def card_metadata(self, options: ExportOptions) -> dict[str, str]:
+        """For the Hugging Face Hub."""
+        return {}
 
     def prepare_to_train(self) -> None:
         self.model.train()
@@ -78,7 +105,18 @@ class Encoder:
     pieces: Callable[[Source, Progress], Iterator[tuple[int, Items]]]
     per_shard: int
     fewest: int  # items needed to train at all: those of one sample
+    count: Callable[[Items], tuple[int, int]]  # a shard's samples, and the tokens that their loss covers
     tokenizer: Tokenizer | None = None  # None for pictures
+    vocabulary: int = 0
+
+    def first_shard(self, source: Source) -> Items:
+        """As held-out data."""
+        for block in self.blocks(source, only_first=True):
+            if len(block) >= self.per_shard:
+                what = f"Sources whose held-out data after {self.per_shard:,} tokens or pictures is left out"
+                note(what, source)
+            return block[: self.per_shard]
+        raise UserError(f"The held-out data in {source} is empty.", "Fill it, or remove [data] held_out.")
 
     def blocks(self, source: Source, *, only_first: bool) -> Iterator[Items]:
         """The items, about a shard at a time. No conversation is split."""

@@ -1,0 +1,1 @@
+"""Measurements of the product. docs/results.md says how to run them."""
