@@ -30,7 +30,7 @@ def help_of(main: Callable[[list[str]], int], words: list[str]) -> str:
 
 def sections(program: str, main: Callable[[list[str]], int]) -> Iterator[str]:
     yield f"## {program}\n\n```text\n{(overview := help_of(main, []))}```\n"
-    for command in re.findall(r"(?m)^    (\w+)", overview):
+    for command in re.findall(r"(?m)^    (\w[\w-]*)", overview):
         yield f"### {program} {command}\n\n```text\n{help_of(main, [command])}```\n"
 
 

@@ -6,7 +6,9 @@ Meanwhile one peer is killed, one joins, and the host goes offline straight afte
 import argparse
 import tempfile
 
-from tests.harness import BOOTSTRAP, Swarm, agreed_round
+from distro_swarm.store.home import open_home
+from distro_swarm.store.issuer import heard_orders
+from tests.harness import BOOTSTRAP, Swarm, agreed_round, until
 
 RATE = 3e-3
 
@@ -14,6 +16,11 @@ RATE = 3e-3
 def _start(swarm, run_file, name):
     host = swarm.host(run_file, name=name)
     return host, [swarm.peer(f"{name}-{number}", host.address) for number in range(3)]
+
+
+def _has_heard(peer, number):
+    with open_home(peer.home, writing=False) as home:
+        return any(order.sequence == number for order in heard_orders(home.log))
 
 
 def disturbed(swarm, run_file, rounds, back_to):
@@ -33,7 +40,7 @@ def disturbed(swarm, run_file, rounds, back_to):
     order("rollback", back_to)
     order("extend", paused_at + 4 - back_to)
     number = order("resume")["number"]
-    peers[0].wait_for("order", number=number - 3)
+    until(lambda: _has_heard(peers[0], number), "the last order to leave the host")
     host.kill()
     peers.append(swarm.peer("late", peers[0].address))
     agreed_round(peers, after=paused_at)

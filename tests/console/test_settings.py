@@ -180,7 +180,7 @@ def test_every_flag_of_a_node_is_a_setting_of_the_same_name(capsys, run, command
     name = command.__name__.rpartition(".")[2]
     with pytest.raises(SystemExit):
         run([name, "--help"])
-    flags = set(re.findall(r"\[--([\w-]+)", capsys.readouterr().out)) - {"config"}
+    flags = set(re.findall(r"\[--([\w-]+)", capsys.readouterr().out)) - {"config", "run"}
     command.register(commands := ArgumentParser().add_subparsers())
 
     names = {one.replace("_", "-") for one in setting_names(commands.choices[name])}

@@ -25,7 +25,9 @@ class Bench:
         context = SimpleNamespace(
             manifest=SimpleNamespace(rules=RULES, payload_bytes=payload_bytes),
             identity=SimpleNamespace(key=ME),
-            ledger=SimpleNamespace(pool=SimpleNamespace(pending={}), head=SimpleNamespace(round=0)),
+            ledger=SimpleNamespace(
+                pool=SimpleNamespace(pending={}), head=SimpleNamespace(round=0), current=RULES
+            ),
             neighbours=self.neighbours,
         )
         self.routing = Routing(context, fetcher, None, offers_hub=is_hub)

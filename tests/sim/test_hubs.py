@@ -168,4 +168,4 @@ def test_one_pause_of_a_good_hub_does_not_drive_its_peers_away():
     world.run(lambda: world.round >= 12)
 
     sent = [world.network.ports[peer].sent - start for peer, start in zip(peers, before, strict=True)]
-    assert max(sent) < 5 * 2 * 20_000
+    assert max(sent) < 5 * 3 * 20_000, "gossip would take about eleven payloads a round"

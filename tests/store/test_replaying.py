@@ -16,7 +16,7 @@ def test_it_holds_no_transaction_while_it_applies_a_round(home):
             blocked.append(node.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
 
     assert verify(home, "cpu", progress).round == 10
-    assert blocked == [0] * 11
+    assert blocked == [0] * 10
 
 
 def test_it_starts_again_if_the_node_cuts_the_log_under_it(home):

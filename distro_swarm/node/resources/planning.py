@@ -28,6 +28,7 @@ PACKED_SHARE = 0.84  # of fp32 weights, on the wire
 BUSIEST_LINK = 0.8  # the share of a round that its exchange may take, so that a joiner can catch up
 LONGEST_ROUND_SECONDS = 20_000
 MOST_COMPRESSION = 10**6
+MOST_GROWTH = 4
 CARD_SPEED = 8_000 * 1.2e9  # tokens a second × parameters, of a 24 GB card
 FASTEST_TOKENS_PER_SECOND = 200_000  # a small model cannot keep a card busy
 MONTH_SECONDS = 30 * 86_400
@@ -168,7 +169,11 @@ def _quickest(work: Workload, peers: int, links: Links) -> Way:
 
 
 def _recommend(work: Workload, peers: int, links: Links) -> tuple[Workload, dict[str, float]] | None:
-    """Lengthens the rounds until the links can carry them, and compresses more if that is not enough."""
+    """Lengthens the rounds until the links can carry them, and compresses more if that is not enough.
+
+    A step far larger than the host asked for wastes tokens, so then it compresses more first.
+    """
+    asked, most_willingly = work.rules.batch_tokens, MOST_GROWTH * work.compression
     while work.compression <= MOST_COMPRESSION:
         way = _quickest(work, peers, links)
         least = max(
@@ -178,6 +183,8 @@ def _recommend(work: Workload, peers: int, links: Links) -> tuple[Workload, dict
             longer, settings = _with_rounds_of(least, work, peers, way)
             advised = _quickest(longer, peers, links)
             if advised.monthly_sent + advised.monthly_received <= links.monthly:
+                if asked and advised.step_tokens > MOST_GROWTH * asked and work.compression < most_willingly:
+                    break
                 return longer, settings
             least *= LENGTHENING  # a longer round has more small messages
         work = replace(work, compression=2 * work.compression, payload_bytes=work.payload_bytes // 2)
