@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from distro_swarm.console.flags import add_number
-from distro_swarm.protocol.limits import MAX_ROUNDS
+from distro_swarm.protocol.limits import MAX_ROUNDS, MAX_STAGES
 from distro_swarm.protocol.text import printable
 from distro_swarm.train.presets import PRESET_NAMES
 
@@ -30,13 +30,27 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     data.add_argument("--private", action="store_true", help="each peer trains on its own --data")
     add_number(parser, "--rounds", 1, MAX_ROUNDS, help="how many optimizer steps the run takes")
     parser.add_argument("--invite-only", action="store_true", help="admit only the peers that you invite")
+    add_number(
+        parser, "--stages", 2, MAX_STAGES, help="cut the model into this many, for peers with small cards"
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.train.runfile import write_run_file
 
-    choices = ("preset", "model", "task", "weights", "data", "dataset", "private", "rounds", "invite_only")
+    choices = (
+        "preset",
+        "model",
+        "task",
+        "weights",
+        "data",
+        "dataset",
+        "private",
+        "rounds",
+        "invite_only",
+        "stages",
+    )
     write_run_file(args.run_file, **{name: getattr(args, name) for name in choices})
     path = printable(shlex.quote(str(args.run_file)))
     print(f"Wrote {path}. Check its data, then start the run:")

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from distro_swarm.console.flags import add_device, add_node, one_of
 from distro_swarm.console.homes import SHORT_ID, default_home, home_of_run, with_identity_of
-from distro_swarm.console.units import parse_hours, parse_size
+from distro_swarm.console.units import parse_hours, parse_size, whole_number
 from distro_swarm.console.watching import watch_from
 from distro_swarm.protocol.errors import UserError
+from distro_swarm.protocol.limits import MAX_STAGES
 
 if TYPE_CHECKING:
     from distro_swarm.node.launch import Network
@@ -22,6 +23,10 @@ examples:
   distro-peer join ADDR --device cuda:0,cuda:1   two cards as one peer
   DISTRO_MAX_DISK=20GB distro-peer join ADDR     any flag, from the environment
 """
+
+
+def _stage(text: str) -> int | str:
+    return "auto" if text.strip().lower() == "auto" else whole_number(1, MAX_STAGES)(text)
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -42,6 +47,15 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         default="auto",
         metavar="KIND",
         help="auto, triton or plain: what compresses and applies updates (default: the fastest that works)",
+    )
+    parser.add_argument(
+        "--stage",
+        type=_stage,
+        metavar="auto|N",
+        help="in a run with stages: hold only stage N, from 1, or whichever needs this peer",
+    )
+    parser.add_argument(
+        "--stream", action="store_true", help="keep only a few layers on the device, even if the model fits"
     )
     limits = add_node(parser, "peer", "a free port on every interface")
     limits.add_argument("--max-memory", type=parse_size, metavar="SIZE", help="of the training device")
@@ -130,7 +144,14 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> bool:
     with devices_of_a_peer(args.device, args.threads) as (device, ranks):
         kernels = use_kernels(device, args.kernels)
         config, count = (
-            Config(True, args.name, network.seeds, allowed_sources=tuple(args.allow_source)),
+            Config(
+                True,
+                args.name,
+                network.seeds,
+                allowed_sources=tuple(args.allow_source),
+                stage=args.stage if isinstance(args.stage, int) else 0,
+                may_move=args.stage == "auto",
+            ),
             ranks.count if ranks else 1,
         )
         extras = Extras(
@@ -140,7 +161,9 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> bool:
         )
 
         def build(was_paused: bool) -> Node:
-            worker = ModelWorker(device, home, args.threads, args.data, args.max_memory, ranks)
+            worker = ModelWorker(
+                device, home, args.threads, args.data, args.max_memory, ranks, streams=args.stream
+            )
             claimed = None if was_paused else placement  # another program may have taken the port since
             return build_node(home, network, config, worker, output.report, claimed, extras)
 

@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -48,6 +49,8 @@ class PretendGPU:
         for owner, replacements in {
             torch.cuda: self._cuda_functions(),
             torch: {"autocast": lambda kind, *a, **k: autocast("cpu" if kind == "cuda" else kind, *a, **k)},
+            Tensor: {"record_stream": lambda tensor, _: self._address(tensor)},
+            checkpoint: {"_allowed_determinism_checks_to_fns": {"default": lambda tensor: tensor.shape}},
             threading.Thread: {"run": lambda thread: self._in_modes(run, thread)},
             launching: {"launch": partial(self._launch, launching.launch), "address": self._address},
             backend: {"_chosen": {}, "_wanted": {}},
@@ -94,6 +97,15 @@ class PretendGPU:
                 gpu.operations["wait for an earlier event"] += 1
                 gpu._catch_up(self.ticket)
 
+        class Stream:
+            """All streams run in one order here, so a race between two of them does not show."""
+
+            def __init__(self, *_):
+                pass
+
+            def wait_stream(self, other):
+                gpu.operations["wait for another stream"] += 1
+
         def reset_peak(*_):
             self.peak = self.allocated
 
@@ -114,7 +126,9 @@ class PretendGPU:
             "set_per_process_memory_fraction": set_fraction,
             "empty_cache": lambda: None,
             "synchronize": lambda *_: self._wait(),
-            "current_stream": lambda *_: None,
+            "current_stream": Stream,
+            "stream": lambda _: nullcontext(),
+            "Stream": Stream,
             "is_current_stream_capturing": lambda: False,
             "device": lambda _: nullcontext(),
             "Event": Event,
@@ -192,6 +206,8 @@ class PretendGPU:
         if arguments and isinstance(arguments[0], Tensor):
             arguments = (CUDA if self.holds(arguments[0]) else CPU, arguments[0].dtype, *arguments[1:])
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*arguments, **options)
+        if device and device.type == "meta":
+            return tensor.to(device)
         is_here = self.holds(tensor)
         is_there = is_here if device is None else device.type == "cuda"
         with self._computing(is_there):
@@ -219,6 +235,10 @@ class PretendGPU:
             return self._move(first, *([name] if name in ("cpu", "cuda") else arguments[1:]), **options)
         elif name == "copy_" and self.holds(first) != self.holds(arguments[1]):
             return self._copy(*arguments, **options)
+        elif name == "backward" and is_on_device and len(arguments) == 1 and options["gradient"] is None:
+            with self._computing(True), _Functions(self):  # so that hooks see the card too
+                roots = (first,), (torch.ones_like(first),), False, False, ()
+                return torch.autograd.graph._engine_run_backward(*roots, True, True)
         elif name == "tolist" and is_on_device:
             return self._move(first, CPU).tolist()
         elif name in ("numpy", "__array__") and is_on_device:

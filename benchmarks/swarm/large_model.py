@@ -1,6 +1,6 @@
 """`llama-1.2b` in a real run on a CPU: bytes sent for each update, and the peer's peak memory.
 
-It needs 14 GB of memory and 25 GB of free disk. With --device cuda it holds the card to 8 GB.
+It needs 40 GB of free disk. With --max-memory 4GB the peer streams the model from mapped files.
 """
 
 import argparse
@@ -43,6 +43,7 @@ def main():
     parser.add_argument("--threads", default="2")
     parser.add_argument("--context", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--max-memory", help="default: 13.25GB on a CPU, and 8GB on a GPU")
     parser.add_argument("--no-whiten", action="store_true", help="whitening takes a CPU core minutes a round")
     args = parser.parse_args()
     run = RUN.format(
@@ -54,8 +55,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Swarm(folder) as swarm:
         host = swarm.host(run)
         address = host.wait_for("listening", timeout=HOUR)["address"]
+        print(f"founded with a peak of {peak_bytes(host) / 1e9:.2f} GB", flush=True)
         flags = ["--device", args.device, "--threads", args.threads]
-        limit = "13.25GB" if args.device == "cpu" else "8GB"
+        limit = args.max_memory or ("13.25GB" if args.device == "cpu" else "8GB")
         peer = swarm.peer("peer", address, *flags, "--max-memory", limit, env={})
         parameters, seen = peer.wait_for("joined")["parameters"], {}
         for number in range(1, args.rounds + 1):

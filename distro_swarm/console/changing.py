@@ -18,6 +18,7 @@ from ..protocol.identity import key_of
 from ..protocol.limits import MAX_ROUNDS, MAX_SOURCES
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.payload_sizes import payload_sizes
+from ..protocol.stages import stage_indexes
 from ..protocol.standing import Order, Standing
 from ..store.kept import kept_checkpoints
 from ..train.runfile.rules import times_for
@@ -205,7 +206,11 @@ def roll_back(folder: Path, round_: int) -> tuple[Order, str]:
                 f"This home keeps no checkpoint of round {round_:,}.",
                 f"Choose one of: {', '.join(map(str, kept))}." if kept else "Let its node catch up first.",
             )
-        order = issuer.order("rollback", rollback=Rollback(round_, checkpoint.seal, checkpoint.weights))
+        index = issuer.home.blobs.index(checkpoint.weights)
+        stages = tuple(one.id for one in stage_indexes(index, issuer.manifest.stages)) if index else ()
+        order = issuer.order(
+            "rollback", rollback=Rollback(round_, checkpoint.seal, checkpoint.weights, stages)
+        )
         is_over = head.round >= last_round(issuer.planned(), issuer.manifest.rules)
     advice = (
         "The run is over, so it takes effect only after" if is_over else "To make up for the lost rounds, use"

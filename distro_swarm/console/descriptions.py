@@ -29,6 +29,7 @@ def describe(report: reports.Report, trains: bool | None) -> str | None:
             return (
                 f"Run {printable(report.name)} ({report.run[:8]}): {report.parameters:,} parameters, "
                 f"{report.rounds:,} rounds, updates of {size(report.payload_bytes)}."
+                f"{f' This peer holds stage {report.stage}.' if report.stage else ''}"
             )
         case reports.Needs():
             return describe_needs(report)

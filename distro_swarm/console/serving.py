@@ -48,7 +48,7 @@ async def _run_until_paused(node: Node, reported_round: int, shifts: Shifts | No
     pausing = asyncio.ensure_future(_until(shifts, pausing=True) if shifts else asyncio.Future())
     try:
         await asyncio.wait([running, pausing], return_when=asyncio.FIRST_COMPLETED)
-        is_done = running.done()
+        is_done = running.done() and not node.has_moved
     finally:
         node.stop("paused" if pausing.done() else "left")
         pausing.cancel()
@@ -68,6 +68,7 @@ async def _work(build: Builder, report: Callable[[Report], None], shifts: Shifts
             report(Notice("resumed", "Resuming."))
             was_paused = True
         reported_round = await _run_until_paused(build(was_paused), reported_round, shifts)
+        was_paused = True
 
 
 def serve(build: Builder, report: Callable[[Report], None], shifts: Shifts | None = None) -> bool:

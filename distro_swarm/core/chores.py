@@ -18,6 +18,7 @@ class Replay:
     weights: bytes
     rounds: tuple[Apply, ...]
     is_for_rollback: bool = False
+    stage: int = 0
 
 
 @dataclass(frozen=True)

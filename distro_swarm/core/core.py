@@ -22,6 +22,7 @@ from ..net.gossip.routing import Routing
 from ..net.neighbours import Admit, Answer, Decline, Drop, LinkAction, Misbehaviour, Neighbour, Neighbours
 from ..net.orders import OrderBook
 from ..net.overlay import Overlay
+from ..net.pipeline import router
 from ..net.statuses import StatusBook, heartbeat_seconds
 from ..protocol import messages
 from ..protocol.admission import Pass
@@ -46,7 +47,9 @@ from .replica.publisher import Publisher
 from .replica.rollbacks import Rollbacks
 from .replica.scheduler import Scheduler
 from .replica.shard_cache import ShardCache
+from .replica.stage_views import StageViews
 from .reporting import Idleness, Reporter
+from .staging import Move, Staging
 from .view import LinkView, View
 
 
@@ -64,7 +67,9 @@ class WakeAt:
     at: float
 
 
-Action = WakeAt | Leave | LinkAction | jobs.Job | jobs.WrapUp | chores.Chore | Report | Switch
+Action = (
+    WakeAt | Leave | LinkAction | jobs.Job | jobs.WrapUp | chores.Chore | Report | Switch | router.Pass | Move
+)
 
 LINGER_SECONDS = 2.0  # a finished peer stays while others still fetch from it
 MAX_LINGER_SECONDS = 600.0
@@ -111,7 +116,9 @@ class Core:
             ledger.hold(update, now)
         self._neighbours = links = Neighbours(act, manifest.release)
         self._fetcher = fetcher = Fetcher(links, stall_seconds=0)
-        with_origin = (origin.blob for origin in manifest.origins)
+        with_origin = filter(
+            manifest.origins_of, {manifest.weights, *(origin.blob for origin in manifest.origins)}
+        )
         self._downloads = downloads = Downloads(
             blobs, fetcher, 0, with_origin, lambda blob: act(chores.Recreate(blob))
         )
@@ -121,7 +128,14 @@ class Core:
         self._gossip = gossip = Gossip(context, fetcher, routing, replies, capacity_of(manifest, config))
         self._budget = budget = LogBudget(context, config)
         self._checkpoints = checkpoints = Checkpoints(
-            context, config, fetcher, downloads, budget, self._jumped, now
+            context,
+            config,
+            fetcher,
+            downloads,
+            budget,
+            StageViews(manifest, blobs, replies.derived),
+            self._jumped,
+            now,
         )
         self._statuses, self._orders = StatusBook(context), OrderBook(context)
         self._orders.learn(orders, ledger.head.standing)
@@ -134,10 +148,11 @@ class Core:
         self._overlay = Overlay(context, config.name, config.seeds, now, trains=config.trains)
         self._admission = AdmissionControl(context, config.admission, self._orders)
         self._reporter = reporter = Reporter(context, downloads, reported_round)
+        self._staging = Staging(context, config, self._overlay, act) if config.stage else None
         self._scheduler = None
         self._archiver = None if config.trains else Archiver(context, checkpoints, rollbacks, act)
         if config.trains:
-            publisher = Publisher(context, config.admission, gossip, self._orders, rollbacks, act)
+            publisher = Publisher(context, config, gossip, self._orders, rollbacks, act)
             self._scheduler = Scheduler(
                 context, config, checkpoints, shard_cache, rollbacks, publisher, reporter, act
             )
@@ -173,6 +188,8 @@ class Core:
             self._idleness.note(is_waiting if may_train and scheduler.at else None, now)
         elif self._archiver:
             wake_at = min(wake_at, self._archiver.advance(now))
+        if self._staging:
+            self._staging.router.advance(now)
         wake_at = min(wake_at, self._gossip.flush(now))
         self._fetcher.flush(now, awaits_server=self._overlay.awaits_bootstrap)
         if wake_at < self._wake_at:
@@ -212,6 +229,7 @@ class Core:
             newest_checkpoint=self._checkpoints.newest,
             alerts=self._reporter.alerts,
             successor=self._orders.successor,
+            stage_speed=self._staging.router.speed if self._staging else 0.0,
             awaits_rollback=self._rollbacks.is_stalled(now),
         )
 
@@ -269,6 +287,9 @@ class Core:
             case chores.Replayed():
                 assert self._archiver is not None
                 self._archiver.on_replayed(event, now)
+            case router.Passed():
+                assert self._staging is not None
+                self._staging.router.on_passed(event, now)
             case chores.Synced():
                 assert self._scheduler is not None
                 self._scheduler.publisher.on_synced(now)
@@ -312,8 +333,10 @@ class Core:
                 self._neighbours.send(peer, seals_after(known, self._log))
             case messages.Seals(seals):
                 self._sync.on_seals(peer, seals, now)
-            case messages.GetCheckpoint():
-                self._neighbours.send(peer, self._checkpoints.offer(now))
+            case messages.GetCheckpoint(stage):
+                self._neighbours.send(peer, self._checkpoints.offer(stage, now))
+            case messages.Activations() if self._staging:
+                self._staging.router.receive(peer, message, now)
             case messages.Offer():
                 self._sync.on_offer(peer, message, now)
             case messages.Orders(()):  # ASK_FEATURES
@@ -385,6 +408,8 @@ class Core:
             self._fetcher.link_down(peer)
             self._routing.link_down(peer)
             self._sync.forget(peer)
+            if self._staging:
+                self._staging.router.link_down(peer, now)
             self._overlay.link_down(peer, now - neighbour.since, now, ban=ban)
             self._actions.append(Linked(sorted(map(peer_id, self._neighbours.by_key))))
             if not self._neighbours.by_key:
@@ -460,6 +485,11 @@ class Core:
         weights = checkpoints.downloading or self._rollbacks.downloading
         self._reporter.waiting(weights, self._shard_cache.lacking_assets, position, now)
         self._reporter.watch((one.round for one in checkpoints.whole), now, tells=not self._scheduler)
+        if self._staging:
+            is_near = (
+                position is not None and self._ledger.head.round - position <= self._rules.staleness // 2
+            )
+            self._staging.tick(self._statuses.latest, now, is_ready=is_near and self._is_synced)
         self._finish(now)
         if now >= self._tidy_at:
             self._tidy_at = now + 2 * self._tick_seconds

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from ..net.pipeline.router import Passed
 from ..protocol.address import Address
 from ..protocol.messages import Contact, Hello, Message
 from ..protocol.standing import Order
@@ -70,4 +71,4 @@ class OwnStatus(Input, frozen=True):
     asks_others: bool
 
 
-Event = Input | Outcome | Result
+Event = Input | Outcome | Result | Passed

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..ledger.chain import Block, extend
+from ..ledger.changes import in_force
 from ..ledger.credit import Credits
 from ..ledger.deal import Hand
 from ..ledger.evidence import Evidence
@@ -24,6 +25,7 @@ class Position:
     checkpoint: bytes | None  # the newest at or before it; None while one is due
     credits: Credits
     deal: Deal
+    stage_states: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,9 @@ def next_round(before: Block, log: Log, rules: Rules, undo_depth: int) -> tuple[
     """
     block = extend(before, *log.read(before.round + 1), rules)
     block.forget_beyond(rules.staleness + 1 + undo_depth)
+    cap = in_force(block.standing, rules).token_cap
     parts = [
-        (log.payload(update), block.tokens_of(update, rules), before.round - block.computed_at(update))
+        (log.payload(update), min(update.tokens, cap), before.round - block.computed_at(update))
         for update in filter(block.applies, block.updates)
     ]
     rounds = last_round(before.standing, rules)
@@ -105,6 +108,7 @@ class WrapUp:
 class Moved:
     state: bytes  # the weights' checksum after a `Load`, `Apply` or `Rewind`
     shares: Sequence[Contribution] = field(default=(), compare=False, repr=False)  # that an `Apply` read
+    stage_states: tuple[bytes, ...] = ()  # from a whole model that has stages
 
 
 @dataclass(frozen=True)

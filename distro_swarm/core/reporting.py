@@ -1,7 +1,7 @@
 """What a node tells its user: rounds in order, changes to the run, and what it is waiting for."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from ..ledger.chain import Block, mean_loss
 from ..ledger.changes import sources_in
@@ -48,7 +48,9 @@ class Reporter:
             self.reported_round = round_
             self._report(Reorg(round_))
 
-    def applied(self, block: Block, state: bytes | None, deal: Deal) -> None:
+    def applied(
+        self, block: Block, state: bytes | None, deal: Deal, stages: Mapping[int, bytes] = {}
+    ) -> None:
         self.reported_round = block.round
         self._losses.note(block)
         if block.parent and block.standing.orders > block.parent.standing.orders:
@@ -65,6 +67,7 @@ class Reporter:
                 tokens=block.totals.tokens,
                 updates=block.totals.updates,
                 rounds=last_round(block.standing, self._rules),
+                stages={str(stage): own.hex() for stage, own in stages.items()},
                 rate=rate_at(block, self._manifest),
                 epochs=epochs_of(deal, sources_in(block.standing, self._manifest)),
             )

@@ -114,6 +114,7 @@ class Reported(Struct, frozen=True):
     sent: int | None = None
     received: int | None = None
     joules: float | None = None
+    stage: int | None = None  # the only one that it holds
 
 
 class Exclusion(Struct, frozen=True):
@@ -172,6 +173,14 @@ class DataSource(Struct, frozen=True):
     epochs: float | None
 
 
+class Stage(Struct, frozen=True):
+    first_layer: int
+    parameters: int
+    holders: int  # online, and ready to train
+    tokens_per_second: float | None  # that they could pass together, by their own word
+    is_bottleneck: bool
+
+
 class Sample(Struct, frozen=True):
     prompt: str
     text: str
@@ -201,6 +210,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     data: list[DataSource] = []
     evaluation: Evaluation | None = None  # if the run file has one
     alerts: list[Alert] = []
+    stages: list[Stage] = []  # the first one first
 
 
 class PeerDetail(Struct, frozen=True, kw_only=True):

@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
+from msgspec.structs import replace
+
+from ..protocol.blob import BlobIndex
 from ..protocol.changes import Rollback
 from ..protocol.data import Deal
 from ..protocol.errors import FormatError
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.records import Checkpoint, Credit, PastSeal, Seal, Totals, Update
+from ..protocol.stages import stage_indexes
 from ..protocol.standing import Order, Standing
 from .changes import in_force
 from .standing import after_round, goes_on, is_welcome, last_round
@@ -123,6 +127,7 @@ class Block:
         weights: bytes,
         credits: Iterable[Credit] = (),
         deal: Deal | None = None,
+        stage: int = 0,
     ) -> Checkpoint:
         recent = [PastSeal(old.id, tuple(sorted(old.claims))) for old in self.ancestry(rules.staleness)]
         return Checkpoint(
@@ -134,11 +139,22 @@ class Block:
             tuple(sorted(credits, key=lambda credit: credit.author)),
             self.standing,
             deal or Deal(),
+            stage,
         )
 
 
-def genesis(manifest: Manifest) -> Checkpoint:
-    return Checkpoint(manifest.id, 0, Totals(), manifest.weights, (PastSeal(manifest.id, ()),))
+def genesis(manifest: Manifest, stage: int = 0) -> Checkpoint:
+    return Checkpoint(
+        manifest.id, 0, Totals(), manifest.first_weights(stage), (PastSeal(manifest.id, ()),), stage=stage
+    )
+
+
+def stage_views(
+    whole: Checkpoint, index: BlobIndex, manifest: Manifest
+) -> list[tuple[Checkpoint, BlobIndex]]:
+    """The checkpoint that each stage's peers write in that round, with its blob's index."""
+    indexes = stage_indexes(index, manifest.stages)
+    return [(replace(whole, weights=own.id, stage=stage), own) for stage, own in enumerate(indexes, 1)]
 
 
 def block_at(checkpoint: Checkpoint) -> Block:
@@ -209,7 +225,8 @@ def one_for_each_invitation(updates: Iterable[Update]) -> list[Update]:
 
 
 def counted_tokens(update: Update, rules: Rules) -> int:
-    return min(update.tokens, rules.token_cap)
+    """Each stage of a pipeline gets its share of the tokens that pass through it."""
+    return -(-min(update.tokens, rules.token_cap) // (rules.stages if update.stage and rules.stages else 1))
 
 
 def mean_loss(block: Block, rules: Rules) -> float:
@@ -225,6 +242,8 @@ def check_update(update: Update, manifest: Manifest) -> None:
     manifest.check_release(update)
     if update.size > manifest.payload_bytes:
         raise FormatError("the update's payload is larger than the run allows")
+    if update.stage > len(manifest.stages):
+        raise FormatError("the update is of a stage that the run lacks")
     if not update.is_authentic:
         raise FormatError("the update's signature is wrong")
     if update.admission and not (
@@ -250,5 +269,7 @@ def check_checkpoint(checkpoint: Checkpoint, manifest: Manifest) -> None:
         checkpoint.round + 1, rules.staleness
     ):
         raise FormatError("the checkpoint does not fit the run's rules")
-    if checkpoint.round == 0 and checkpoint != genesis(manifest):
+    if checkpoint.stage > len(manifest.stages):
+        raise FormatError("the checkpoint is of a stage that the run lacks")
+    if checkpoint.round == 0 and checkpoint != genesis(manifest, checkpoint.stage):
         raise FormatError("the checkpoint replaces the run's first weights")

@@ -204,7 +204,8 @@ def dealt(deal: Deal, block: Block, manifest: Manifest) -> Deal:
         in_force(block.standing, manifest.rules),
     )
     for update in sorted(block.updates, key=lambda update: update.slot):
-        dealer.take(update, block.round, rules.token_cap)
+        if update.stage <= 1:  # later stages draw no samples
+            dealer.take(update, block.round, rules.token_cap)
     return dealer.close(block.round - 2 * rules.staleness)
 
 

@@ -25,7 +25,11 @@ class Named:
 
 
 def trusted_checkpoints(
-    blocks: Iterable[Block], rules: Rules, me: bytes = b"", mine: Mapping[int, bytes] | None = None
+    blocks: Iterable[Block],
+    rules: Rules,
+    me: bytes = b"",
+    mine: Mapping[int, bytes] | None = None,
+    stage: int = 0,
 ) -> list[Named]:
     """Checkpoints that more than f others name in `blocks`: clear winners, newest first, then ties.
 
@@ -38,7 +42,7 @@ def trusted_checkpoints(
         if block.is_checkpointed(rules):
             checkpointed.append(block.round)
         for update in block.updates:
-            if update.author != me and (base := block.base_of(update)):
+            if update.author != me and update.stage == stage and (base := block.base_of(update)):
                 at = max(base.last_due_checkpoint(rules), checkpointed[bisect(checkpointed, base.round) - 1])
                 named = rounds[at].setdefault(update.checkpoint, Named(at, update.checkpoint))
                 named.witnesses.setdefault(update.author, update)
@@ -72,8 +76,9 @@ class Comparison:
     """Compares this node's checksums, or its checkpoints' ids, with those that others' updates carry."""
 
     def __init__(
-        self, rules: Rules, me: bytes, carried: Callable[[Update], bytes] = lambda update: update.state
+        self, rules: Rules, me: bytes, carried: Callable[[Update], bytes | None] = lambda update: update.state
     ) -> None:
+        """`carried` gives None for an update that says nothing of what this node holds."""
         self._rules, self._me, self._carried = rules, me, carried
         self._deaf_rounds = rules.staleness
         self._states: dict[bytes, tuple[int, bytes]] = {}  # by seal: its round and this replica's checksum
@@ -84,7 +89,7 @@ class Comparison:
     def record(self, block: Block, state: bytes) -> None:
         for update in block.updates:
             at, own = self._states.get(update.base, (-1, b""))
-            if update.author != self._me and at > self._deaf_until:
+            if update.author != self._me and at > self._deaf_until and self._carried(update):
                 self._verdicts[update.author] = at, self._carried(update) == own
                 since, count = self._dissent.pop(update.author, (at, 0))
                 if self._carried(update) != own:

@@ -28,7 +28,12 @@ _log = logging.getLogger(__name__)
 class Jumper(Protocol):
     """Downloads a checkpoint's weights, then calls `ChainSync.jumped_to`."""
 
+    stage: int
+
     def jump_to(self, checkpoint: Checkpoint, now: float) -> None: ...
+
+    def consider(self, checkpoint: Checkpoint, now: float) -> None:
+        """A trusted one that no pull asked for."""
 
     def is_jumping(self, now: float) -> bool:
         """Whether such a download is making progress."""
@@ -163,7 +168,7 @@ class ChainSync:
         if for_checkpoint and pull.asked_for_checkpoint:
             self._fail(peer, "its checkpoint is untrusted or leads nowhere", now)
             return
-        request = GetCheckpoint() if for_checkpoint else GetSeals(self._locator(pull))
+        request = GetCheckpoint(self._jumper.stage) if for_checkpoint else GetSeals(self._locator(pull))
         pull.asked, pull.progress_at = type(request), now
         pull.asked_for_checkpoint |= for_checkpoint
         self._neighbours.send(peer, request)
@@ -262,21 +267,30 @@ class ChainSync:
             pull.seen_at = pull.progress_at = now
 
     def on_offer(self, peer: bytes, offer: Offer, now: float) -> None:
-        if not (pull := self._answered(peer, GetCheckpoint)):
+        checkpoint, pull = offer.checkpoint, self._answered(peer, GetCheckpoint)
+        if not (pull or self._jumper.stage):
             return
-        checkpoint, may_decline, pull.may_decline = offer.checkpoint, pull.may_decline, False
         check_checkpoint(checkpoint, self._manifest)
         for witness in offer.witnesses:
             check_update(witness, self._manifest)
-        if known := self._ledger.tree.blocks.get(checkpoint.seal):
-            pull.cursor = known
-        elif may_decline and not self._is_jump_cheaper(checkpoint.round, checkpoint.totals.updates):
-            pull.asked_for_checkpoint = False
-        elif (
+        is_trusted = checkpoint.stage == self._jumper.stage and (
             peer in self._trusted
             or is_witnessed(checkpoint, offer.witnesses, self._rules, self._ledger.head.standing)
             or self._ledger.is_stranded(now)  # a lone survivor's chain has only one witness
+        )
+        if not pull:
+            if is_trusted:
+                self._jumper.consider(checkpoint, now)
+            return
+        may_decline, pull.may_decline = pull.may_decline, False
+        if known := self._ledger.tree.blocks.get(checkpoint.seal):
+            pull.cursor = known
+        elif may_decline and (
+            checkpoint.stage != self._jumper.stage
+            or not self._is_jump_cheaper(checkpoint.round, checkpoint.totals.updates)
         ):
+            pull.asked_for_checkpoint = False
+        elif is_trusted:
             # So that an offer that leads nowhere is not asked for again at once.
             self._fail(peer, "its checkpoint comes first", now)
             self._jumper.jump_to(checkpoint, now)

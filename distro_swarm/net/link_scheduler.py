@@ -97,6 +97,7 @@ class LinkSchedule:
         self._messages: deque[Message] = deque()
         self._urgent: deque[tuple[bytes, Callable[[bytes], Message]]] = deque()
         self._bulk: deque[tuple[bytes, Callable[[bytes], Message]]] = deque()
+        self._activations: deque[messages.Activations] = deque()  # they give way to the round's updates
         self._streams: deque[Stream] = deque(maxlen=limits.MAX_STREAMED_PARTS)
         self._large_messages = self._replies_due = 0
         self._work, self._slice_read_at = Rate(WORK_PER_SECOND, 2 * WORK_PER_SECOND), -math.inf
@@ -115,6 +116,8 @@ class LinkSchedule:
             case Stream() as stream, _:
                 self._streams.append(stream)
                 return
+            case messages.Activations() as part, _:
+                self._activations.append(part)
             case Head() as head, Head():
                 self._messages[-1] = head
             case Have(ids), Have(earlier) if len(earlier) + len(ids) <= MAX_IDS_PER_MESSAGE:
@@ -127,7 +130,7 @@ class LinkSchedule:
             self._replies_due += len(item.ids) if isinstance(item, Want) else 1
             if not isinstance(item, Want) or item.blob:
                 self.frame_limit = limits.MAX_FRAME_BYTES
-        items = len(self._messages) + len(self._urgent) + len(self._bulk)
+        items = len(self._messages) + len(self._urgent) + len(self._bulk) + len(self._activations)
         self.has_overflowed = (
             items > limits.MAX_QUEUED_ITEMS or self._large_messages > limits.MAX_QUEUED_REPLIES
         )
@@ -140,6 +143,8 @@ class LinkSchedule:
         while self._streams and not self._urgent:
             if streamed := self._streams.popleft().read():
                 return self._noted(streamed, now)
+        if self._activations and not self._urgent:
+            return self._activations.popleft()
         if not (self._urgent or (self._bulk and self._scheduler.grants_chunk(now))):
             return None
         is_urgent = bool(self._urgent)

@@ -58,6 +58,7 @@ class Overlay:
         self._dialling: set[bytes] = set()
         self._exchange_at, self._probe_at = now + EXCHANGE_SECONDS, now + PROBE_SECONDS
         self._is_saved = True
+        self.wanted: frozenset[bytes] = frozenset()  # links that it opens whatever their number
         self.contact = self._sign(())
         for seed in seeds:
             if seed.key != self._identity.key:
@@ -175,7 +176,7 @@ class Overlay:
             room, self._probe_at = 1, now + PROBE_SECONDS
         else:
             due.sort(key=lambda key: min(self._known[key].failures, 2))
-        given = [key for key in due if self._known[key].given]
+        given = [key for key in due if self._known[key].given or key in self.wanted]
         lacking = SOUGHT_BOOTSTRAPS - sum(map(self._is_bootstrap, (*links, *self._dialling)))
         given += [key for key in due if key not in given and self._is_bootstrap(key)][: max(0, lacking)]
         others = [key for key in due if key not in given][: max(0, room - len(given))]
@@ -194,7 +195,9 @@ class Overlay:
 
     def surplus(self) -> bytes | None:
         """The oldest link that this node opened, once a probe has made one too many."""
-        opened = [key for key, link in self._neighbours.by_key.items() if link.outbound]
+        opened = [
+            key for key, link in self._neighbours.by_key.items() if link.outbound and key not in self.wanted
+        ]
         spare = [key for key in opened if not self._known[key].given]
         spare.sort(key=self._is_bootstrap)
         return spare[0] if len(opened) > DEGREE + 1 and spare else None

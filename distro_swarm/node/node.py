@@ -15,6 +15,7 @@ import msgspec
 from ..core import chores, events, jobs
 from ..core.config import Config
 from ..core.core import Core, Leave, WakeAt
+from ..core.staging import Move
 from ..core.view import View
 from ..ledger.standing import last_round
 from ..ledger.tree import Switch
@@ -26,7 +27,7 @@ from ..protocol.address import Address
 from ..protocol.errors import FormatError, UserError, VersionError
 from ..protocol.manifest import Manifest
 from ..protocol.messages import Hello
-from ..protocol.status import Activity
+from ..protocol.status import Activity, Status
 from ..store.home import Home
 from ..store.issuer import issued_orders, not_applied, verdicts
 from ..transport.connections import Connections
@@ -35,6 +36,7 @@ from ..transport.first_contact import FirstContact, turned_away
 from ..transport.interface import Stream, Transport
 from ..transport.listen import Placement
 from .resources.budget import Room, fit
+from .stage_choice import note_stage, with_stage
 from .status import Hardware, SelfReport
 from .worker.chores import Chores, Stopped
 from .worker.interface import SwarmBlobs, Worker
@@ -109,7 +111,7 @@ class Node:
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._ended = asyncio.Event()
-        self._has_said_farewell = False
+        self._has_said_farewell = self.has_moved = False
         self._error: BaseException | None = None
 
     @property
@@ -185,25 +187,26 @@ class Node:
         if self._connections and not self._ended.is_set():
             await self._connections.accept(stream)
 
-    async def _find_run(self) -> Manifest:
-        home, first_contact = self.home, self._first_contact
+    async def _find_run(self) -> tuple[Manifest, list[Status]]:
+        """Also returns the statuses that the first contact gave, if there was one."""
+        home, first_contact, found = self.home, self._first_contact, None
         if home.manifest is None:
             await first_contact.wait_for_a_listener()
         await self._transport.start(self._accept)
         if home.manifest is None:
-            home.adopt((await first_contact.about(self._transport, self.traffic)).manifest)
-        elif self._config.seeds and (
-            found := await first_contact.about_if_reachable(self._transport, self.traffic)
-        ):
+            found = await first_contact.about(self._transport, self.traffic)
+        elif self._config.seeds:
+            found = await first_contact.about_if_reachable(self._transport, self.traffic)
+        if found:
             home.adopt(found.manifest)  # refuses another run
         assert home.manifest is not None
-        return home.manifest
+        return home.manifest, found.statuses if found else []
 
     async def _start(self, reported_round: int) -> None:
-        manifest, home = await self._find_run(), self.home
+        (manifest, statuses), home = await self._find_run(), self.home
         for notice in home.take_notices():
             self._report(notice)
-        needs, config = None, self._config
+        needs, config = None, with_stage(home, self._config, statuses)
         if not manifest.rules.invite_only:
             config = dataclasses.replace(config, admission=None)
         elif config.admission:
@@ -237,13 +240,17 @@ class Node:
                 lambda shards: self.post(events.ShardsNeeded(shards)),
                 lambda blob: blob in self._stalled,
             )
-            self._worker.start(manifest, self._blobs, self.post)
+            self._worker.start(manifest, self._blobs, self.post, config.stage)
         texts = list(map(str, self.addresses))
         self._report(reports.Listening(texts[0], self._identity.peer_id, dashboard, texts))
         standing = self.view().head.standing
         rounds = last_round(standing, manifest.rules)
         sizes, kernels = (manifest.parameters, manifest.payload_bytes), self._extras.hardware.kernels
-        self._report(reports.Joined(manifest.id.hex(), manifest.name, rounds, *sizes, kernels(sizes[0])))
+        self._report(
+            reports.Joined(
+                manifest.id.hex(), manifest.name, rounds, *sizes, kernels(sizes[0]), config.stage or None
+            )
+        )
         if needs:
             self._report(needs)
         self._dispatch(events.Reachable(tuple(self.addresses)))
@@ -283,6 +290,8 @@ class Node:
                     self._chore_threads.submit(self._do_chore, action)
                 elif isinstance(action, Leave):
                     self._fail(turned_away(action.reason))
+                elif isinstance(action, Move):
+                    self._move(action.stage)
                 elif isinstance(action, Switch):
                     if self._watcher:
                         self._watcher.on_switch(action)
@@ -292,6 +301,13 @@ class Node:
                     self._worker.submit(action)
         except Exception as error:
             self._fail(error)
+
+    def _move(self, stage: int) -> None:
+        if not self._has_said_farewell:
+            self._report(reports.Notice("moving", f"Stage {stage} needs this peer more, so it moves there."))
+            note_stage(self.home, stage, may_move=True)
+            self.has_moved = True
+            self.stop("paused")
 
     def _do_chore(self, chore: chores.Chore) -> None:
         try:
@@ -326,7 +342,7 @@ class Node:
 
     def _tell_status(self, activity: Activity | None = None) -> None:
         status = self._self_report.status(self.view(), activity)
-        self._dispatch(events.OwnStatus(status, asks_others=self._watcher is not None))
+        self._dispatch(events.OwnStatus(status, asks_others=bool(self._watcher or status.stage)))
         if status.joules is not None:
             self._report(reports.Energy(status.joules))
 

@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ..dashboard.observer.chain import bounded
@@ -12,6 +13,7 @@ from ..protocol.errors import UserError, VersionError
 from ..protocol.records import Totals
 from ..store.home import Home, open_home
 from ..store.log import LogDamaged
+from ..train.compute.spill import Spill
 from ..train.data.sources import Progress
 from ..train.export.folders import new_folder
 from ..train.export.model_card import Curve, Story, write_card
@@ -72,7 +74,7 @@ def export(
         progress("Writing the model", 0, None)
         if isinstance(replica, Learner):
             replica.objective.prepare_to_measure()
-            replica.objective.export(partial, options)
+            replica.objective.export(partial, replace(options, spill=Spill(home.folder)))
             metadata = replica.objective.card_metadata(options)
         else:
             frozen = spec.assets.get("frozen")

@@ -26,11 +26,16 @@ from ..store.issuer import issued_invitations
 from ..store.kept import kept_checkpoints
 from ..store.log import LogDamaged
 from ..train.compute.device import pick_device
+from ..train.compute.memory import DeviceMemory
+from ..train.compute.memory_modes import ROOMY, STREAMED
+from ..train.compute.spill import COMMAND_BUDGET, Spill
 from ..train.data.sources import Progress, no_progress
 from ..train.learner import Learner
-from ..train.replica import Replica, layout_of
+from ..train.replica import Replica, layout_of, weight_files
+from ..train.requirements import can_stream
 from ..train.spec import LoopSpec, TaskSpec
-from ..train.tensorfile import encode_tensors, open_weights
+from ..train.tensorfile import open_weights
+from .stage_choice import noted_stage
 from .worker.executor import Executor
 from .worker.threads import fit_threads
 
@@ -92,21 +97,29 @@ class _Replay:
             raise BlobMissing(self.log.root.weights)
         return kept
 
-    def _bare_replica(self, weights: bytes) -> Replica:
+    def _bare_replica(self, start: Checkpoint) -> Replica:
         """Tensors with no model around them, so that it needs no library or script."""
-        shapes, _ = open_weights(self.home.blobs.stream(weights))
-        layout_of(self.manifest, shapes)  # before any memory is taken
-        tensors = {
-            name: nn.Parameter(torch.empty(shape, device=self.device)) for name, shape in shapes.items()
-        }
-        return Replica(self.manifest, self.home.blobs, tensors, self.device)
+        tensors: dict[str, nn.Parameter] = {}
+        names, spill = {}, Spill(self.home.folder)
+        for stage, file in weight_files(self.manifest, start.stage, self.home.blobs.stream(start.weights)):
+            shapes, _ = open_weights(file)
+            layout_of(self.manifest, shapes, stage)  # before any memory is taken
+            names[stage] = list(shapes)
+            tensors |= {
+                name: nn.Parameter(spill.zeros(shape, torch.float32).to(self.device))
+                for name, shape in shapes.items()
+            }
+            deque(file if self.manifest.stages else (), maxlen=0)
+        return Replica(
+            self.manifest, self.home.blobs, tensors, self.device, stage=start.stage, names_by_stage=names
+        )
 
     def positions(self, start: Checkpoint, last: int, progress: Progress) -> Iterator[jobs.Position]:
         """Yields each round once the weights are at it.
 
         Each round is read in a transaction of its own: a long one would keep the node's log from shrinking.
         """
-        replica = self.replica = self.replica or self._bare_replica(start.weights)
+        replica = self.replica = self.replica or self._bare_replica(start)
         replica.load_weights(start.weights)
         yield (at := jobs.Position(block_at(start), replica.checksum(), None, credits_at(start), start.deal))
         executor, rules = Executor(replica, self.home.blobs), self.manifest.rules
@@ -115,7 +128,9 @@ class _Replay:
                 if not self._is_on_chain(at.block) or at.block.round == self.log.last_round:
                     return  # the node has undone the rest
                 block, job = jobs.next_round(at.block, self.log, rules, 0)
-            outcome = executor.perform(jobs.Load(block.rollback.weights) if block.rollback else job)
+            outcome = executor.perform(
+                jobs.Load(block.rollback.weights_of(start.stage)) if block.rollback else job
+            )
             if isinstance(outcome, jobs.Unreadable):
                 raise BlobMissing(outcome.blob)
             if isinstance(outcome, jobs.NotApplied) and self._is_on_chain(block):
@@ -188,9 +203,22 @@ def open_weights_at(
 ) -> tuple[Replica, jobs.Position]:
     """A `Learner`, unless the model is in a script and is not needed. By default at the home's last round."""
     with _replaying(home, device) as replay:
-        if needs_model or not isinstance(TaskSpec.of(replay.manifest).model, LoopSpec):
+        manifest, folder = replay.manifest, replay.home.folder
+        if stage := noted_stage(replay.home)[0]:
+            raise UserError(
+                f"{folder} holds only stage {stage} of the model.",
+                "Use a bootstrap's home, or make one with: distro-bootstrap host --join ADDR",
+            )
+        if needs_model or not isinstance(TaskSpec.of(manifest).model, LoopSpec):
+            room = COMMAND_BUDGET if replay.device.type == "cpu" else DeviceMemory(replay.device).room() // 2
+            is_large = can_stream(manifest) and 4 * manifest.parameters + manifest.asset_bytes > room
             replay.replica = Learner(
-                replay.manifest, replay.home.blobs, replay.device, private_data=private_data
+                manifest,
+                replay.home.blobs,
+                replay.device,
+                private_data=private_data,
+                mode=STREAMED if is_large else ROOMY,
+                spill=Spill(folder),
             )
         at = replay.until_done(partial(replay.go_to, round_, progress))
         assert replay.replica is not None
@@ -231,18 +259,22 @@ def _verify(replay: _Replay, progress: Progress, kept: list[Checkpoint]) -> Veri
             check_update(update, manifest)
             if update.admission:
                 names[update.admission.author] = update.admission.invitation.name
-            if states.get(update.base, update.state) != update.state:
+            if (own := update.state_of(start.stage)) and states.get(update.base, own) != own:
                 disagreeing.add(update.author)
         states = dict(list(states.items())[-rules.staleness :]) | {block.id: at.state}
         if block.round in later or block.round in targets:
             assert replay.replica is not None
-            weights_at[block.round] = name_of(encode_tensors(replay.replica.weights))
+            weights_at[block.round] = name_of(replay.replica.encoded_weights())
         if (checkpoint := later.get(block.round)) and checkpoint != block.checkpoint(
-            manifest.id, rules, weights_at[block.round], at.credits.values(), at.deal
+            manifest.id, rules, weights_at[block.round], at.credits.values(), at.deal, start.stage
         ):
             raise FormatError(f"the checkpoint of round {block.round} is not what the log gives")
         if block.seal and (back := block.rollback):
-            rollbacks.append(RollbackRow(block.round, back.round, weights_at.get(back.round) == back.weights))
+            rollbacks.append(
+                RollbackRow(
+                    block.round, back.round, weights_at.get(back.round) == back.weights_of(start.stage)
+                )
+            )
     return Verified(
         start=start.round,
         round=block.round,

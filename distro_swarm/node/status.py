@@ -92,5 +92,8 @@ class SelfReport:
                 by_source=tuple(held_out.sources.items()) if held_out else (),
                 evaluation=self._evaluation,
                 successor=view.successor,
+                stage=view.config.stage,
+                stage_speed=min(view.stage_speed, 1e30),
+                may_move=view.config.may_move,
             ).as_of(view.manifest.release)
         )

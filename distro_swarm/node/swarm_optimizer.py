@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..core import jobs
 from ..core.config import Config
+from ..net.pipeline.router import Pass
 from ..optim import Recipe
 from ..protocol import reports
 from ..protocol.address import parse_addresses, parse_endpoint
@@ -89,11 +90,12 @@ class _BackgroundNode:
         self._leave.set()
         self._thread.join()
 
-    def start(self, manifest: Manifest, blobs: SwarmBlobs, deliver: Deliver) -> None:
+    def start(self, manifest: Manifest, blobs: SwarmBlobs, deliver: Deliver, stage: int) -> None:
         check_is_loop(manifest)
         self.manifest, self.blobs, self.deliver = manifest, blobs, deliver
 
-    def submit(self, job: jobs.Job) -> None:
+    def submit(self, job: jobs.Job | Pass) -> None:
+        assert not isinstance(job, Pass)
         self.wants_update.clear()
         self._jobs.put(job)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from .damping import damp
 from .groups import Segments, in_groups
 from .interface import Backend
 from .layout import Layout, Region
-from .momentum import Momentum
+from .momentum import Momentum, Zeros
 from .tails import Tails
 from .whitening import whiten
 
@@ -49,6 +49,7 @@ class Compressor:
         *,
         is_lean: bool = False,
         in_host_memory: bool = False,
+        zeros: Zeros | None = None,
     ) -> None:
         """A lean one keeps 2 bytes per parameter, not 6: a bf16 momentum, and no recent gradients."""
         self.layout = layout
@@ -57,7 +58,9 @@ class Compressor:
         self._histories = dict(zip(lines, self._line_energy.split([*lines.values()]), strict=False))
         self._device = self._line_energy.device  # with its index
         store = CPU if in_host_memory else self._device
-        self._momentum = Momentum(layout, self._device, torch.bfloat16 if is_lean else torch.float32, store)
+        self._momentum = Momentum(
+            layout, self._device, torch.bfloat16 if is_lean else torch.float32, store, zeros
+        )
         self._recent = torch.zeros(0, dtype=torch.bfloat16, device=store)
         self._basis = torch.zeros(1, dtype=torch.uint8, device="cpu")  # of the next payload
         self._taken: dict[bytes, float] = {}  # by the payload's hash
@@ -133,9 +136,18 @@ class Compressor:
         dtype: torch.dtype | None = None,
     ) -> Iterator[tuple[str, Tensor]]:
         """The same guess, a tensor at a time: in `out`, or else on the device, and in `dtype` if given."""
-        steps = LOOK_AHEAD if self.layout.recipe.whiten else UNWHITENED_LOOK_AHEAD
-        for name, guess in self._momentum.looked_ahead(weights, steps * rate, dtype):
+        for name, guess in self._momentum.looked_ahead(weights, self._steps_ahead * rate, dtype):
             yield name, out[name].copy_(guess) if out else guess
+
+    def guesser(
+        self, weights: Mapping[str, Tensor], rate: float, dtype: torch.dtype
+    ) -> Callable[[str], Tensor]:
+        """The same guess again, for any one tensor by its name."""
+        return torch.no_grad()(self._momentum.guesser(weights, self._steps_ahead * rate, dtype))
+
+    @property
+    def _steps_ahead(self) -> float:
+        return LOOK_AHEAD if self.layout.recipe.whiten else UNWHITENED_LOOK_AHEAD
 
     def state_dict(self) -> dict[str, Tensor]:
         return {

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,14 +17,24 @@ ENTRIES_AT_ONCE = 1 << 18
 CACHED_ELEMENTS = 1 << 19  # of a temporary that should stay in a CPU's cache
 CPU_GROUP, LEAST_GPU_GROUP, MOST_GPU_GROUP = 1 << 20, 1 << 24, 1 << 27  # elements
 
+Zeros = Callable[[Sequence[int], torch.dtype], Tensor]  # in host memory
+
 
 class Momentum:
     """`values` is (segments, SEGMENT), and empty in a stateless recipe."""
 
-    def __init__(self, layout: Layout, device: torch.device, dtype: torch.dtype, store: torch.device) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        device: torch.device,
+        dtype: torch.dtype,
+        store: torch.device,
+        zeros: Zeros | None = None,
+    ) -> None:
         self._layout, self._device = layout, device
         segments = 0 if layout.recipe.stateless else layout.positions // SEGMENT
-        self.values = torch.zeros(segments, SEGMENT, dtype=dtype, device=store)
+        shape = segments, SEGMENT
+        self.values = zeros(shape, dtype) if zeros else torch.zeros(shape, dtype=dtype, device=store)
         self.staging = Staging(device)
         self._owed: deque[tuple[Tensor, int, float]] = deque()
 
@@ -81,7 +91,7 @@ class Momentum:
             for region in self._layout.regions:
                 yield region.name, self.staging.on_device(weights[region.name], dtype).clone()
             return
-        stride = distance * math.sqrt(self._layout.parameters) / self._norm().clamp_min_(1e-20)
+        stride = self._stride(distance)
         for regions in in_groups(
             self._layout.regions, self.group_elements, lambda one: weights[one.name].dtype
         ):
@@ -89,6 +99,18 @@ class Momentum:
             yield from zip(
                 (region.name for region in regions), self._moved(regions, sources, stride, dtype), strict=True
             )
+
+    def guesser(
+        self, weights: Mapping[str, Tensor], distance: float, dtype: torch.dtype
+    ) -> Callable[[str], Tensor]:
+        """The same copies, each whenever it is asked for by name."""
+        if not len(self.values):
+            return lambda name: self.staging.on_device(weights[name], dtype)
+        stride, regions = self._stride(distance), {region.name: region for region in self._layout.regions}
+        return lambda name: self._moved([regions[name]], [weights[name]], stride, dtype)[0]
+
+    def _stride(self, distance: float) -> Tensor:
+        return distance * math.sqrt(self._layout.parameters) / self._norm().clamp_min_(1e-20)
 
     def _norm(self) -> Tensor:
         # By segments: one fp32 norm over a billion numbers loses most of them to rounding. Only CUDA reads

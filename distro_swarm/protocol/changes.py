@@ -13,6 +13,7 @@ from .limits import (
     MAX_ROUNDS,
     MAX_SAMPLE_BYTES,
     MAX_SOURCES,
+    MAX_STAGES,
     MAX_UPDATES_PER_SEAL,
 )
 
@@ -76,6 +77,10 @@ class Rollback(Struct, frozen=True):
     round: Round
     seal: Hash
     weights: Hash  # blob
+    stages: Annotated[tuple[Hash, ...], Meta(max_length=MAX_STAGES)] = ()  # each one's blob
+
+    def weights_of(self, stage: int) -> bytes:
+        return self.stages[stage - 1] if 0 < stage <= len(self.stages) else self.weights
 
 
 class Successor(Struct, frozen=True):

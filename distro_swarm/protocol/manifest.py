@@ -14,13 +14,16 @@ from .limits import (
     MAX_ASSETS,
     MAX_LIST_LENGTH,
     MAX_NAME_CHARS,
+    MAX_PASS_BYTES,
     MAX_PAYLOAD_BYTES,
     MAX_ROUNDS,
+    MAX_STAGES,
     MAX_STALENESS,
     MAX_UPDATES_PER_SEAL,
 )
 from .origin import Origin
 from .release import FIRST_RELEASE, Release
+from .stages import Stage, StageNumber
 
 _RELEASE_INDEX = 15  # in every manifest that has one, so that an older release can find it
 
@@ -47,6 +50,7 @@ class Rules(Struct, frozen=True):
     batch_tokens: Annotated[int, Meta(ge=0, le=2**48), Release(0, 2)] = 0  # the size of a step; 0 is any
     # In a larger swarm, payloads shrink until a round's take as much as this many whole ones; 0 is never.
     round_payloads: Annotated[int, Meta(ge=0, le=MAX_UPDATES_PER_SEAL), Release(0, 2)] = 0
+    stages: Annotated[StageNumber, Release(0, 2)] = 0  # that the model is cut into, if it is
 
     def __post_init__(self) -> None:
         if self.patience_seconds < self.round_seconds + 2 * self.grace_seconds:
@@ -77,8 +81,12 @@ class Manifest(Signed, frozen=True, tag="manifest/1"):
     author: Key = NOBODY
     signature: Signature = b""
     release: Annotated[Release, Release(0, 2)] = FIRST_RELEASE  # whose rules and records the run keeps
-    origins: Annotated[tuple[Origin, ...], Meta(max_length=2), Release(0, 2)] = ()  # of weights and an asset
+    origins: Annotated[tuple[Origin, ...], Meta(max_length=MAX_STAGES), Release(0, 2)] = ()  # of weights
     sources: Annotated[Sources, Release(0, 2)] = ()  # of training data
+    stages: Annotated[tuple[Stage, ...], Meta(max_length=MAX_STAGES), Release(0, 2)] = ()
+    pass_bytes: Annotated[int, Meta(ge=0, le=MAX_PASS_BYTES), Release(0, 2)] = (
+        0  # between two stages, at most
+    )
 
     def __post_init__(self) -> None:
         force_setattr(self, "release", max(self.release, release_of(self)))
@@ -89,6 +97,17 @@ class Manifest(Signed, frozen=True, tag="manifest/1"):
             case [int(major), int(minor)]:
                 Release(major, minor).require()
         return super().decode(data)
+
+    def first_weights(self, stage: int) -> bytes:
+        return self.stages[stage - 1].weights if stage else self.weights
+
+    def parameters_in(self, stage: int) -> int:
+        return self.stages[stage - 1].parameters if stage else self.parameters
+
+    def origins_of(self, blob: bytes) -> list[Origin]:
+        """What that blob can be made from."""
+        parts = {stage.weights for stage in self.stages} if blob == self.weights else set()
+        return [origin for origin in self.origins if origin.blob == blob or origin.blob in parts]
 
     @property
     def can_change(self) -> bool:

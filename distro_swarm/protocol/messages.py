@@ -9,6 +9,7 @@ from .codec import Count, Hash, Key, Struct, decode_strictly, value_at
 from .errors import FormatError, VersionError
 from .identity import NOBODY, Signature, Signed
 from .limits import (
+    CHUNK_BYTES,
     MAX_ADDRESS_CHARS,
     MAX_ADDRESSES,
     MAX_CONTACTS_PER_MESSAGE,
@@ -22,6 +23,7 @@ from .limits import (
 from .manifest import Manifest, Name
 from .records import Checkpoint, Seal, Update
 from .release import FIRST_RELEASE, THIS_RELEASE, Release
+from .stages import StageNumber
 from .standing import Order, Round
 from .status import Status
 
@@ -158,7 +160,7 @@ class Seals(Struct, frozen=True, tag="seals"):
 
 
 class GetCheckpoint(Struct, frozen=True, tag="get-checkpoint"):
-    pass
+    stage: Annotated[StageNumber, Release(0, 2)] = 0
 
 
 class Offer(Struct, frozen=True, tag="offer"):
@@ -178,6 +180,19 @@ class GetStatuses(Struct, frozen=True, tag="get-statuses"):
 
 class Statuses(Struct, frozen=True, tag="statuses"):
     statuses: Annotated[tuple[Status, ...], Meta(max_length=MAX_STATUSES_PER_MESSAGE)]
+
+
+PassKind = Literal["forward", "backward", "declined"]
+
+
+class Activations(Struct, frozen=True, tag="activations"):
+    """A part of a micro-batch's activations, or of their gradient, between two stage peers."""
+
+    id: Annotated[bytes, Meta(max_length=16)]
+    kind: PassKind
+    slot: Round  # that the first stage made it for
+    body: Annotated[bytes, Meta(max_length=CHUNK_BYTES)]
+    is_last: bool
 
 
 class Unknown(Struct, frozen=True):
@@ -204,7 +219,7 @@ _FirstMessage = (
     | Offer
     | Contacts
 )
-_KnownMessage = _FirstMessage | Features | Packed | Subscribe | Streamed
+_KnownMessage = _FirstMessage | Features | Packed | Subscribe | Streamed | Activations
 Message = _KnownMessage | Unknown
 
 FEATURES = Features(THIS_RELEASE, tuple(kind.__struct_config__.tag for kind in get_args(_KnownMessage)))

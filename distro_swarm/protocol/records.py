@@ -17,11 +17,13 @@ from .limits import (
     MAX_PAYLOAD_BYTES,
     MAX_PIECES,
     MAX_SPANS_PER_UPDATE,
+    MAX_STAGES,
     MAX_STALENESS,
     MAX_UPDATES_PER_SEAL,
     PIECE_BYTES,
 )
 from .release import Release
+from .stages import StageNumber
 from .standing import Finding, Order, Round, Standing
 
 
@@ -53,6 +55,11 @@ class Update(Signed, frozen=True, tag="update/1"):
     # In a run with sources: how many samples it took, and those of them that its author had been dealt.
     samples: Annotated[Count, Release(0, 2)] = 0
     spans: Annotated[tuple[Span, ...], Meta(max_length=MAX_SPANS_PER_UPDATE), Release(0, 2)] = ()
+    stage: Annotated[StageNumber, Release(0, 2)] = (
+        0  # that its author holds; `state` and `checkpoint` are of that
+    )
+    # From a whole-model peer in a run with stages: each one's checksum.
+    stage_states: Annotated[tuple[Hash, ...], Meta(max_length=MAX_STAGES), Release(0, 2)] = ()
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.loss):
@@ -64,6 +71,12 @@ class Update(Signed, frozen=True, tag="update/1"):
     def claim(self) -> tuple[bytes, int]:
         """A chain holds at most one update for each claim."""
         return self.author, self.slot
+
+    def state_of(self, stage: int) -> bytes | None:
+        """The checksum of that stage's weights, or of the whole model's, if its author holds them."""
+        if stage == self.stage:
+            return self.state
+        return self.stage_states[stage - 1] if 0 < stage <= len(self.stage_states) else None
 
     def carries(self, payload: bytes) -> bool:
         return len(payload) == self.size and piece_hashes(payload) == self.pieces
@@ -119,6 +132,7 @@ class Checkpoint(Record, frozen=True, tag="checkpoint/1"):
     credits: Annotated[tuple[Credit, ...], Meta(max_length=MAX_CREDITED)] = ()  # by author
     standing: Standing = Standing()
     deal: Annotated[Deal, Release(0, 2)] = Deal()
+    stage: Annotated[StageNumber, Release(0, 2)] = 0  # whose weights these are
 
     @property
     def seal(self) -> bytes:

@@ -24,6 +24,7 @@ class Joined(Report, frozen=True, tag="joined"):
     parameters: int
     payload_bytes: int
     kernels: str | None = None  # those that step the weights; a bootstrap has none
+    stage: int | None = None  # the only one that this peer holds
 
 
 class Needs(Report, frozen=True, tag="needs"):
@@ -49,6 +50,7 @@ class RoundDone(Report, frozen=True, tag="round"):
     rounds: int = 0  # the run's last, which its host may change
     rate: float | None = None  # the step size
     epochs: float | None = None  # of the swarm's data, where its size is known
+    stages: dict[str, str] = {}  # the checksum of each stage that this peer holds, by its number
 
 
 class Reorg(Report, frozen=True, tag="reorg"):

@@ -12,6 +12,7 @@ from .identity import NOBODY, Signature, Signed
 from .limits import MAX_SOURCES
 from .manifest import Name
 from .release import Release
+from .stages import StageNumber
 from .standing import Round
 
 LINK_PREFIX_BYTES = 6
@@ -51,6 +52,9 @@ class Status(Signed, frozen=True, tag="status/1"):
     ] = ()
     evaluation: Annotated[Evaluation | None, Release(0, 2)] = None  # an evaluator's latest
     successor: Annotated[Successor | None, Release(0, 2)] = None  # as its host's latest order names it
+    stage: Annotated[StageNumber, Release(0, 2)] = 0
+    stage_speed: Annotated[Amount, Release(0, 2)] = 0.0  # tokens for each second that it works
+    may_move: Annotated[bool, Release(0, 2)] = False  # to another stage
 
     def __post_init__(self) -> None:
         if self.held_out and not math.isfinite(self.held_out[1]):

@@ -10,10 +10,12 @@ from typing import Protocol
 from ..core import chores, events, jobs
 from ..core.config import Config
 from ..core.core import Action, Core, Leave, WakeAt
+from ..core.staging import Move
 from ..ledger.chain import genesis
 from ..ledger.changes import in_force
 from ..ledger.tree import Switch
 from ..net.neighbours import LinkAction
+from ..net.pipeline.router import Pass
 from ..node.worker.executor import Executor
 from ..protocol import reports
 from ..protocol.address import Address, Endpoint
@@ -181,6 +183,8 @@ class Machine:
             self.later(seconds, lambda: self.handle(replay(Executor(spare, self.blobs), action)))
         elif isinstance(action, chores.GetShard):
             self.later(0, self.handle, chores.GotShard(action.shard.blob, "The simulator has no web."))
+        elif isinstance(action, Pass | Move):
+            raise ValueError("sim/pipelines.py simulates stages")
         elif isinstance(action, Switch):
             self.round = action.start.round + len(action.added)
         else:

@@ -70,6 +70,7 @@ class Model:
     """What `Executor` needs of a model."""
 
     lock = nullcontext()
+    stage = 0
 
     def __init__(self, manifest: Manifest, blobs: BlobStore, weight_bytes: int, history: History) -> None:
         self.manifest, self._blobs, self._weight_bytes, self._history = manifest, blobs, weight_bytes, history
@@ -90,6 +91,9 @@ class Model:
 
     def checksum(self) -> bytes:
         return self.state
+
+    def stage_checksums(self) -> tuple[bytes, ...]:
+        return ()
 
     def snapshot(self, spare: object = None) -> bytes:
         return self.state

@@ -67,14 +67,14 @@ class BlobStore:
     """Safe to share between threads. Chunks are not synced to disk: a torn one fails its hash."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self.has_met_damage = False  # set by a read that finds a torn chunk; a node clears it
         self._unwanted: set[bytes] = set()  # chunks that count as deleted, and whose files are still there
         self._lock, self._deleting = threading.Lock(), ThreadPoolExecutor(1, "deleting")
 
     def _path(self, chunk: bytes) -> str:
         name = chunk.hex()
-        return f"{self._folder}{os.sep}{name[:2]}{os.sep}{name[2:]}"
+        return f"{self.folder}{os.sep}{name[:2]}{os.sep}{name[2:]}"
 
     def close(self) -> None:
         self._deleting.shutdown()
@@ -113,7 +113,7 @@ class BlobStore:
         remove(self._path(chunk))
 
     def all_chunks(self) -> Iterator[bytes]:
-        for path in self._folder.glob("[0-9a-f]" * 2 + "/" + "[0-9a-f]" * 62):
+        for path in self.folder.glob("[0-9a-f]" * 2 + "/" + "[0-9a-f]" * 62):
             yield bytes.fromhex(path.parent.name + path.name)
 
     def all_blobs(self) -> Iterator[tuple[bytes, BlobIndex]]:

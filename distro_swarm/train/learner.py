@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..ledger.changes import sources_in
 from ..optim import NonFiniteGradient
@@ -19,6 +20,7 @@ from ..optim.transfers import Staging, is_out_of_memory, unless_out_of_memory
 from ..protocol.data import DataSource
 from ..protocol.errors import FormatError, UserError
 from ..protocol.manifest import Manifest
+from ..protocol.stages import WHOLE
 from ..protocol.standing import Standing
 from ..store.blobs import BlobMissing, BlobSource
 from .compute.device import release_memory
@@ -27,14 +29,17 @@ from .compute.memory import DeviceMemory
 from .compute.memory_modes import ROOMY, MemoryMode
 from .compute.micro_batches import FILLED_SHARE, MicroBatches
 from .compute.precision import LossScale, compute_type, computing_in
+from .compute.spill import Spill
+from .compute.streaming import StreamedEngine
 from .data.private import own_source, run_settings_fixed
 from .data.sampling import Draw
 from .data.shards import decode_shard
 from .data.sources import Progress, no_progress
 from .export.folders import new_folder
 from .parameters import trained
-from .replica import LocalUpdate, Replica
+from .replica import LocalUpdate, Replica, held_stages
 from .spec import TaskSpec
+from .stages.cutting import names_by_stage
 from .tasks.catalog import open_objective
 from .tasks.language import LanguageObjective
 from .tasks.objective import ExportOptions
@@ -45,6 +50,7 @@ if TYPE_CHECKING:
 # Only a lone GPU survives running out of memory: a CPU's process is killed, and ranks fall out of step.
 SAFE_MICRO_BATCH_TOKENS = 2_048
 ACTIVATION_MARGIN = 1.25  # for the backward pass's own temporaries
+STREAMED_TOKENS = 4_096  # in a micro-batch, below which the copies take longer than the compute
 RETRY_SECONDS = 2.0  # for another program's passing need of memory to end
 
 
@@ -76,18 +82,31 @@ class Learner(Replica):
         mode: MemoryMode = ROOMY,
         ranks: "Ranks | None" = None,
         memory: DeviceMemory | None = None,
+        stage: int = WHOLE,
+        spill: Spill | None = None,
     ) -> None:
-        """`private_cache` is a folder that keeps the tokens of `private_data` from one start to the next."""
+        """`private_cache` is a folder that keeps the tokens of `private_data` from one start to the next.
+
+        In the streamed mode, `spill` holds what stays on the host.
+        """
         if ranks:
             mode = replace(mode, is_narrow=True, is_split=True, is_offloaded=True)
-        self.can_change_mode, self.memory_failures = not ranks, 0
+        self.can_change_mode, self.memory_failures = not (ranks or mode.is_streamed), 0
+        spill = (spill or Spill()) if mode.is_streamed else None
         self._memory, self._staging = memory or DeviceMemory(device), Staging(device)
         home = torch.device("cpu") if mode.is_narrow else device
         try:
-            self.objective = open_objective(manifest, blobs, home, private_data, private_cache, progress)
-            super().__init__(manifest, blobs, trained(self.objective.model), device, mode)
+            make = partial(_parameter_maker, manifest, stage, spill, device) if spill or stage else None
+            self.objective = open_objective(
+                manifest, blobs, home, private_data, private_cache, progress, make
+            )
+            names = _held_names(self.objective.model, manifest, stage)
+            own = trained(self.objective.model)
+            super().__init__(
+                manifest, blobs, own, device, mode, stage=stage, names_by_stage=names, spill=spill
+            )
             self.engine = self._make_engine(ranks)
-            if not ranks:
+            if self.can_change_mode:
                 self.set_mode(mode)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
@@ -114,6 +133,10 @@ class Learner(Replica):
             from .compute.fsdp import ShardedEngine
 
             return ShardedEngine(self.objective, ranks, compute_type(self.device), self.manifest, self._blobs)
+        if self.spill:
+            return StreamedEngine(
+                self.objective, self.device, compute_type(self.device), self._memory.note, self.spill
+            )
         return Engine(self.objective, self.device, compute_type(self.device), self._memory.note)
 
     def set_mode(self, mode: MemoryMode) -> None:
@@ -198,7 +221,14 @@ class Learner(Replica):
     @contextmanager
     def _holding(self, ahead_to: int | None = None) -> Iterator[None]:
         """Gives the model the agreed weights, or the guess of them for a slot."""
-        dtype = self.engine.dtype if self.mode.is_narrow else None
+        engine, dtype = self.engine, self.engine.dtype if self.mode.is_narrow else None
+        if isinstance(engine, StreamedEngine):
+            source: Callable[[str], Tensor] = engine.agreed
+            if ahead_to is not None:
+                source = self.compressor.guesser(self.weights, self._rate_before(ahead_to), engine.dtype)
+            with engine.streaming(source):
+                yield
+            return
         with ExitStack() as stack:
             with self.lock:
                 agreed = ((name, self._staging.on_device(one, dtype)) for name, one in self.weights.items())
@@ -216,12 +246,21 @@ class Learner(Replica):
             )
             if (
                 objective.is_worth_compiling
+                and not self.mode.is_streamed
                 and self.device.type == "cuda"
                 and kernels_for(self.device).name == "triton"
             ):
                 engine.compile()
         gradients = (2 if self.mode.is_narrow else 4) * self.layout.parameters
+        if isinstance(engine, StreamedEngine):
+            gradients = engine.resident_bytes
         needed = self._memory.held() + gradients + ACTIVATION_MARGIN * self._sample_bytes
+        if self.mode.is_streamed and self.device.type != "cpu":  # each micro-batch costs a copy of the model
+            needed += (
+                ACTIVATION_MARGIN
+                * self._sample_bytes
+                * max(0, STREAMED_TOKENS // objective.sample_tokens - 1)
+            )
         if engine.set_checkpointing(self._must_checkpoint or needed > FILLED_SHARE * room):
             self.micro_batches.size = 1  # what a sample takes has changed
 
@@ -348,8 +387,8 @@ class Learner(Replica):
     def export(self, folder: Path) -> None:
         """Writes a folder that transformers or diffusers loads. It must be new or empty."""
         self.objective.prepare_to_measure()
-        with new_folder(Path(folder)) as partial:
-            self.objective.export(partial, ExportOptions())
+        with new_folder(Path(folder)) as scratch:
+            self.objective.export(scratch, ExportOptions(spill=self.spill or Spill()))
 
     def generate(
         self, prompt: str, max_tokens: int, *, temperature: float = 0.8, seed: int = 0, chat: bool = False
@@ -362,6 +401,32 @@ class Learner(Replica):
         self.objective.prepare_to_measure()
         with computing_in(self.engine.dtype, self.device):
             return self.objective.generate(prompt, max_tokens, temperature=temperature, seed=seed, chat=chat)
+
+
+def _held_names(model: nn.Module, manifest: Manifest, stage: int) -> dict[int, list[str]] | None:
+    if not manifest.stages:
+        return None
+    names = names_by_stage(model, [one.first_layer for one in manifest.stages])
+    return {number: names[number - 1] for number in held_stages(manifest, stage)}
+
+
+def _parameter_maker(
+    manifest: Manifest, stage: int, spill: Spill | None, device: torch.device, model: nn.Module
+) -> Callable[[str, nn.Parameter], Tensor]:
+    held = set((_held_names(model, manifest, stage) or {}).get(stage, ()))
+    # The gradients and the momentum are written more often than the weights, so they get memory first.
+    reserve, narrow = 4 * manifest.parameters, compute_type(device)
+
+    def make(name: str, parameter: nn.Parameter) -> Tensor:
+        if spill:
+            return spill.zeros(
+                parameter.shape, torch.float32 if parameter.requires_grad else narrow, reserve=reserve
+            )
+        parameter.requires_grad_(name in held)
+        # A vector of another stage may be read on the way to this one's layers.
+        return torch.zeros(parameter.shape if name in held or parameter.ndim < 2 else 0)
+
+    return make
 
 
 def _summed(losses: list[Tensor]) -> float:

@@ -10,6 +10,7 @@ from ..protocol.codec import digest
 from ..protocol.errors import FormatError
 from ..protocol.limits import MIB
 from ..store.files import replacing
+from .compute.spill import Spill
 from .tensorfile import encode_tensors, read_tensors
 
 MOMENTUM_VERSION = 1
@@ -28,11 +29,13 @@ def write_momentum(path: Path, run: bytes, state: Mapping[str, Tensor]) -> None:
         file.writelines(encode_tensors({**state, **_labels(run, state)}))
 
 
-def read_momentum(path: Path, run: bytes) -> dict[str, Tensor] | None:
+def read_momentum(path: Path, run: bytes, spill: Spill | None = None) -> dict[str, Tensor] | None:
     """None if the file is missing, damaged, or of another run or version: a peer can do without it."""
     try:
         with path.open("rb") as file:
-            state = read_tensors(iter(lambda: file.read(MIB), b""), path.stat().st_size)
+            state = read_tensors(
+                iter(lambda: file.read(MIB), b""), path.stat().st_size, spill.zeros if spill else None
+            )
     except (OSError, FormatError):
         return None
     labels = {name: state.pop(name, torch.zeros(0)).tolist() for name in ("version", "stamp")}

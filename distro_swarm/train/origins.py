@@ -131,11 +131,11 @@ class HubFiles:
         return None
 
 
-def recreated(origin: Origin, size: int, hub: HubFiles) -> Iterator[bytes]:
+def recreated(origin: Origin, size: int, hub: HubFiles, unit: int = 1) -> Iterator[bytes]:
     """A blob of that size, in pieces, with zeros for what cannot be had. Raises `FormatError`."""
     if not all(one.dtype in DTYPES for one in origin.tensors):
         raise FormatError("an origin names an unknown type")
-    header = encode_header((one.name, DTYPES[one.dtype], one.shape) for one in origin.tensors)
+    header = encode_header(((one.name, DTYPES[one.dtype], one.shape) for one in origin.tensors), unit)
     if len(header) + sum(math.prod(one.shape) * DTYPES[one.dtype].itemsize for one in origin.tensors) != size:
         raise FormatError("an origin is not of its blob's size")
     yield header

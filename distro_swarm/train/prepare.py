@@ -1,7 +1,8 @@
 """Builds a run: a run file in, blobs and an unsigned manifest out."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -11,11 +12,13 @@ from torch import nn
 from ..optim import Layout, Recipe
 from ..protocol.data import DataSource
 from ..protocol.errors import FormatError, UserError
-from ..protocol.limits import GIB, MAX_BLOB_BYTES, MAX_PAYLOAD_BYTES, MIB
+from ..protocol.limits import CHUNK_BYTES, GIB, MAX_BLOB_BYTES, MAX_PAYLOAD_BYTES, MIB
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.origin import Source
 from ..protocol.release import THIS_RELEASE
+from ..protocol.stages import LENGTH_BYTES, Stage
 from ..store.blobs import BlobStore
+from .compute.spill import Spill
 from .data.downloads import CUT_SHORT, check_download
 from .data.notes import warned
 from .data.shards import encode_shard
@@ -27,6 +30,9 @@ from .run_data import note_idle_settings, plans_of, shared_held_out
 from .runfile import RunFile
 from .runfile.rules import with_checkpoints
 from .spec import AssetName, TaskSpec
+from .stages.cutting import names_by_stage
+from .stages.founding import cut
+from .stages.wire import most_bytes
 from .tasks.catalog import draft_model, outline_model
 from .tasks.objective import Draft
 from .tensorfile import decode_tensors, encode_tensors
@@ -42,10 +48,12 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
     _check_size(getattr(run_file.shape, "parameters", 0))
 
     progress("Building the model", 0, None)
-    draft = draft_model(run_file, [plan.source for plan in plans if not plan.urls], progress)
+    with Spill(blobs.folder.parent).building():
+        draft = draft_model(run_file, [plan.source for plan in plans if not plan.urls], progress)
     if run_file.model.weights:
         _load_earlier_weights(run_file, run_file.resolve(run_file.model.weights), draft.model)
     layout, rules = _settle(run_file, draft)
+    firsts, width = cut(run_file, draft, rules.stages) if rules.stages else ([], 0)
     progress("Building the model", 1, 1)
 
     assets = {name: blobs.put(content) for name, content in draft.assets.items()}
@@ -69,8 +77,18 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
     )
     progress("Storing the weights", 0, None)
     manifest = assemble(
-        run_file.name, rules, spec, layout.recipe, draft.model, blobs, sources, _sources(run_file, draft)
+        run_file.name,
+        rules,
+        spec,
+        layout.recipe,
+        draft.model,
+        blobs,
+        sources,
+        _sources(run_file, draft),
+        firsts,
     )
+    if firsts:
+        manifest = msgspec.structs.replace(manifest, pass_bytes=most_bytes(draft.sample_tokens, width))
     progress("Storing the weights", 1, 1)
     return manifest
 
@@ -107,12 +125,29 @@ def assemble(
     blobs: BlobStore,
     data: tuple[DataSource, ...] = (),
     sources: Mapping[str, Source] | None = None,
+    first_layers: Sequence[int] = (),
 ) -> Manifest:
     """Stores the model's weights, and names them with the rest in a manifest."""
     layout = _layout(model, recipe)
     assets: dict[AssetName, bytes] = dict(spec.assets)
-    weights = blobs.put(encode_tensors(trained(model), torch.float32))
-    origins = [origin_of(weights, trained(model), torch.float32, sources or {})]
+    tensors, unit = trained(model), CHUNK_BYTES if first_layers else 1
+    names = names_by_stage(model, first_layers) if first_layers else [list(tensors)]
+    files = [{name: tensors[name] for name in own} for own in names]
+    pieces = partial(encode_tensors, dtype=torch.float32, unit=unit)
+    weights = blobs.put(piece for file in files for piece in pieces(file))
+    stages = []
+    for first, file in zip(first_layers, files, strict=False):
+        own = Layout({name: tuple(one.shape) for name, one in file.items()}, recipe)
+        index = blobs.index(blob := blobs.put(pieces(file)))
+        stages.append(
+            Stage(first, blob, len(index.chunks) if index else 0, own.parameters, own.payload_bytes)
+        )
+    payload_bytes = sum(LENGTH_BYTES + stage.payload_bytes for stage in stages) or layout.payload_bytes
+    blobs_made = [stage.weights for stage in stages] or [weights]
+    origins = [
+        origin_of(blob, file, torch.float32, sources or {})
+        for blob, file in zip(blobs_made, files, strict=True)
+    ]
     if frozen := fixed(model):
         assets["frozen"] = blobs.put(encode_tensors(frozen))
         origins.append(origin_of(assets["frozen"], frozen, None, sources or {}))
@@ -123,7 +158,7 @@ def assemble(
         task=msgspec.structs.replace(spec, assets=assets).to_wire(),
         optimizer=recipe.to_wire(),
         parameters=layout.parameters,
-        payload_bytes=layout.payload_bytes,
+        payload_bytes=payload_bytes,
         weights=weights,
         assets=tuple(assets.values()),
         shards=(),
@@ -131,6 +166,7 @@ def assemble(
         shard_bytes=sum(one.parts[0].size * (LIVE_PARTS if one.bookmark else 1) for one in data),
         origins=tuple(filter(None, origins)),
         sources=data,
+        stages=tuple(stages),
         release=THIS_RELEASE,
     )
 

@@ -49,6 +49,12 @@ PRESETS = {
     "llama-1.2b": LlamaShape(
         layers=16, width=2048, feed_forward=8192, heads=8, vocabulary=32_000, context=2048
     ),
+    "llama-3b": LlamaShape(
+        layers=24, width=3072, feed_forward=8192, heads=24, vocabulary=32_000, context=2048
+    ),
+    "llama-7b": LlamaShape(
+        layers=32, width=4096, feed_forward=11_008, heads=32, vocabulary=32_000, context=2048
+    ),
 }
 
 

@@ -1,14 +1,15 @@
 """What a machine needs to train in a run. Free of torch, so a joiner hears of a lack before any download."""
 
+from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..protocol.errors import UserError
+from ..protocol.errors import FormatError, UserError
 from ..protocol.manifest import Manifest
 from .data.sources import Source
 from .installation import extra_command, install_command
-from .spec import LoopSpec, PluginSpec, TaskSpec, TransformersSpec, UNetSpec
+from .spec import LlamaSpec, LoopSpec, PluginSpec, TaskSpec, TransformersSpec, UNetSpec
 
 ENTRY_POINT_GROUP = "distro_swarm.tasks"
 _EXTRAS = {
@@ -51,6 +52,13 @@ def check_can_train(manifest: Manifest, private_data: Path | None) -> None:
     check_private_data(spec, private_data)
     if spec.private and private_data is None:
         raise private_data_needed()
+
+
+def can_stream(manifest: Manifest) -> bool:
+    """Whether its model is a decoder, which a peer can run a layer at a time."""
+    with suppress(FormatError):
+        return isinstance(TaskSpec.of(manifest).model, LlamaSpec | TransformersSpec)
+    return False
 
 
 def check_private_data(spec: TaskSpec, private_data: Path | None) -> None:

@@ -14,8 +14,9 @@ from ..optim import Contribution, Layout
 from ..optim.apply import step_of
 from ..optim.layout import Region
 from ..protocol.manifest import Manifest
+from ..protocol.stages import WHOLE
 from ..protocol.standing import Standing
-from .replica import layout_of, rate_and_decay
+from .replica import file_unit, layout_of, rate_and_decay, shares_in, weight_files
 from .tensorfile import encode_header, encode_values, open_weights
 
 PART_ELEMENTS = 1 << 23
@@ -28,15 +29,26 @@ def mapped(path: Path, size: int) -> bytes:
     return cast(bytes, torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy().data)
 
 
-def replayed(manifest: Manifest, checkpoint: Iterable[bytes], rounds: Iterable[Round]) -> Iterator[bytes]:
+def replayed(
+    manifest: Manifest, checkpoint: Iterable[bytes], rounds: Iterable[Round], stage: int = WHOLE
+) -> Iterator[bytes]:
     """The checkpoint after those rounds, in pieces. Raises `FormatError` if this one does not fit the run."""
-    shapes, read = open_weights(checkpoint)
-    layout = layout_of(manifest, shapes)
-    steps = [
-        step_of(layout, shares, *rate_and_decay(layout.recipe, standing, number, length, len(shares)))
-        for number, length, shares, standing in rounds
-    ]
-    yield encode_header((name, torch.float32, shape) for name, shape in shapes.items())
+    rounds = list(rounds)
+    for number, file in weight_files(manifest, stage, checkpoint):
+        yield from _replayed_file(manifest, file, rounds, number)
+
+
+def _replayed_file(
+    manifest: Manifest, file: Iterable[bytes], rounds: Iterable[Round], stage: int
+) -> Iterator[bytes]:
+    shapes, read = open_weights(file)
+    layout, steps = layout_of(manifest, shapes, stage), []
+    for number, length, contributions, standing in rounds:
+        shares = shares_in(stage, contributions)
+        steps.append(
+            step_of(layout, shares, *rate_and_decay(layout.recipe, standing, number, length, len(shares)))
+        )
+    yield encode_header(((name, torch.float32, shape) for name, shape in shapes.items()), file_unit(manifest))
     for regions in _batches(layout):
         parts = [(region, read(region.size).view(region.shape)) for region in regions]
         for step in filter(None, steps):

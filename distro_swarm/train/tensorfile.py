@@ -45,10 +45,10 @@ def _types(tensors: Mapping[str, Tensor], dtype: Types) -> dict[str, torch.dtype
     return {name: chosen.get(name, tensor.dtype) for name, tensor in tensors.items()}
 
 
-def encode_tensors(tensors: Mapping[str, Tensor], dtype: Types = None) -> Iterator[bytes]:
-    """A safetensors file in pieces. Equal tensors give equal bytes."""
+def encode_tensors(tensors: Mapping[str, Tensor], dtype: Types = None, *, unit: int = 1) -> Iterator[bytes]:
+    """A safetensors file in pieces, whose size is a multiple of `unit`. Equal tensors give equal bytes."""
     names, types = stored_order(tensors, dtype), _types(tensors, dtype)
-    yield encode_header((name, types[name], tensors[name].shape) for name in names)
+    yield encode_header(((name, types[name], tensors[name].shape) for name in names), unit)
     for name in names:
         yield from encode_values(tensors[name], types[name])
 
@@ -59,7 +59,7 @@ def stored_order(tensors: Mapping[str, Tensor], dtype: Types) -> list[str]:
     return sorted(tensors, key=lambda name: (-types[name].itemsize, name))
 
 
-def encode_header(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]]) -> bytes:
+def encode_header(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]], unit: int = 1) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, dtype, shape in tensors:
@@ -68,6 +68,7 @@ def encode_header(tensors: Iterable[tuple[str, torch.dtype, Sequence[int]]]) -> 
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text) + offset) % unit)
     return len(text).to_bytes(8, "little") + text
 
 
@@ -127,7 +128,9 @@ def open_weights(pieces: Iterable[bytes]) -> tuple[dict[str, tuple[int, ...]], C
     return shapes, lambda count: torch.frombuffer(reader.take(4 * count), dtype=torch.float32)
 
 
-def read_tensors(pieces: Iterable[bytes], size: int) -> dict[str, Tensor]:
+def read_tensors(
+    pieces: Iterable[bytes], size: int, zeros: Callable[[Sequence[int], torch.dtype], Tensor] | None = None
+) -> dict[str, Tensor]:
     """Whatever a safetensors stream of `size` bytes holds. Raises `FormatError`."""
     reader, tensors = _Reader(pieces), {}
     entries = _entries(reader)
@@ -135,7 +138,8 @@ def read_tensors(pieces: Iterable[bytes], size: int) -> dict[str, Tensor]:
         size -= math.prod(entry.shape) * DTYPES[entry.dtype].itemsize if entry.dtype in DTYPES else size + 1
         if size < 0 or not all(0 <= side < 2**48 for side in entry.shape):
             raise FormatError(f"{name!r:.200} does not fit the tensor file")
-        tensors[name] = torch.empty(entry.shape, dtype=DTYPES[entry.dtype])
+        dtype = DTYPES[entry.dtype]
+        tensors[name] = zeros(entry.shape, dtype) if zeros else torch.empty(entry.shape, dtype=dtype)
     _fill(reader, entries, tensors)
     return tensors
 

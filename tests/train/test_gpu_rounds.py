@@ -12,7 +12,15 @@ from distro_swarm.node.worker.interface import SwarmBlobs
 from distro_swarm.node.worker.model_worker import ModelWorker
 from distro_swarm.node.worker.undo import Undo
 from distro_swarm.optim import Contribution, backend
-from distro_swarm.train.compute.memory_modes import COMPACT, NARROW, OFFLOADED, ROOMY, SPLIT, modes_on
+from distro_swarm.train.compute.memory_modes import (
+    COMPACT,
+    NARROW,
+    OFFLOADED,
+    ROOMY,
+    SPLIT,
+    STREAMED,
+    modes_on,
+)
 from distro_swarm.train.tasks import token_loss
 from tests.devices import CUDA, NO_GPU, pretend_gpu
 from tests.train.runs import MINI_LLAMA, build, compute, opened, train
@@ -58,6 +66,9 @@ CASES = {
     **{f"llama-{one.name}": (llama, one) for one in modes_on(is_gpu=True)},
     "transformers": (transformer, NARROW),
     "lora": (lambda *given: transformer(*given, "gpt2", "lora_rank = 4"), ROOMY),
+    "llama-streamed": (llama, STREAMED),
+    "transformers-streamed": (transformer, STREAMED),
+    "lora-streamed": (lambda *given: transformer(*given, "gpt2", "lora_rank = 4"), STREAMED),
     "unet": (unet, SPLIT),
     "own-task": (own_task, ROOMY),
 }
@@ -154,7 +165,7 @@ def test_weights_on_the_host_are_stepped_while_the_gpu_trains(tmp_path):
     on_cpu, outcomes = opened(manifest, blobs), queue.SimpleQueue()
     share = Contribution(on_cpu.compute(b"", 1, look_ahead=False, should_stop=lambda: True).payload, 1, 0)
     on_cpu.apply(1, [Contribution(*share)])
-    home = SimpleNamespace(momentum_path=tmp_path / "momentum", private_path=None)
+    home = SimpleNamespace(momentum_path=tmp_path / "momentum", private_path=None, folder=tmp_path)
     with pretend_gpu():
         backend._chosen[CUDA, "triton"] = backend._chosen[CUDA, "triton"]._replace(name="cpu")
         worker = ModelWorker(CUDA, home, 1, None)

@@ -48,7 +48,9 @@ class Archiver:
         self._rules, self._ledger, self._log = manifest.rules, context.ledger, context.log
         self._catch_up, self._report = context.catch_up, context.report
         self._checkpoints, self._rollbacks, self._act = checkpoints, rollbacks, act
-        self._comparison = Comparison(manifest.rules, context.identity.key, lambda update: update.checkpoint)
+        self._comparison = Comparison(
+            manifest.rules, context.identity.key, lambda update: None if update.stage else update.checkpoint
+        )
         self._most_payloads = pass_payloads(manifest)
         self._base: Checkpoint | None = None
         self._is_base_named = False  # by the trainers' updates

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...ledger.chain import Block, check_checkpoint
+from ...ledger.chain import Block, check_checkpoint, genesis
 from ...ledger.tree import window
 from ...ledger.trust import Named, trusted_checkpoints
 from ...net.catch_up import BEHIND, JUMPING, Links, Trigger, Weights
@@ -15,11 +15,12 @@ from ...net.fetch.requests import Fetcher
 from ...net.gossip.gossip import RECORD_BYTES
 from ...protocol.errors import FormatError
 from ...protocol.limits import MIB
-from ...protocol.messages import Data, Offer
+from ...protocol.messages import Data, GetCheckpoint, Offer
 from ...protocol.records import Checkpoint
 from ...store.log import Kept
 from ..config import Config
 from .log_budget import LogBudget
+from .stage_views import StageViews
 
 NEWEST_KEPT = 2
 MAX_PARTIAL = 3
@@ -45,6 +46,7 @@ class Checkpoints:
         fetcher: Fetcher,
         downloads: Downloads,
         budget: LogBudget,
+        views: StageViews,
         on_jump: Callable[[Checkpoint, float], None],
         now: float,
     ) -> None:
@@ -52,6 +54,11 @@ class Checkpoints:
         self._log, self._blobs, self._catch_up = context.log, context.blobs, context.catch_up
         self._neighbours, self._config, self._fetcher = context.neighbours, config, fetcher
         self._downloads, self._budget, self._on_jump = downloads, budget, on_jump
+        self.stage, self._views, self._asked_at = config.stage, views, -math.inf
+        self._weight_bytes = 4 * self._manifest.parameters_in(self.stage)
+        for kept in self._log.checkpoints():
+            if kept.checkpoint.stage != self.stage:  # it has moved since
+                self._log.delete_checkpoint(kept.checkpoint)
         self._kept = {kept.checkpoint.id: kept for kept in self._log.checkpoints()}
         self._newest: Checkpoint | None = None
         self._changes, self._newest_as_of = 0, (b"", 0)
@@ -60,12 +67,21 @@ class Checkpoints:
         self._tried_at: dict[bytes, float] = {}  # goals that stalled; infinity for those that are invalid
         self._leases: dict[bytes, float] = {}  # by weights: until when a neighbour's download protects them
         self.pinned: Callable[[], set[bytes]] = set  # weights that must stay
-        if self._blobs.has(self._log.root.weights):
-            self.add(self._log.root)
+        if (root := self._root) and self._blobs.has(root.weights):
+            self.add(root)
+        views.follow(self.whole)
         self.check_disk()
         for kept in list(self._kept.values()):
             if kept.checkpoint.totals.weight > self._ledger.head.totals.weight:
                 self.jump_to(kept.checkpoint, now)
+
+    @property
+    def _root(self) -> Checkpoint | None:
+        """Where the log starts, unless that is a checkpoint of another stage."""
+        root = self._log.root
+        return (
+            root if root.stage == self.stage else None if root.round else genesis(self._manifest, self.stage)
+        )
 
     @property
     def downloading(self) -> bytes | None:
@@ -98,7 +114,7 @@ class Checkpoints:
 
     def is_jump_cheaper(self, rounds: int, updates: int) -> bool:
         """Than fetching and applying so much of the log. A bootstrap wants as much history as it can keep."""
-        manifest, weights = self._manifest, 4 * self._manifest.parameters
+        manifest, weights = self._manifest, self._weight_bytes
         log = (
             self._ledger.current.whole_payloads(rounds, updates) * manifest.payload_bytes
             + updates * RECORD_BYTES
@@ -111,7 +127,7 @@ class Checkpoints:
 
     @property
     def _can_recreate_root(self) -> bool:
-        return any(origin.blob == self._log.root.weights for origin in self._manifest.origins)
+        return self._root is not None and bool(self._manifest.origins_of(self._root.weights))
 
     def add(self, checkpoint: Checkpoint, *, whole: bool = True) -> None:
         kept = Kept(checkpoint, whole)
@@ -119,6 +135,7 @@ class Checkpoints:
         self._kept.pop(checkpoint.id, None)  # of two for one round, the later one wins
         self._kept[checkpoint.id] = kept
         self._changes += 1
+        self._views.follow(self.whole)
 
     def mark_broken(self, checkpoint: Checkpoint, *, for_good: bool) -> None:
         _log.info("Gave up the checkpoint of round %d%s", checkpoint.round, " for good" * for_good)
@@ -147,6 +164,11 @@ class Checkpoints:
         if self._tried_at.get(checkpoint.id) != math.inf:
             self._pursue(_Goal(checkpoint.id, now, checkpoint), now)
             self._catch_up.fire(Trigger.TRUSTED, now)
+
+    def consider(self, checkpoint: Checkpoint, now: float) -> None:
+        is_newer = checkpoint.round > (self.newest.round if self.newest else -1)
+        if is_newer and self._is_on_chain(checkpoint) and not self.is_fetching(now):
+            self._pursue(_Goal(checkpoint.id, now, checkpoint), now)
 
     def tick(self, position: int | None, now: float, *, is_stuck: bool = False) -> None:
         """A node replays the log, unless it has no weights, stays behind, or is stuck at a rollback."""
@@ -185,14 +207,24 @@ class Checkpoints:
         if self._goal:
             self._tried_at[self._goal.id] = now
         begun = [kept.checkpoint for kept in self._kept.values() if not kept.whole]
-        root = self._log.root.round, self._log.root.id
+        root = [(self._root.round, self._root.id)] if self._root else []
         options = [
             *((one.round, one.id) for one in reversed(begun) if self._is_on_chain(one)),
-            *[root] * self._can_recreate_root,
+            *root * self._can_recreate_root,
             *((named.round, named.id) for named in self._trusted()),
-            root,
+            *root,
         ]
         ids = [id_ for round_, id_ in options if round_ > after_round and self._tried_at.get(id_) != math.inf]
+        if self.stage and all(id_ in self._tried_at for id_ in ids):
+            if (
+                now > self._asked_at + self._downloads.stall_seconds
+            ):  # no update names an empty stage's weights
+                self._asked_at = now
+                self._give_up(now)
+                for peer in (peer for peer, link in self._neighbours.by_key.items() if link.serves):
+                    self._neighbours.send(peer, GetCheckpoint(self.stage))
+            if now < self._asked_at + self._downloads.stall_seconds / 2:
+                return
         if ids:
             self._pursue(_Goal(min(ids, key=lambda id_: self._tried_at.get(id_, -math.inf)), now), now)
 
@@ -210,7 +242,7 @@ class Checkpoints:
     def _trusted(self, mine: list[Checkpoint] | None = None) -> list[Named]:
         own = {checkpoint.round: checkpoint.id for checkpoint in mine or ()}
         return trusted_checkpoints(
-            self._ledger.tree.chain, self._ledger.rules, self._me if mine else b"", own
+            self._ledger.tree.chain, self._ledger.rules, self._me if mine else b"", own, self.stage
         )
 
     def _pursue(self, goal: _Goal, now: float) -> None:
@@ -218,7 +250,9 @@ class Checkpoints:
             return
         self._give_up(now)
         self._goal = goal
-        known = {one.id: one for one in (self._log.root, *(kept.checkpoint for kept in self._kept.values()))}
+        known = {
+            one.id: one for one in (self._root, *(kept.checkpoint for kept in self._kept.values())) if one
+        }
         if checkpoint := goal.checkpoint or known.get(goal.id):
             self._download(goal, checkpoint, now)
         else:
@@ -242,7 +276,7 @@ class Checkpoints:
             self._tried_at[goal.id] = math.inf
             self._give_up(now)
             raise
-        if self._is_on_chain(checkpoint):
+        if self._is_on_chain(checkpoint) and checkpoint.stage == self.stage:
             self._download(goal, checkpoint, now)
         else:
             self._tried_at[goal.id] = now
@@ -262,18 +296,20 @@ class Checkpoints:
         if checkpoint.id not in self._kept:
             self.add(checkpoint, whole=False)
         self._downloads.start(
-            checkpoint.weights, on_whole, now, limit=4 * self._manifest.parameters + HEADER_BYTES, first=True
+            checkpoint.weights, on_whole, now, limit=self._weight_bytes + HEADER_BYTES, first=True
         )
 
-    def offer(self, now: float) -> Offer:
-        usable = {checkpoint.id: checkpoint for checkpoint in self.usable()}
-        named = next((named for named in self._trusted() if named.id in usable), None)
+    def offer(self, stage: int, now: float) -> Offer:
+        usable = {view.id: view for one in self.usable() if (view := self._views.of(one, stage))}
+        trusted = trusted_checkpoints(self._ledger.tree.chain, self._ledger.rules, stage=stage)
+        named = next((named for named in trusted if named.id in usable), None)
         checkpoint = usable[named.id] if named else next(reversed(usable.values()), self._log.root)
         self.lease(checkpoint.weights, now)
         witnesses = sorted(named.witnesses.values(), key=lambda one: one.admission is None) if named else []
         return Offer(checkpoint, tuple(witnesses[: self._ledger.rules.faults + 1]))
 
     def lease(self, blob: bytes, now: float) -> None:
+        blob = self._views.whole_of(blob)
         if blob in self.blobs_in_use and (blob in self._leases or len(self._leases) < self._config.leases):
             self._leases[blob] = now + LEASE_SECONDS
 
@@ -308,6 +344,7 @@ class Checkpoints:
                 self._blobs.delete(
                     kept.checkpoint.weights, sparing={*self.blobs_in_use, *self._manifest.assets, *pinned}
                 )
+        self._views.follow(self.whole)
         self._tried_at = dict(list(self._tried_at.items())[-64:])
 
     def _archived(self, usable: list[Checkpoint], needed: list[Checkpoint]) -> list[Checkpoint]:

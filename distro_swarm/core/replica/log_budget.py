@@ -38,7 +38,9 @@ class LogBudget:
         manifest, self._whole = context.manifest, context.manifest.payload_bytes
         self._log, self._ledger, self._neighbours = context.log, context.ledger, context.neighbours
         self._capacity = capacity_of(manifest, config)
-        self.history_bytes = config.log_bytes or history_bytes(4 * manifest.parameters, trains=config.trains)
+        self.history_bytes = config.log_bytes or history_bytes(
+            4 * manifest.parameters_in(config.stage), trains=config.trains
+        )
         self._history = self.history_bytes // stored_bytes(manifest.payload_bytes)
 
     @property

@@ -15,7 +15,6 @@ from ...net.context import Context
 from ...net.gossip.gossip import Gossip
 from ...net.orders import OrderBook
 from ...optim.contribution import Contribution
-from ...protocol.admission import Pass
 from ...protocol.codec import digest
 from ...protocol.data import Deal, Span
 from ...protocol.limits import MAX_FINDINGS_PER_UPDATE, MIB
@@ -23,9 +22,11 @@ from ...protocol.records import Update, piece_hashes
 from ...protocol.reports import Notice
 from ...protocol.standing import Finding, Order, Standing
 from .. import chores, jobs
+from ..config import Config
 from .own_updates import OwnUpdates
 from .rollbacks import Rollbacks
 
+IDLE_BATCHES = 12
 MOST_EVIDENCE = 256
 EVIDENCE_BYTES = 128 * MIB
 EMPTY_PAYLOAD = b"\0"  # no round applies it
@@ -35,7 +36,7 @@ class Publisher:
     def __init__(
         self,
         context: Context,
-        admission: Pass | None,
+        config: Config,
         gossip: Gossip,
         orders: OrderBook,
         rollbacks: Rollbacks,
@@ -44,7 +45,8 @@ class Publisher:
         self._manifest = manifest = context.manifest
         self._run, self._rules, self._identity = manifest.id, manifest.rules, context.identity
         self._ledger, self._log, self._report, self._act = context.ledger, context.log, context.report, act
-        self._admission, self._gossip, self._orders = admission, gossip, orders
+        self._admission, self._gossip, self._orders = config.admission, gossip, orders
+        self._stage = config.stage
         self._rollbacks = rollbacks
         unlanded = (one for one in self._ledger.pool.pending.values() if one.author == self._identity.key)
         own = sorted(unlanded, key=lambda update: update.slot)
@@ -52,6 +54,7 @@ class Publisher:
         self._used: deque[tuple[Span, ...]] = deque(
             (one.spans for one in own), maxlen=manifest.rules.staleness
         )
+        self._idle = 0  # batches in a row with no pipeline
         self._samples = 1  # in its last batch
         self.own = OwnUpdates(context)
         room = max(8, min(MOST_EVIDENCE, EVIDENCE_BYTES // manifest.payload_bytes))
@@ -66,7 +69,7 @@ class Publisher:
 
     def witness(self, block: Block, shares: Sequence[Contribution], before: Deal) -> None:
         """Keeps an applied round for the auditor."""
-        if not self._rules.audits:
+        if not self._rules.audits or self._manifest.stages:
             return
         dealer = self._dealer(block.standing, before)
         for update, share in zip(filter(block.applies, block.updates), shares, strict=True):
@@ -105,6 +108,11 @@ class Publisher:
         )
 
     def skip(self, outcome: jobs.Skipped, job: jobs.Train, at: jobs.Position, now: float) -> None:
+        if outcome.kind == "no_pipeline":  # it has waited already, and must be ready when one comes
+            self._idle += 1
+            if self._idle == IDLE_BATCHES:
+                self._report(Notice(outcome.kind, outcome.reason))
+            return
         if outcome.kind == "non_finite":
             if job.hand:  # one of its samples may be the cause
                 self._used.append(job.hand.used(self._samples))
@@ -131,7 +139,7 @@ class Publisher:
         self._samples = max(trained.samples, 1)
         # A joiner knows no members, so the first update that names a checkpoint must show its right to vouch.
         shows_pass = self._identity.key not in standing.holders or at.checkpoint != self._named
-        self._skips, self._named = 0, at.checkpoint
+        self._skips, self._idle, self._named = 0, 0, at.checkpoint
         findings = (*trained.findings, *(Finding(author, "corrupt") for author in dissenters))
         update = self._identity.sign(
             Update(
@@ -151,6 +159,8 @@ class Publisher:
                 seconds=min(seconds, rules.round_seconds) if rules.batch_tokens else 0.0,
                 samples=trained.samples if job.hand else 0,
                 spans=spans,
+                stage=self._stage,
+                stage_states=at.stage_states,
             )
         )
         # A node that forgot its own update in a power cut would sign another for the same slot.

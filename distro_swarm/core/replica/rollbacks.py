@@ -30,7 +30,7 @@ class Rollbacks:
     ) -> None:
         self._manifest, self._ledger, self._log = context.manifest, context.ledger, context.log
         self._blobs, self._checkpoints, self._downloads = context.blobs, checkpoints, downloads
-        self._orders, self._act = orders, act
+        self._orders, self._act, self._stage = orders, act, checkpoints.stage
         self._required: Rollback | None = None  # by the round that the replica is to apply next
         self._held: set[bytes] = set()
         self._replayed: set[bytes] = set()
@@ -43,20 +43,28 @@ class Rollbacks:
         """Weights that must stay on this disk, since no checkpoint has yet followed their rollback."""
         standing = (self._checkpoints.newest or self._log.root).standing
         orders = (order for order in self._orders.recent if order.sequence > standing.orders)
-        return {one.weights for one in (self._required, *(order.rollback for order in orders)) if one}
+        return {
+            one.weights_of(self._stage)
+            for one in (self._required, *(order.rollback for order in orders))
+            if one
+        }
 
     def carriable(self, orders: Sequence[Order]) -> tuple[Order, ...]:
         """A peer carries a rollback only once it has the weights, so that some trainer can always go on."""
-        return tuple(takewhile(lambda one: not one.rollback or one.rollback.weights in self._held, orders))
+        return tuple(
+            takewhile(
+                lambda one: not one.rollback or one.rollback.weights_of(self._stage) in self._held, orders
+            )
+        )
 
     def require(self, rollback: Rollback) -> bool:
         """Whether its weights are here. If not, they are got before any others."""
-        is_held = rollback.weights in self._held
+        is_held = rollback.weights_of(self._stage) in self._held
         self._required = None if is_held else rollback
         return is_held
 
     def is_stalled(self, now: float) -> bool:
-        weights = self._required.weights if self._required else None
+        weights = self._required.weights_of(self._stage) if self._required else None
         return weights is not None and (weights in self._invalid or self._downloads.is_stalled(weights, now))
 
     def forget(self, weights: bytes, *, for_good: bool = False) -> None:
@@ -75,11 +83,13 @@ class Rollbacks:
             if self.downloading != self._checkpoints.downloading:
                 self._downloads.cancel(self.downloading)
             self.downloading = None
-        if rollback := next((one for one in wanted if one.weights not in self._held | self._invalid), None):
+        if rollback := next(
+            (one for one in wanted if one.weights_of(self._stage) not in self._held | self._invalid), None
+        ):
             self._get(rollback, now)
 
     def _get(self, rollback: Rollback, now: float) -> None:
-        weights = rollback.weights
+        weights = rollback.weights_of(self._stage)
         if self.is_replaying or weights in self._downloads.by_blob:
             return
         if self._blobs.has(weights):
@@ -110,4 +120,4 @@ class Rollbacks:
             if is_long or block.rollback:
                 return None
             rounds.append(job)
-        return chores.Replay(base.weights, tuple(rounds), is_for_rollback=True)
+        return chores.Replay(base.weights, tuple(rounds), is_for_rollback=True, stage=self._stage)

@@ -50,13 +50,18 @@ class Scheduler:
         self._ledger, self._log, self._catch_up = context.ledger, context.log, context.catch_up
         self._checkpoints, self._shard_cache, self.publisher = checkpoints, shard_cache, publisher
         self._rollbacks = rollbacks
-        self._comparison = Comparison(manifest.rules, context.identity.key)
+        self._comparison = Comparison(
+            manifest.rules, context.identity.key, lambda one: one.state_of(config.stage)
+        )
+        self._stage = config.stage
         self.at: Position | None = None
         self._running: list[tuple[jobs.Job, Then]] = []  # a second is an `Apply` beside a `Train`
         self._base: Position | None = None  # of the last `Train`
         self._applies_while_training, undo_bytes = config.applies_while_training, config.undo_bytes
         # It takes two copies of the weights to undo more than one round at any time.
-        undo_depth = MAX_UNDO if undo_bytes >= 2 * 4 * manifest.parameters else min(1, undo_bytes)
+        undo_depth = (
+            MAX_UNDO if undo_bytes >= 2 * 4 * manifest.parameters_in(config.stage) else min(1, undo_bytes)
+        )
         self._undo: deque[Position] = deque(maxlen=undo_depth)
         self._wants_measuring = False
         self._began_at = self._ends_at = 0.0  # the last `Train`
@@ -148,7 +153,14 @@ class Scheduler:
         if isinstance(outcome, jobs.Moved):
             credits = credits_at(checkpoint)
             self._arrive(
-                Position(block_at(checkpoint), outcome.state, checkpoint.id, credits, checkpoint.deal)
+                Position(
+                    block_at(checkpoint),
+                    outcome.state,
+                    checkpoint.id,
+                    credits,
+                    checkpoint.deal,
+                    outcome.stage_states,
+                )
             )
             self._catch_up.fire(Trigger.LOADED, now)
             self._wants_measuring = True
@@ -181,7 +193,7 @@ class Scheduler:
             return
         if block.rollback:
             self._undo.clear()
-        step = jobs.Load(block.rollback.weights) if block.rollback else job
+        step = jobs.Load(block.rollback.weights_of(self._stage)) if block.rollback else job
         self._start(step, lambda outcome, now: self._on_applied(at, block, outcome, now))
 
     def _on_applied(self, before: Position, block: Block, outcome: jobs.Outcome, now: float) -> None:
@@ -201,8 +213,18 @@ class Scheduler:
             credited(before.credits, [block], self._rules),
             dealt(before.deal, block, self._manifest),
         )
-        self._arrive(Position(block, outcome.state, None if is_due else before.checkpoint, credits, deal))
-        self._reporter.applied(block, outcome.state, deal)
+        self._arrive(
+            Position(
+                block,
+                outcome.state,
+                None if is_due else before.checkpoint,
+                credits,
+                deal,
+                outcome.stage_states,
+            )
+        )
+        stages = {self._stage: outcome.state} if self._stage else dict(enumerate(outcome.stage_states, 1))
+        self._reporter.applied(block, outcome.state, deal, stages)
         self._wants_measuring |= block.id == self._ledger.head.id and block.is_measured(self._rules)
         if self._catch_up.state.weights in REBUILDING:
             if (old := self._outvoted) and block.round >= old.block.round:
@@ -226,7 +248,7 @@ class Scheduler:
         def on_saved(outcome: jobs.Outcome, now: float) -> None:
             assert isinstance(outcome, jobs.Saved)
             checkpoint = at.block.checkpoint(
-                self._manifest.id, self._rules, outcome.weights, at.credits.values(), at.deal
+                self._manifest.id, self._rules, outcome.weights, at.credits.values(), at.deal, self._stage
             )
             self._checkpoints.add(checkpoint)
             if at.checkpoint is None:

@@ -27,16 +27,17 @@ def verdicts(blocks: Sequence[Block], statuses: Iterable[Status]) -> dict[bytes,
 
     Where no checksum has a majority, all differ.
     """
-    states: dict[bytes, dict[bytes, bytes]] = defaultdict(dict)  # by seal, then by author
-    for block in reversed(blocks):
+    states: dict[bytes, dict[int, dict[bytes, bytes]]] = defaultdict(lambda: defaultdict(dict))
+    for block in reversed(blocks):  # by seal, stage and author
         for update in block.updates:
-            states[update.base][update.author] = update.state
+            for stage, state in ((update.stage, update.state), *enumerate(update.stage_states, 1)):
+                states[update.base][stage][update.author] = state
     for status in statuses:
         if status.state:
-            states[status.seal][status.author] = status.state
+            states[status.seal][status.stage][status.author] = status.state
     found: dict[bytes, Verdict] = {}
-    for block in blocks:
-        if len(named := states[block.id]) > 1:
+    for named in (named for block in blocks for named in states[block.id].values()):
+        if len(named) > 1:
             [(commonest, count)] = Counter(named.values()).most_common(1)
             majority = commonest if 2 * count > len(named) else None
             for author in named.keys() - found.keys():

@@ -5,16 +5,19 @@ from contextlib import suppress
 from statistics import median
 
 from ...core.reporting import rate_at
+from ...core.staging import holder_of
 from ...core.view import View
 from ...ledger.changes import sources_in
 from ...ledger.deal import epochs_of, source_uses
 from ...net.link_scheduler import LinkScheduler
+from ...net.pipeline.balance import stage_speeds
 from ...protocol.address import Address, decode_address
 from ...protocol.errors import FormatError
 from ...protocol.identity import peer_id
 from ...protocol.manifest import Manifest
 from ...protocol.records import Credit
 from ...protocol.standing import REASONS, Bar
+from ...protocol.status import Status
 from ...train.installation import tool_commands
 from ...train.spec import TaskSpec, UNetSpec
 from .. import stats
@@ -65,7 +68,9 @@ def _reported(member: Member | None) -> stats.Reported:
     if status is None:
         return stats.Reported(name, device)
     speed = round(status.tokens_per_second, 1) if member.is_online and status.role == "trainer" else None
-    return stats.Reported(name, device, status.round, speed, status.sent, status.received, status.joules)
+    return stats.Reported(
+        name, device, status.round, speed, status.sent, status.received, status.joules, status.stage or None
+    )
 
 
 def _exclusion(bar: Bar | None, credit: Credit | None) -> stats.Exclusion | None:
@@ -164,6 +169,23 @@ def _evaluation(observer: Observer) -> stats.Evaluation | None:
     return stats.Evaluation(observer.history.series(SCORE), round_, samples)
 
 
+def _stages(view: View, statuses: Sequence[Status]) -> list[stats.Stage]:
+    stages = view.manifest.stages
+    heard = {status.author: holder_of(status, len(stages)) for status in statuses}
+    holders = {key: one for key, one in heard.items() if one and one.is_ready}
+    speeds, is_measured = stage_speeds(holders, len(stages)), any(one.speed for one in holders.values())
+    return [
+        stats.Stage(
+            stage.first_layer,
+            stage.parameters,
+            sum(one.stage == number for one in holders.values()),
+            round(speed, 1) if is_measured else None,
+            speed == min(speeds) < max(speeds),
+        )
+        for number, (stage, speed) in enumerate(zip(stages, speeds, strict=True), 1)
+    ]
+
+
 class Snapshot:
     """`stats` is of one moment, and safe to hand to another thread."""
 
@@ -226,6 +248,7 @@ class Snapshot:
                 for use in source_uses(view.deal, sources_in(view.head.standing, manifest))
             ],
             evaluation=_evaluation(observer),
+            stages=_stages(view, statuses),
             alerts=[stats.Alert(*alert) for alert in view.alerts],
         )
 

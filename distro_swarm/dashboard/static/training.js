@@ -2,7 +2,8 @@
 
 import { Chart } from "./chart.js";
 import { byId, fill, html } from "./dom.js";
-import { compact, loss, percent, whole } from "./format.js";
+import { compact, loss, percent, plural, whole } from "./format.js";
+import { tile } from "./parts.js";
 
 const COLOURS = ["accent", "second", "good", "warn", "bad", "idle"];
 const precise = (value) => String(Number(value.toPrecision(4)));
@@ -17,10 +18,24 @@ function showCurves(chart, curves) {
   chart.show(...(entries.length ? entries.map(([, curve]) => [curve.round, curve.value]) : [[[]]]));
 }
 
+function stageTile({ first_layer, holders, tokens_per_second, is_bottleneck }, at) {
+  const verdict = holders ? (is_bottleneck ? " · the bottleneck" : "") : " · pipelines wait";
+  return tile({
+    label: `Stage ${at + 1}, from layer ${first_layer}`,
+    own: true,
+    value: holders ? `${compact(tokens_per_second)} tokens/s` : "Empty",
+    note: plural(holders, "peer") + verdict,
+    tone: holders ? (is_bottleneck ? "warn" : "") : "bad",
+  });
+}
+
 // Commands stand between backticks.
 const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? html("code", {}, part) : part));
 
-export function showTraining({ alerts, data, held_out_by_source, evaluation }) {
+export function showTraining({ alerts, data, held_out_by_source, evaluation, stages }) {
+  byId("stages").hidden = !stages.length;
+  fill("stages", stages.map(stageTile));
+
   fill("alerts", alerts.map(({ message }) => html("p", { class: "banner" }, withCode(message))));
   byId("alerts").hidden = !alerts.length;
 

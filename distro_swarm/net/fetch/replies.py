@@ -17,6 +17,7 @@ class Replies:
     def __init__(self, log: Log, blobs: BlobStore, cache_bytes: int) -> None:
         self._log, self._blobs = log, blobs
         self.unlogged: dict[bytes, bytes] = {}  # by hash: the records and pieces of unfinished updates
+        self.derived: dict[bytes, bytes] = {}  # by hash: what a stage peer needs of a whole checkpoint
         self._most_cached = cache_bytes // PIECE_BYTES
         # A hub sends each piece to every neighbour, and must not read and hash it for each of them.
         self._cached: OrderedDict[bytes, Data] = OrderedDict()
@@ -24,7 +25,7 @@ class Replies:
     def plain(self, id_: bytes) -> Data | Missing:
         if data := self._cached.get(id_):
             return data
-        if part := self.unlogged.get(id_):
+        if part := self.unlogged.get(id_) or self.derived.get(id_):
             return Data(part)
         data = self._from_log(id_)
         if data is None or digest(data.body) != id_:

@@ -9,7 +9,7 @@ from ...ledger.chain import Obstacle, check_update, obstacle
 from ...ledger.standing import is_welcome
 from ...protocol.codec import digest
 from ...protocol.errors import FormatError
-from ...protocol.limits import MAX_PENDING_BYTES, MAX_PENDING_UPDATES, MAX_PIECES, PIECE_BYTES
+from ...protocol.limits import MAX_ARRIVING_BYTES, MAX_PENDING_UPDATES, MAX_PIECES, PIECE_BYTES
 from ...protocol.messages import Data, Fresh, Streamed
 from ...protocol.records import Update
 from ...store.log import stored_bytes
@@ -23,11 +23,17 @@ from .streams import CLOSE_ROUNDS
 MOST_RIVALS = 4  # for one author and slot; an honest peer redoes a slot only after a reorganisation
 RECORD_BYTES = 320
 MOST_UNSPREAD = 2
+LEAST_PENDING = 2_048  # two rounds of a thousand peers, however large the model
 
 
 def most_pending(payload_bytes: int) -> int:
     """Updates that a node holds while they wait for a seal."""
-    return min(MAX_PENDING_UPDATES, max(256, MAX_PENDING_BYTES // max(payload_bytes, 1)))
+    return max(LEAST_PENDING, _most_arriving(payload_bytes))
+
+
+def _most_arriving(payload_bytes: int) -> int:
+    """Unlike those that wait, these are in memory."""
+    return min(MAX_PENDING_UPDATES, max(256, MAX_ARRIVING_BYTES // max(payload_bytes, 1)))
 
 
 class Gossip:
@@ -43,6 +49,7 @@ class Gossip:
         self._parts = replies.unlogged
         self._usual = b"", 0  # a head, and the size of a payload there
         self._most_pending = most_pending(manifest.payload_bytes)
+        self._most_arriving = _most_arriving(manifest.payload_bytes)
         self._opened: Counter[bytes] = Counter()  # unfinished fetches, by their opener
         self.awaited_progress_at = -float("inf")
 
@@ -133,7 +140,7 @@ class Gossip:
 
     def require(self, ids: Iterable[bytes], peer: bytes, now: float, *, is_next: bool) -> bool:
         """Fetches a seal's updates from the neighbour that sent it. False if that must wait."""
-        if not is_next and len(self._awaited) >= self._most_pending // 4:
+        if not is_next and len(self._awaited) >= self._most_arriving // 4:
             return False
         lacking = [id_ for id_ in ids if id_ not in self._ledger.pool.updates]
         if len(set(lacking) - self._awaited) > max(0, self._room):
@@ -176,7 +183,7 @@ class Gossip:
             (head is not None and head.round > self.last_slot)
             or not self._has_disk()
             or self._opened[peer]
-            >= self._routing.most_openings(peer, self._most_pending, len(self._incoming))
+            >= self._routing.most_openings(peer, self._most_arriving, len(self._incoming))
         )
 
     def _forget(self, id_: bytes) -> None:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec import structs
+
 from ...core.config import Config
 from ...core.replica.checkpoints import NEWEST_KEPT
 from ...core.replica.log_budget import history_bytes
@@ -15,7 +17,8 @@ from ...protocol.manifest import Manifest
 from ...protocol.payload_sizes import fitting_size
 from ...protocol.reports import Needs
 from ...store.log import stored_bytes
-from ...train.compute.memory_modes import OFFLOADED, MemoryMode, mode_for
+from ...train.compute.memory_modes import OFFLOADED, STREAMED, MemoryMode, mode_for
+from ...train.requirements import can_stream
 
 PROCESS_BYTES = 500 * MIB  # Python, torch and the network daemon
 MIN_SHARD_BYTES = 128 * MIB
@@ -64,14 +67,30 @@ def log_to_join(manifest: Manifest, peers: int = MANY_PEERS) -> int:
     return min(updates, rules.checkpoint_updates or updates) * (size + RECORD_BYTES)
 
 
+def held_by(manifest: Manifest, stage: int) -> Manifest:
+    """For sizes only: the run as if its model were that stage, which is never streamed."""
+    return structs.replace(manifest, parameters=manifest.parameters_in(stage), task={}) if stage else manifest
+
+
+def _streaming_memory(manifest: Manifest) -> int:
+    return int(STREAMED.device_bytes * (manifest.parameters + manifest.asset_bytes // 4))
+
+
+def streaming_budget(manifest: Manifest, host_memory: int, *, is_gpu: bool) -> int:
+    """How much of the model stays in ordinary memory. The rest is in mapped files."""
+    working = PROCESS_BYTES + _streaming_memory(manifest)
+    return max(0, host_memory - (2 if is_gpu else 4) * working)
+
+
 def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs:
     """Lower bounds. Activations come on top, but the micro-batch shrinks to fit what is left."""
     weights = 4 * manifest.parameters
     data = min(manifest.shard_bytes, MIN_SHARD_BYTES) if trains else manifest.shard_bytes
-    in_memory = OFFLOADED.bytes_on(is_gpu=is_gpu) * manifest.parameters
+    in_memory = int(OFFLOADED.bytes_on(is_gpu=is_gpu) * manifest.parameters) + manifest.asset_bytes
+    in_memory = _streaming_memory(manifest) if can_stream(manifest) else in_memory
     on_disk = NEWEST_KEPT + 2 + 2 * trains  # the oldest, and one being written; momentum and its replacement
     return Needs(
-        memory=trains * (in_memory + manifest.asset_bytes) + (0 if is_gpu else PROCESS_BYTES),
+        memory=trains * in_memory + (0 if is_gpu else PROCESS_BYTES),
         disk=on_disk * weights + manifest.asset_bytes + data + _least_log(manifest) + SMALL_FILES_BYTES,
         download=weights + manifest.asset_bytes + data + log_to_join(manifest),
         round_bytes_per_peer=manifest.payload_bytes + RECORD_BYTES,
@@ -89,14 +108,25 @@ def usual_disk(manifest: Manifest, peers: int, *, trains: bool) -> int:
     return max(least, least - _least_log(manifest) + min(log, rules.rounds * peers * per_update))
 
 
-def choose_mode(manifest: Manifest, memory: int, *, is_gpu: bool) -> MemoryMode:
+def choose_mode(manifest: Manifest, memory: int, *, is_gpu: bool, may_stream: bool = False) -> MemoryMode:
     spare = memory - manifest.asset_bytes - (0 if is_gpu else PROCESS_BYTES)
-    return mode_for(manifest.parameters, spare, is_gpu=is_gpu)
+    return mode_for(manifest.parameters, spare, is_gpu=is_gpu, can_stream=may_stream)
+
+
+def mode_in(manifest: Manifest, room: Room) -> MemoryMode:
+    return choose_mode(manifest, room.memory, is_gpu=room.is_gpu, may_stream=can_stream(manifest))
+
+
+def _mapped_bytes(manifest: Manifest, room: Room) -> int:
+    if not mode_in(manifest, room).is_streamed:
+        return 0
+    budget = streaming_budget(manifest, room.host_memory if room.is_gpu else room.memory, is_gpu=room.is_gpu)
+    return max(0, STREAMED.host_bytes * manifest.parameters + manifest.asset_bytes - budget)
 
 
 def _undo_bytes(manifest: Manifest, room: Room) -> int:
-    mode, weights = choose_mode(manifest, room.memory, is_gpu=room.is_gpu), 4 * manifest.parameters
-    used = mode.host_bytes if room.is_gpu else mode.bytes_on(is_gpu=False)
+    mode, weights = mode_in(manifest, room), 4 * manifest.parameters
+    used = mode.host_bytes if room.is_gpu or mode.is_streamed else int(mode.bytes_on(is_gpu=False))
     host = room.host_memory if room.is_gpu else room.memory
     spare = host - used * manifest.parameters - manifest.asset_bytes - PROCESS_BYTES
     spare -= weights // 3 * room.is_gpu  # the payloads since the copy
@@ -109,7 +139,9 @@ def _undo_bytes(manifest: Manifest, room: Room) -> int:
 
 def fit(manifest: Manifest, config: Config, room: Room) -> tuple[Needs, Config]:
     """Raises `UserError` if the run cannot fit."""
+    manifest = held_by(manifest, config.stage)
     needs, weights = needs_of(manifest, trains=config.trains, is_gpu=room.is_gpu), 4 * manifest.parameters
+    needs = structs.replace(needs, disk=needs.disk + config.trains * _mapped_bytes(manifest, room))
     if needs.memory > room.memory:
         raise UserError(
             f"This run needs {needs.memory / 1e9:.2f} GB of memory, "
@@ -117,7 +149,8 @@ def fit(manifest: Manifest, config: Config, room: Room) -> tuple[Needs, Config]:
             "Use a larger --device or --max-memory, or only serve: distro-bootstrap host --join ADDR",
         )
     beside = OFFLOADED.host_bytes * manifest.parameters + PROCESS_BYTES
-    if room.is_gpu and choose_mode(manifest, room.memory, is_gpu=True).is_split and beside > room.host_memory:
+    mode = mode_in(manifest, room)
+    if room.is_gpu and mode.is_split and not mode.is_streamed and beside > room.host_memory:
         raise UserError(
             f"Beside this GPU the run needs {beside / 1e9:.2f} GB of host memory, "
             f"and this machine has {room.host_memory / 1e9:.2f} GB.",
@@ -140,6 +173,6 @@ def fit(manifest: Manifest, config: Config, room: Room) -> tuple[Needs, Config]:
         leases=min(config.leases, slots - spare * config.trains),
         spare_checkpoints=spare,
         archived_data_bytes=manifest.shard_bytes + quarter - spare * weights,
-        applies_while_training=room.is_gpu,
+        applies_while_training=room.is_gpu and not (mode.is_streamed or config.stage),
         undo_bytes=_undo_bytes(manifest, room),
     )

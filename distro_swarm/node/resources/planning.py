@@ -233,9 +233,15 @@ def plan(work: Workload, peers: int, links: Links) -> Plan:
         first_download_seconds=WIRE_SHARE * first_download / links.download,
         memory={
             one.name: {
-                "gpu": one.device_bytes * parameters + 4 * work.frozen,
-                "host": one.host_bytes * parameters + PROCESS_BYTES,
-                "cpu_alone": one.bytes_on(is_gpu=False) * parameters + 4 * work.frozen + PROCESS_BYTES,
+                "gpu": int(
+                    one.device_bytes * parameters + (one.device_bytes if one.is_streamed else 4) * work.frozen
+                ),
+                "host": one.host_bytes * parameters + 2 * work.frozen * one.is_streamed + PROCESS_BYTES,
+                "cpu_alone": int(
+                    one.bytes_on(is_gpu=False) * parameters
+                    + (one.device_bytes if one.is_streamed else 4) * work.frozen
+                )
+                + PROCESS_BYTES,
             }
             for one in MEMORY_MODES
         },

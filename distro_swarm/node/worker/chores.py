@@ -9,6 +9,7 @@ from ...core import chores, jobs
 from ...optim.contribution import Contribution
 from ...protocol.codec import digest
 from ...protocol.errors import FormatError, UserError
+from ...protocol.limits import CHUNK_BYTES
 from ...protocol.manifest import Manifest
 from ...protocol.reports import Notice, Report
 from ...store.blobs import BlobMissing, in_chunks
@@ -72,20 +73,28 @@ class Chores:
         blobs = self._home.blobs
         steps = self._until_stopped(chore.rounds)
         rounds = ((job.round, job.rounds, _mapped_shares(job), job.standing) for job in steps)
-        return blobs.put(self._until_stopped(replayed(self._manifest, blobs.stream(chore.weights), rounds)))
+        return blobs.put(
+            self._until_stopped(replayed(self._manifest, blobs.stream(chore.weights), rounds, chore.stage))
+        )
 
     def _recreate(self, blob: bytes) -> None:
         from ...train.origins import HubFiles, recreated
+        from ...train.replica import file_unit
 
         blobs, hub = self._home.blobs, HubFiles(may_download=self._uses_hugging_face)
         if (index := blobs.index(blob)) is None or blobs.has(blob):
             return
-        origin = next(origin for origin in self._manifest.origins if origin.blob == blob)
-        progress, hashes = paced(self._report), index.chunks
-        for done, chunk in enumerate(self._until_stopped(in_chunks(recreated(origin, index.size, hub))), 1):
-            if digest(chunk) == hashes[done - 1]:
+        manifest, progress, hashes = self._manifest, paced(self._report), set(index.chunks)
+        sizes = {stage.weights: stage.chunks * CHUNK_BYTES for stage in manifest.stages}
+        pieces = (
+            piece
+            for origin in manifest.origins_of(blob)
+            for piece in recreated(origin, sizes.get(origin.blob, index.size), hub, file_unit(manifest))
+        )
+        for done, chunk in enumerate(self._until_stopped(in_chunks(pieces)), 1):
+            if digest(chunk) in hashes:
                 blobs.put_chunk(chunk)
-            progress("Making the first weights", done, len(hashes))
+            progress("Making the first weights", done, len(index.hashes) // 32)
         if hub.problem:
             self._report(Notice("hugging_face", f"{hub.problem} This node asks the swarm instead."))
 

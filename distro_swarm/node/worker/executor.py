@@ -18,6 +18,7 @@ from .undo import Undo, Undoable
 
 class Model(Undoable, Protocol):
     manifest: Manifest
+    stage: int
 
     @property
     def lock(self) -> AbstractContextManager[object]: ...
@@ -27,6 +28,8 @@ class Model(Undoable, Protocol):
     def save_weights(self, store: BlobStore) -> bytes: ...
 
     def checksum(self) -> bytes: ...
+
+    def stage_checksums(self) -> tuple[bytes, ...]: ...
 
     def held_out_loss(self) -> float | None: ...
 
@@ -66,11 +69,11 @@ class Executor:
         except BlobMissing as error:
             return jobs.Unreadable(job.weights if isinstance(job, jobs.Load) else error.blob)
         except FormatError:
-            if not isinstance(job, jobs.Load) or job.weights == model.manifest.weights:
+            if not isinstance(job, jobs.Load) or job.weights == model.manifest.first_weights(model.stage):
                 raise
             return jobs.Unreadable(job.weights, is_invalid=True)
         with model.lock:
-            return jobs.Moved(model.checksum(), shares)
+            return jobs.Moved(model.checksum(), shares, model.stage_checksums())
 
     def begin(self, job: jobs.Train) -> None:
         self._model.prepare(job.standing, job.payload_bytes, job.hand)

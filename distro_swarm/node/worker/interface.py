@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from ...core.jobs import Job, Outcome
+from ...net.pipeline.router import Pass, Passed
 from ...protocol.manifest import Manifest
 from ...protocol.reports import Report
 from ...store.blobs import BlobMissing, BlobStore
@@ -51,16 +52,16 @@ class SwarmBlobs:
         return b"".join(self.stream(blob))
 
 
-Deliver = Callable[[Outcome | Report | BaseException], None]
+Deliver = Callable[[Outcome | Passed | Report | BaseException], None]
 
 
 class Worker(Protocol):
     """Called on the event loop, so only `close` may block."""
 
-    def start(self, manifest: Manifest, blobs: SwarmBlobs, deliver: Deliver) -> None:
+    def start(self, manifest: Manifest, blobs: SwarmBlobs, deliver: Deliver, stage: int) -> None:
         """`deliver` takes each job's outcome, and reports, from any thread. An exception ends the node."""
 
-    def submit(self, job: Job) -> None: ...
+    def submit(self, job: Job | Pass) -> None: ...
 
     def wrap_up(self) -> None: ...
 

@@ -11,9 +11,9 @@ from ...protocol.manifest import Manifest
 from ...protocol.reports import Notice
 from ...train.compute.device import release_memory, return_freed_tensors
 from ...train.compute.memory import DeviceMemory
-from ...train.compute.memory_modes import OFFLOADED, MemoryMode, modes_on
+from ...train.compute.memory_modes import OFFLOADED, STREAMED, MemoryMode, modes_on
 from ...train.learner import Learner, TooLittleMemory
-from ..resources.budget import choose_mode
+from ..resources.budget import choose_mode, streaming_budget
 
 CALM_BATCHES = 8  # before it tries for more memory again; twice as many after each failed try
 MOST_CALM_BATCHES = 512
@@ -30,7 +30,10 @@ class MemoryManager:
         report: Callable[[Notice], None],
         *,
         applies_on_cpu: bool,
+        may_stream: bool = False,
+        must_stream: bool = False,
     ) -> None:
+        self._may_stream, self._must_stream = may_stream, must_stream
         self._manifest, self._memory, self._report = manifest, memory, report
         self._is_gpu = memory.device.type == "cuda"
         self._choices = [one for one in modes_on(is_gpu=self._is_gpu) if one.is_split or not applies_on_cpu]
@@ -41,15 +44,20 @@ class MemoryManager:
         """None while other programs leave too little memory."""
         if self._memory.limit or self._affordable().is_split:
             return_freed_tensors()
-        for mode in self._choices[self._choices.index(self._affordable()) :]:
+        # By what the device has with no other program running, since a peer that streams cannot stop.
+        fitting = choose_mode(
+            self._manifest, self._memory.ceiling, is_gpu=self._is_gpu, may_stream=self._may_stream
+        )
+        streams = self._must_stream or fitting.is_streamed
+        for mode in [STREAMED] if streams else self._choices[self._choices.index(self._affordable()) :]:
             self._memory.enforce(self._memory.room())
             try:
                 learner = build(mode)
             except TooLittleMemory:
-                if mode == OFFLOADED and not self._may_pass():
+                if mode in (OFFLOADED, STREAMED) and not self._may_pass():
                     raise
             else:
-                if mode.is_lean:
+                if mode.is_lean and not self._must_stream:
                     self._report(Notice("memory", f"Memory is short, so this peer trains {mode.name}."))
                 return learner
             release_memory(self._memory.device)
@@ -72,6 +80,12 @@ class MemoryManager:
         self._has_trained = True
         self._note_calm(not self._mend_excess(learner) and learner.memory_failures == failures)
         return result
+
+    def host_budget(self) -> int:
+        """The ordinary memory that streaming may take."""
+        is_cpu = self._memory.device.type == "cpu"
+        host = self._memory if is_cpu else DeviceMemory(torch.device("cpu"))
+        return streaming_budget(self._manifest, host.room(), is_gpu=not is_cpu)
 
     def _may_pass(self) -> bool:
         return self._has_trained or self._memory.room() < ALONE_SHARE * self._memory.ceiling

@@ -6,14 +6,17 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from ...audit.auditor import Auditor
 from ...core import jobs
+from ...net.pipeline.router import Pass
 from ...optim.backend import kernels_for
 from ...optim.transfers import unless_out_of_memory
+from ...protocol.errors import UserError
 from ...protocol.manifest import Manifest
 from ...protocol.reports import Notice
 from ...store.blobs import BlobMissing
@@ -22,18 +25,26 @@ from ...train.compute.device import release_memory
 from ...train.compute.memory import DeviceMemory
 from ...train.compute.memory_modes import MemoryMode
 from ...train.compute.ranks import Ranks
+from ...train.compute.spill import Spill
 from ...train.learner import Learner, TooLittleMemory
-from ...train.requirements import check_can_train
+from ...train.requirements import can_stream, check_can_train
+from ...train.stages.learner import NoPasses, StageLearner
+from ..resources.budget import held_by
 from .executor import Executor
 from .interface import Deliver, SwarmBlobs
 from .memory_manager import MemoryManager
 from .pacing import paced
+from .passes import Passes
 from .threads import fit_threads
 
 MOMENTUM_SECONDS = 5.0
 MOMENTUM_TIME_SHARE = 0.002  # the card idles meanwhile, and a large momentum wears a disk
 MEMORY_WAIT_SECONDS = 10.0
 NO_MEMORY = "Other programs leave too little memory to train. This peer waits until there is enough."
+
+NO_PIPELINE = (
+    "No micro-batch is passing through this stage. Each stage needs a peer, and links to the next one's."
+)
 
 
 class ModelWorker:
@@ -45,7 +56,11 @@ class ModelWorker:
         private_data: Path | None,
         max_memory: int | None = None,
         ranks: Ranks | None = None,
+        *,
+        streams: bool = False,
     ) -> None:
+        """With `streams`, it does so even if the model would fit."""
+        self._streams, self._folder = streams, home.folder
         self._ranks, self._memory = ranks, DeviceMemory(device, max_memory)
         self._device, self._momentum_path, self._private_cache = device, home.momentum_path, home.private_path
         self._threads, self._private_data = threads, private_data
@@ -59,16 +74,33 @@ class ModelWorker:
         self._has_new_momentum = False
         self._momentum_due = 0.0
 
-    def start(self, manifest: Manifest, blobs: SwarmBlobs, deliver: Deliver) -> None:
+    def start(self, manifest: Manifest, blobs: SwarmBlobs, deliver: Deliver, stage: int = 0) -> None:
         check_can_train(manifest, self._private_data)
         self._manifest, self._blobs = manifest, blobs
         self._deliver, self._progress = deliver, paced(deliver)
         applies_on_cpu = kernels_for(self._device).name == "cpu"
-        self._manager = MemoryManager(manifest, self._memory, deliver, applies_on_cpu=applies_on_cpu)
+        may_stream = can_stream(manifest) and not (stage or self._ranks)
+        if (stage and self._ranks) or (self._streams and not may_stream):
+            raise UserError(
+                "Only a peer with one device can hold a stage, or stream a whole language model.",
+                "Use only one of --stage, --stream and several devices.",
+            )
+        self._stage, self._passes = stage, Passes(deliver)
+        self._manager = MemoryManager(
+            held_by(manifest, stage),
+            self._memory,
+            deliver,
+            applies_on_cpu=applies_on_cpu,
+            may_stream=may_stream,
+            must_stream=self._streams,
+        )
         self._thread = threading.Thread(target=self._work, name="training", daemon=True)
         self._thread.start()
 
-    def submit(self, job: jobs.Job) -> None:
+    def submit(self, job: jobs.Job | Pass) -> None:
+        if isinstance(job, Pass):
+            self._passes.put(job)
+            return
         if isinstance(job, jobs.Train):
             self._wrap_up.clear()
         self._jobs.append(job)
@@ -116,7 +148,10 @@ class ModelWorker:
         if not isinstance(job, jobs.Train):
             return executor.perform(job)
         executor.begin(job)
-        return executor.finish(lambda: self._train(learner, executor, job))
+        try:
+            return executor.finish(lambda: self._train(learner, executor, job))
+        except NoPasses:
+            return jobs.Skipped("no_pipeline", NO_PIPELINE)
 
     def _open(self) -> tuple[Learner, Executor] | None:
         if not (learner := self._manager.open(self._build)):
@@ -128,7 +163,7 @@ class ModelWorker:
         return learner, Executor(learner, self._blobs.store)
 
     def _build(self, mode: MemoryMode) -> Learner:
-        learner = Learner(
+        learner = (StageLearner if self._stage else Learner)(
             self._manifest,
             self._blobs,
             self._device,
@@ -138,7 +173,11 @@ class ModelWorker:
             mode=mode,
             ranks=self._ranks,
             memory=self._memory,
+            stage=self._stage,
+            spill=Spill(self._folder, self._manager.host_budget()),
         )
+        if isinstance(learner, StageLearner):
+            learner.serve = partial(self._passes.serve, learner)
         with unless_out_of_memory():
             learner.load_momentum(self._momentum_path)
             learner.compressor.state_dict()  # made now, while another mode can still be chosen
@@ -160,7 +199,7 @@ class ModelWorker:
         if update is None:
             return jobs.Skipped("no_memory", NO_MEMORY)
         self._has_new_momentum = True
-        if not self._manifest.rules.audits:
+        if not self._manifest.rules.audits or self._manifest.stages:
             return jobs.Trained(*update, samples=learner.samples)
         self._auditor = self._auditor or Auditor(learner, job.me)
         findings = self._auditor.review(job.landed, job.barred, time.monotonic() - started)
@@ -169,7 +208,7 @@ class ModelWorker:
     def _apply_beside(self, learner: Learner, executor: Executor) -> None:
         """If the weights are on the host and the GPU has its copy, a waiting round is applied at once."""
         job = self._jobs[0] if self._jobs else None
-        is_apart = learner.weights_device.type != self._device.type
+        is_apart = learner.weights_device.type != self._device.type and not learner.mode.is_streamed
         if is_apart and isinstance(job, jobs.Apply) and self._has_jobs.acquire(blocking=False):
             self._jobs.popleft()
             applying = self._beside.submit(executor.perform, job)

@@ -87,7 +87,7 @@ class Engine:
             nonlocal total
             if tensor.layout == torch.strided and (storage := tensor.untyped_storage()) not in seen:
                 seen.add(storage)
-                total += storage.nbytes()
+                total += storage.nbytes() * (not self._is_weight(storage))
 
         def refuse(_: None) -> Tensor:
             raise _Needed
@@ -96,6 +96,10 @@ class Engine:
         with computing_in(self.dtype, self.device), suppress(_Needed), torch.enable_grad(), counting:
             self.objective.loss(batch)
         return total
+
+    def _is_weight(self, storage: torch.UntypedStorage) -> bool:
+        """Other than the parameters' own."""
+        return False
 
     def holding(self, weights: Weights) -> AbstractContextManager[None]:
         """Lends the model these weights. Gradients outlast the loan."""
@@ -109,8 +113,11 @@ class Engine:
         self._on_peak()
         if factor is not None:
             with computing_in(self.dtype, self.device, is_forward=False):
-                (loss * factor).backward()
+                self._backward(loss * factor)
         return loss.detach().float(), tokens
+
+    def _backward(self, loss: Tensor) -> None:
+        loss.backward()
 
     def gradients(self) -> Mapping[str, Tensor]:
         return {name: one.grad.to_dense() for name, one in self.parameters.items() if one.grad is not None}

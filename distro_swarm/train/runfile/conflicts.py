@@ -82,9 +82,23 @@ def _check_sources(run_file: RunFile) -> None:
         check_source(source, f"[data.{name}]", run_file.error)
 
 
+def _check_stages(run_file: RunFile) -> None:
+    model, stages = run_file.model, run_file.swarm.get("stages")
+    if stages == 1:
+        raise run_file.error("one stage is the whole model.", "Use at least 2, or leave out stages.")
+    if stages and run_file.data.private:
+        raise run_file.error(
+            "stages pass activations and tokens to other peers, so the data would not stay private.",
+            "Leave out stages; peers with small cards then stream the model.",
+        )
+    if stages and (model.task or model.preset in UNET_PRESETS or model.lora_rank or model.freeze):
+        raise run_file.error("stages are for language models that train every weight.", "Leave out stages.")
+
+
 def check_data(run_file: RunFile) -> None:
     data = run_file.data
     _check_sources(run_file)
+    _check_stages(run_file)
     if run_file.evaluation and (run_file.model.task or run_file.model.preset in UNET_PRESETS):
         raise run_file.error("[evaluation] is for language models.", "Remove it.")
     if data.prompt_column and data.private:

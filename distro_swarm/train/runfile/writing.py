@@ -25,6 +25,7 @@ def write_run_file(
     private: bool = False,
     weights: Path | str | None = None,
     invite_only: bool = False,
+    stages: int | None = None,
 ) -> None:
     """Writes a commented run file. The paths given are relative to the working directory."""
     path = Path(path)
@@ -74,6 +75,7 @@ def write_run_file(
         "# round_payloads = 32  # with more peers than this, updates shrink and the download stays the same",
         "# min_peers = 2  # the first round waits for this many",
         *["invite_only = true  # peers need a token from `distro-bootstrap invite`"] * invite_only,
+        *[f"stages = {stages}  # a peer may hold only one, with `join --stage auto`"] * bool(stages),
     ]
     text = "\n".join(lines) + "\n"
     parse_run_file(path, text)

@@ -1,15 +1,18 @@
 """From a run file, or from a manifest, to the right kind of task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 
 from ...protocol.errors import FormatError
 from ...protocol.limits import MIB
 from ...protocol.manifest import Manifest
 from ...store.blobs import BlobSource
 from ..compute.device import has_bfloat16
+from ..compute.spill import fill, weightless
 from ..data.private import PrivateShards, own_source, run_settings_fixed
 from ..data.sampling import Corpus
 from ..data.shards import decode_shard, read_limited
@@ -61,8 +64,12 @@ def open_objective(
     private_data: Path | None,
     private_cache: Path | None,
     progress: Progress,
+    make: Callable[[nn.Module], Callable[[str, nn.Parameter], Tensor]] | None = None,
 ) -> Objective:
-    """The run's model on `device`, with its frozen weights but not yet its trained ones."""
+    """The run's model on `device`, with its frozen weights but not yet its trained ones.
+
+    With `make`, a language model's parameters take no memory but the tensors that it gives them.
+    """
     spec = TaskSpec.of(manifest)
     check_private_data(spec, private_data)
 
@@ -92,9 +99,11 @@ def open_objective(
     objective: Objective
     match spec.model:
         case LlamaSpec():
-            objective = LlamaObjective(spec.model, opening)
+            with weightless() if make else nullcontext():
+                objective = LlamaObjective(spec.model, opening)
         case TransformersSpec():
-            objective = CausalLMObjective(spec.model, opening)
+            with weightless() if make else nullcontext():
+                objective = CausalLMObjective(spec.model, opening)
         case UNetSpec():
             objective = DiffusionObjective(spec.model, opening)
         case PluginSpec():
@@ -102,9 +111,11 @@ def open_objective(
         case _:
             raise script_needed()
     freeze(objective.model, spec.freeze)
+    if make:
+        fill(objective.model, make(objective.model))
     if frozen:
         decode_tensors(blobs.stream(frozen), fixed(objective.model))
-    if isinstance(spec.model, TransformersSpec) and spec.model.lora and has_bfloat16(device):
+    if isinstance(spec.model, TransformersSpec) and spec.model.lora and has_bfloat16(device) and not make:
         for tensor in fixed(objective.model).values():
             if tensor.ndim > 1 and tensor.is_floating_point():
                 tensor.data = tensor.data.bfloat16()  # halves the memory; matrix products round them anyway

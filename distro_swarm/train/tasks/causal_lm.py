@@ -15,6 +15,7 @@ from torch import Tensor
 from ...optim.transfers import is_out_of_memory
 from ...protocol.errors import FormatError, UserError
 from ...protocol.origin import REPOSITORY
+from ..compute.spill import Spill
 from ..data.tokenizer import Tokenizer
 from ..installation import install_command
 from ..parameters import fixed, trained
@@ -30,6 +31,7 @@ from .objective import Draft, Encoder, ExportOptions, Opening
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 512
+EXPORTED_FILE_BYTES = 2 * 10**9  # each is put together in memory
 
 
 def _positions(config: Any) -> int | None:
@@ -80,7 +82,7 @@ def _adapted(run_file: RunFile, model: Any, lora: Lora | None) -> Any:
         ) from None
 
 
-def _logits(model: Any, tokens: Tensor) -> Tensor:
+def logits_of(model: Any, tokens: Tensor) -> Tensor:
     # A mask of ones, or some models would guess one from their padding token.
     logits: Tensor = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
     return logits
@@ -90,7 +92,7 @@ def _logits(model: Any, tokens: Tensor) -> Tensor:
 def _sees_ahead(model: Any) -> bool:
     """transformers also gives a language-model head to encoders such as BERT, which would copy the answer."""
     tokens = torch.tensor([[5, 6, 7], [5, 8, 9]]) % model.get_input_embeddings().weight.shape[0]
-    first = _logits(model.eval(), tokens)[:, 0]
+    first = logits_of(model.eval(), tokens)[:, 0]
     return bool((first[0] - first[1]).abs().max() > 16 * torch.finfo(first.dtype).eps * first.abs().max())
 
 
@@ -111,9 +113,19 @@ def _with_lora(model: Any, lora: Lora | None) -> Any:
         )
 
 
-def _merged(adapted: Any) -> Any:
+def _copied(model: Any, dtype: torch.dtype, spill: Spill) -> Any:
+    """On the host, and without the wrappers that an engine has put on its modules."""
+    copies = {id(one): torch.nn.Parameter(spill.holding(one, dtype), False) for one in model.parameters()}
+    wrappers = [vars(module)["forward"] for module in model.modules() if "forward" in vars(module)]
+    copied = copy.deepcopy(model, copies | dict.fromkeys(map(id, wrappers), 0))
+    for module in copied.modules():
+        vars(module).pop("forward", None)
+    return copied.to("cpu")
+
+
+def _merged(adapted: Any, spill: Spill) -> Any:
     """A copy, because merging in place would round the frozen weights."""
-    model = copy.deepcopy(adapted).to("cpu", torch.float32)
+    model = _copied(adapted, torch.float32, spill)
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     embedding, head = (getattr(layer, "base_layer", layer) for layer in ends)
     is_tied = head is not None and head.weight is embedding.weight
@@ -246,7 +258,7 @@ class CausalLMObjective(LanguageObjective):
         self._stops = list(dict.fromkeys([*stops, self.tokenizer.end, *sorted(self._reply_ends)]))
 
     def logits(self, tokens: Tensor) -> Tensor:
-        return _logits(self.model, tokens)
+        return logits_of(self.model, tokens)
 
     def following(
         self, tokens: list[int], most: int, choose: Callable[[Tensor], int], stops: frozenset[int]
@@ -294,8 +306,10 @@ class CausalLMObjective(LanguageObjective):
         if self._lora:
             if options.lora != "merged":
                 self._export_adapter(folder / "adapter", options)
-            model = _merged(model)
-        (model if options.precision == "fp32" else model.to(options.dtype)).save_pretrained(folder)
+            model = _merged(model, options.spill)
+        if options.precision != "fp32":
+            model = _copied(model, options.dtype, options.spill)
+        model.save_pretrained(folder, max_shard_size=EXPORTED_FILE_BYTES)
         generation = self._generation or model.generation_config.to_diff_dict()
         stops = self._stops if len(self._stops) > 1 else self._stops[0]
         # Not through transformers, which refuses to save some settings that it loads.

@@ -100,6 +100,7 @@ class LanguageObjective(Objective):
         self.model, self.tokenizer, self.sample_tokens = model, tokenizer, context
         self._vocabulary = vocabulary
         self._head: nn.Module | None = cast(Any, model).get_output_embeddings()
+        self.width: int = getattr(self._head, "in_features", 0)  # of its hidden states
         self._sampler = sampler_for(
             corpus, lambda items: TokenShard(items, vocabulary, context).check_trainable(), context
         )

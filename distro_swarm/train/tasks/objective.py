@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...protocol.errors import FormatError, UserError
+from ..compute.spill import Spill
 from ..data.notes import note
 from ..data.sampling import Corpus, Draw
 from ..data.shards import Items, Sharded, write_shards
@@ -26,6 +27,7 @@ class ExportOptions:
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     lora: Literal["adapter", "merged", "both"] | None = None
     base_model: str | None = None
+    spill: Spill = field(default_factory=Spill)  # for copies of the weights
 
     @property
     def dtype(self) -> torch.dtype:

@@ -46,5 +46,5 @@ def losses_in_parts(
             raise
         return None
     finally:
-        del head.forward
+        head.forward = project
     return output if len(given) == 1 and output is given[0] and not output._version else None

@@ -1,0 +1,1 @@
+"""Training one range of a model's layers, with other peers training the rest."""
