@@ -29,6 +29,8 @@ COMMANDS = [
     "swarm.slow_peer --rounds 1 --scale 0.1",
     "swarm.rehearsal --peers 3 --rounds 6",
     "swarm.rollback --rounds 160 --back-to 20",
+    "swarm.stages loss size links --rounds 6 --seconds 2 --megabits 50 --preset tiny",
+    "swarm.streaming --preset tiny --tokens 512",
     "tasks.federated --rounds 2",
     "swarm.links busy --peers 2 --scale 20 --slowdown 1 --rounds 1",
     "swarm.relay --starts 1 --minutes 0.01 --round-seconds 0.1",

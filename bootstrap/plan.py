@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from distro_swarm.console.descriptions import describe_way
 from distro_swarm.console.flags import add_json, add_number, one_of
 from distro_swarm.console.units import parse_rate, parse_size, ratio, seconds, size
-from distro_swarm.protocol.limits import MAX_ROUNDS, MAX_UPDATES_PER_SEAL
+from distro_swarm.protocol.limits import MAX_ROUNDS, MAX_STAGES, MAX_UPDATES_PER_SEAL
 from distro_swarm.train.presets import PRESETS
 
 if TYPE_CHECKING:
@@ -72,6 +73,11 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         metavar="SIZE",
         help="the most that the recommendation may ask of a volunteer (default: 5TB)",
     )
+    for flag, default, what in (("--card-memory", "24GB", "a peer's GPU"), ("--ram", "32GB", "its machine")):
+        parser.add_argument(
+            flag, type=parse_size, default=default, metavar="SIZE", help=f"of {what} (default: {default})"
+        )
+    add_number(parser, "--stages", 2, MAX_STAGES, help="that the model is cut into")
     add_json(parser)
     parser.set_defaults(run=run)
 
@@ -95,7 +101,7 @@ def _workload(args: argparse.Namespace) -> "Workload":
 
     chosen = {
         key: value
-        for key in ("round_seconds", "batch_tokens", "round_payloads")
+        for key in ("round_seconds", "batch_tokens", "round_payloads", "stages")
         if (value := getattr(args, key))
     }
     if args.run_file:
@@ -126,10 +132,12 @@ def _workload(args: argparse.Namespace) -> "Workload":
 
 def run(args: argparse.Namespace) -> None:
     from distro_swarm.node.resources.planning import Links, plan
+    from distro_swarm.node.resources.ways_to_train import Computer, ways_to_train
 
-    planned = plan(
-        _workload(args), args.peers, Links(args.upload, args.download, args.hub_upload, args.monthly_traffic)
-    )
+    work, links = _workload(args), Links(args.upload, args.download, args.hub_upload, args.monthly_traffic)
+    computer = Computer(args.card_memory, args.ram, args.upload, work.tokens_per_second)
+    ways = ways_to_train(work.parameters, work.frozen, work.rules.stages, computer)
+    planned = msgspec.structs.replace(plan(work, args.peers, links), ways_to_train=ways)
     print(
         msgspec.json.encode(planned).decode()
         if args.json
@@ -148,6 +156,7 @@ def _assumptions(plan: "Plan", args: argparse.Namespace) -> list[str]:
         f"  {plan.peer_tokens_per_second:,.0f} tokens a second at each peer (--tokens-per-second)",
         f"  {links} at each peer (--upload, --download)",
         f"  {plan.rounds:,} rounds (--rounds)",
+        f"  a card of {size(args.card_memory)} in a machine with {size(args.ram)} (--card-memory, --ram)",
     ]
 
 
@@ -188,6 +197,9 @@ def _describe(plan: "Plan", assumptions: list[str]) -> str:
         "",
         _row("Memory, before activations", "GPU", "+ host", "CPU alone"),
         *(_row(name, *map(size, amounts.values())) for name, amounts in plan.memory.items()),
+        "",
+        "  On that card, the fastest way first:",
+        *(f"    {describe_way(way)}" for way in plan.ways_to_train),
         "",
         _row("Disk, before data", "at least", "usually"),
         *(

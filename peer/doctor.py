@@ -8,6 +8,7 @@ from pathlib import Path
 from distro_swarm.console.flags import add_device, add_home, add_invite, add_json
 from distro_swarm.console.new_files import check_new, creating
 from distro_swarm.console.settings import join_settings
+from distro_swarm.console.units import parse_rate
 from distro_swarm.protocol.text import printable
 
 
@@ -20,6 +21,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser.add_argument("addresses", nargs="*", default=[], metavar="ADDR", help="any node of a run")
     parser.add_argument(
         "--report", type=Path, metavar="FILE", help="also write what a bug report needs to this new file"
+    )
+    parser.add_argument(
+        "--upload", type=parse_rate, default="10Mbit", metavar="RATE", help="your link's (default: 10Mbit)"
     )
     add_device(parser)
     add_home(parser)
@@ -37,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
     findings, token = [], Token.from_text(args.invite) if args.invite else None
     for finding in examine(
-        parse_addresses(args.addresses) if args.addresses else [], args.device, args.home, token
+        parse_addresses(args.addresses) if args.addresses else [], args.device, args.home, token, args.upload
     ):
         findings.append(finding)
         if args.json:

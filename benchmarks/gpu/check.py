@@ -22,8 +22,8 @@ from distro_swarm.train.compute.device import pick_device
 from distro_swarm.train.compute.memory import DeviceMemory
 
 ROOT = Path(__file__).parents[2]
-TOTAL_SECONDS = 450
-TESTS = ["tests/optim", *(f"tests/train/test_{name}.py" for name in ("gpu_rounds", "small_cards"))]
+TOTAL_SECONDS = 560
+TESTS = ["tests/optim", *(f"tests/train/test_{name}.py" for name in ("gpu_rounds", "small_cards", "stages"))]
 
 
 def parts(device, preset, is_toy):
@@ -63,6 +63,12 @@ def parts(device, preset, is_toy):
         ("step", [*timed, "step", *small], 45),
         ("rounds", [*timed, "rounds"], 110),
         ("rounds_in_8_gb", [*timed, "rounds", "--max-gb", "7.5"], 110),
+        ("rounds_streamed", [*timed, "rounds", "--max-gb", "4", "--stream"], 110),
+        (
+            "stages",
+            ["-m", "benchmarks.gpu.stages", *place, "--preset", "tiny" if is_toy else "llama-150m"],
+            45,
+        ),
         ("rounds_uncompiled", [*timed, "rounds", "--no-compile"], 70),
         ("counts", ["-m", "benchmarks.gpu.counts", "--preset", preset, "--cards", "24", "--rounds", "2"], 40),
     ]

@@ -15,7 +15,7 @@ from distro_swarm.protocol.reports import Notice
 from distro_swarm.sim.machine import Machine
 from distro_swarm.sim.world import World
 from distro_swarm.train.compute.device import pick_device
-from distro_swarm.train.compute.memory_modes import ROOMY, modes_on
+from distro_swarm.train.compute.memory_modes import ROOMY, STREAMED, modes_on
 from distro_swarm.train.learner import Learner
 
 from .runs import found
@@ -39,7 +39,10 @@ def swarm(device, rounds, model="preset = 'tiny'"):
         manifest, blobs = found(Path(folder), f"[run]\nrounds = {rounds}\n[model]\n{model}")
         world = World(0, manifest.rules)
         world.manifest = world.founder.sign(manifest)
-        places = [(torch.device("cpu"), ROOMY), *((device, one) for one in modes_on(is_gpu=True))]
+        places = [
+            (torch.device("cpu"), ROOMY),
+            *((device, one) for one in (*modes_on(is_gpu=True), STREAMED)),
+        ]
         peers = [world.add(kind=partial(Trainer, blobs, *place)) for place in places]
     peers[0].learner.load_weights(manifest.weights)
     before = peers[0].learner.held_out_loss()

@@ -43,12 +43,12 @@ def step(device, preset):
     return {label: round(1e3 * taken, 1) for label, taken in times.items()}
 
 
-def whole_rounds(device, preset, round_seconds, limit, compiles):
+def whole_rounds(device, preset, round_seconds, limit, compiles, streams):
     """The first round compiles and sizes the batches. The second is timed, with nothing overlapped."""
     shape, memory = PRESETS[preset], DeviceMemory(device, limit)
     with tempfile.TemporaryDirectory() as folder:
         run = unweighted_run(Path(folder), preset, round_seconds)
-        manager = MemoryManager(run[0], memory, lambda _: None, applies_on_cpu=False)
+        manager = MemoryManager(run[0], memory, lambda _: None, applies_on_cpu=False, must_stream=streams)
         learner = manager.open(lambda one: open_learner(run, device, mode=one, memory=memory))
         learner.objective.is_worth_compiling &= compiles
         executor = Executor(learner, run[1])
@@ -97,6 +97,7 @@ def main():
     parser.add_argument("--preset", choices=PRESETS, default="llama-1.2b")
     parser.add_argument("--round-seconds", type=float, default=20)
     parser.add_argument("--max-gb", type=float, default=0)
+    parser.add_argument("--stream", action="store_true")
     parser.add_argument("--no-compile", action="store_true")
     args = parser.parse_args()
     result = {"preset": args.preset, "kernels": use_kernels(args.device, args.kernels).name}
@@ -104,7 +105,9 @@ def main():
         result |= step(args.device, args.preset)
     else:
         limit = int(args.max_gb * 1e9) or None
-        result |= whole_rounds(args.device, args.preset, args.round_seconds, limit, not args.no_compile)
+        result |= whole_rounds(
+            args.device, args.preset, args.round_seconds, limit, not args.no_compile, args.stream
+        )
     print(json.dumps(result))
 
 

@@ -14,7 +14,9 @@ import torch
 
 from ..core.config import Config
 from ..node.resources.budget import disk_room, fit
-from ..node.resources.hardware import device_name, memory_room, room_for
+from ..node.resources.hardware import device_name, flops_of, memory_room, room_for
+from ..node.resources.planning import FASTEST_TOKENS_PER_SECOND
+from ..node.resources.ways_to_train import Computer, ways_to_train
 from ..optim.backend import use_kernels
 from ..protocol.address import Address
 from ..protocol.admission import Token
@@ -26,11 +28,13 @@ from ..store.disk_errors import explaining_disk_errors
 from ..train.compute.cards import first_card, remedy_for_unseen
 from ..train.compute.device import pick_device
 from ..train.compute.memory import DeviceMemory
-from ..train.requirements import check_can_train
+from ..train.requirements import can_stream, check_can_train
 from ..train.spec import TaskSpec
 from ..transport.first_contact import enquire, temporary_transport
-from .descriptions import describe_needs
+from .descriptions import describe_needs, describe_way
 from .units import size
+
+TRAINING_SHARE = 0.4  # of a device's speed at plain products
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,10 @@ class Finding:
 
 
 class _Checkup:
-    def __init__(self, seeds: Sequence[Address], device: str, home: Path, token: Token | None) -> None:
-        self._token = token
+    def __init__(
+        self, seeds: Sequence[Address], device: str, home: Path, token: Token | None, upload: float
+    ) -> None:
+        self._token, self._upload = token, upload
         self._seeds, self._device_name = seeds, device
         self._home = home.expanduser().absolute()
         self._device = torch.device("cpu")
@@ -118,6 +124,19 @@ class _Checkup:
             ) from None
         return describe_needs(needs), ""
 
+    def speed(self) -> tuple[str, str]:
+        assert self.manifest is not None
+        room, trained = room_for(self._device, None, self._disk_room()), self.manifest.parameters
+        frozen = self.manifest.asset_bytes // 4
+        speed = min(
+            FASTEST_TOKENS_PER_SECOND, TRAINING_SHARE * flops_of(self._device) / (6 * (trained + frozen))
+        )
+        computer = Computer(
+            room.memory, room.host_memory if room.is_gpu else room.memory, self._upload, speed
+        )
+        ways = ways_to_train(trained, frozen, len(self.manifest.stages), computer)
+        return " ".join(map(describe_way, ways)), ""
+
 
 def _finding(check: Callable[[], tuple[str, str]]) -> Finding:
     try:
@@ -128,9 +147,11 @@ def _finding(check: Callable[[], tuple[str, str]]) -> Finding:
 
 
 def examine(
-    seeds: Sequence[Address], device: str, home: Path, token: Token | None = None
+    seeds: Sequence[Address], device: str, home: Path, token: Token | None = None, upload: float = 1.25e6
 ) -> Iterator[Finding]:
-    checkup = _Checkup(seeds, device, home, token)
+    checkup = _Checkup(seeds, device, home, token, upload)
     yield from map(_finding, (checkup.device, checkup.kernels, checkup.memory, checkup.disk, checkup.network))
     if checkup.manifest:
         yield _finding(checkup.run)
+        if can_stream(checkup.manifest):
+            yield _finding(checkup.speed)

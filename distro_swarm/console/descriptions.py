@@ -1,8 +1,23 @@
 """A node's reports in words."""
 
+from typing import TYPE_CHECKING
+
 from ..protocol import reports
 from ..protocol.text import printable
 from .units import size
+
+if TYPE_CHECKING:
+    from ..node.resources.ways_to_train import WayToTrain
+
+
+def describe_way(way: "WayToTrain") -> str:
+    name = {"whole": "The whole model", "streamed": "Streaming", "stage": "One stage (--stage auto)"}[way.way]
+    if not way.tokens_per_second:
+        return f"{name} does not fit."
+    mode = f" in the {way.mode} mode" if way.way != "streamed" else ""
+    needed = f" Full speed takes {8 * way.upload_needed / 1e6:,.0f} Mbit/s." if way.limit == "upload" else ""
+    speed = f"about {way.tokens_per_second:,.0f} tokens a second"
+    return f"{name}{mode} gives {speed}, limited by {way.limit}.{needed}"
 
 
 def describe_needs(needs: reports.Needs) -> str:

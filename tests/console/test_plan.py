@@ -33,6 +33,26 @@ def test_the_reports_case(capsys):
     assert plan["memory"]["offloaded"]["gpu"] < 8e9
 
 
+@pytest.mark.parametrize(
+    ("flags", "best"),
+    [
+        ("--preset llama-1.2b --card-memory 8GB", ("whole", "offloaded", "compute")),
+        ("--preset llama-3b --card-memory 8GB --stages 4", ("streamed", "streamed", "compute")),
+        ("--preset llama-7b --card-memory 8GB --ram 64GB", ("streamed", "streamed", "copies")),
+        ("--preset llama-7b --card-memory 8GB --ram 16GB", ("streamed", "streamed", "disk")),
+        (
+            "--preset llama-7b --card-memory 8GB --ram 16GB --stages 8 --upload 1Gbit",
+            ("stage", "split", "compute"),
+        ),
+    ],
+)
+def test_it_names_the_way_that_suits_a_card_and_a_link(capsys, flags, best):
+    first, *others = planned(capsys, "plan", *flags.split())["ways_to_train"]
+
+    assert (first["way"], first["mode"], first["limit"]) == best
+    assert all(one["limit"] == "upload" for one in others if one["way"] == "stage")
+
+
 def test_with_round_payloads_a_larger_swarm_downloads_little_more(capsys):
     few, many = (planned(capsys, *REPORT[:-1], peers, "--round-payloads", "8") for peers in ("8", "256"))
 

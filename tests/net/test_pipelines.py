@@ -77,7 +77,7 @@ def test_peers_go_to_the_slowest_or_an_empty_stage_and_leave_none_empty():
     holders = {b"a": Holder(1, 5), b"b": Holder(1, 4), b"c": Holder(2, 3)}
 
     assert first_stage(holders, 3, b"me") == 3 and best_move(holders, 3) in [(b"a", 3), (b"b", 3)]
-    assert best_move(holders, 2) is None
+    assert best_move(holders, 2) == (b"b", 2) and best_move(holders | {b"c": Holder(2, 6)}, 2) is None
     assert best_move(holders | {b"b": Holder(1, 4, may_move=False, is_ready=False)}, 3) is None
 
 

@@ -77,7 +77,9 @@ def test_the_doctor_passes_a_sound_machine_and_gives_remedies(swarm, running, tm
         "disk",
         "network",
         "run",
+        "speed",
     ]
+    assert sound.events("check")[-1]["message"].startswith("The whole model in the roomy mode gives about")
 
     (tmp_path / "file").touch()
     elsewhere = running[0].address.replace(running[0].peer_id, running[1].peer_id)

@@ -12,7 +12,7 @@ from distro_swarm.protocol.stages import stage_indexes
 from distro_swarm.train.data.sampling import Draw
 from distro_swarm.train.stages import wire
 from distro_swarm.train.stages.learner import StageLearner
-from tests.devices import CUDA, pretend_gpu
+from tests.devices import CUDA, NO_GPU, pretend_gpu
 from tests.train.runs import CPU, MINI_LLAMA, build, compute, opened
 
 THREE_LAYERS = MINI_LLAMA.replace("layers = 1", "layers = 3")
@@ -39,7 +39,10 @@ def pass_through(learners):
     return loss / tokens
 
 
-@pytest.mark.parametrize("model", ["preset", "mistral", "gpt_neox", "preset on a gpu"])
+@pytest.mark.parametrize(
+    "model",
+    ["preset", "mistral", "gpt_neox", "preset on a gpu", pytest.param("preset on cuda", marks=NO_GPU)],
+)
 def test_three_stages_compute_the_gradient_of_the_whole_model(model, tmp_path):
     if "preset" not in model:
         pytest.importorskip("transformers")
@@ -51,7 +54,7 @@ def test_three_stages_compute_the_gradient_of_the_whole_model(model, tmp_path):
     expected = opened(*run).gradients_on(Draw(run[0].id, b"a", 1), range(2))
 
     with pretend_gpu() if "gpu" in model else torch.enable_grad():
-        learners = stages_of(*run, CUDA if "gpu" in model else CPU)
+        learners = stages_of(*run, CUDA if " on " in model else CPU)
         assert pass_through(learners) == pytest.approx(math.log(256), 0.05)
         found = {name: one.cpu() for learner in learners for name, one in learner.engine.gradients().items()}
 

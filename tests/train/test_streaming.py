@@ -8,7 +8,7 @@ import torch
 
 from distro_swarm.node.resources.budget import choose_mode, needs_of
 from distro_swarm.train.compute import spill
-from distro_swarm.train.compute.memory_modes import OFFLOADED, STREAMED
+from distro_swarm.train.compute.memory_modes import ROOMY, STREAMED
 from distro_swarm.train.data.sampling import Draw
 from distro_swarm.train.presets import PRESETS
 from tests.devices import CUDA, pretend_gpu
@@ -47,14 +47,14 @@ def test_streaming_gives_the_gradients_of_a_model_that_is_held_whole(model, reco
         save_model(tmp_path, model.replace("lora", "llama"), num_hidden_layers=3)
     settings = {"preset": DEEP, "lora": 'name = "base"\nlora_rank = 2'}.get(model, 'name = "base"')
     run = build(tmp_path, settings)
-    whole, streamed = (opened(*run, mode=mode) for mode in (OFFLOADED, STREAMED))
+    whole, streamed = (opened(*run, mode=mode) for mode in (ROOMY, STREAMED))
     streamed.engine.set_checkpointing(recomputes)
 
     expected, found = gradients(whole), gradients(streamed)
 
     assert expected.keys() == found.keys()
     for name, one in expected.items():
-        assert (found[name] - one).norm() <= 0.03 * one.norm(), name
+        assert (found[name] - one).norm() <= 0.01 * one.norm(), name
 
 
 def test_a_model_in_mapped_files_trains_and_exports_the_same_bits(tmp_path, everything_spills):

@@ -1,6 +1,7 @@
 """What a training device is called, how much memory it has, and what energy it uses."""
 
 import platform
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +10,7 @@ import torch
 
 from ...optim.backend import kernels_in_use
 from ...train.compute.memory import total_memory
+from ...train.compute.precision import compute_type
 from ..status import Hardware
 from .budget import Room
 
@@ -33,6 +35,17 @@ def room_for(device: torch.device, max_memory: int | None, disk: tuple[int, str]
     if is_gpu and ranks > 1:
         memory, source = memory * ranks, f"{ranks} ranks have"
     return Room(memory, source, *disk, is_gpu, memory_room(torch.device("cpu"), None)[0])
+
+
+def flops_of(device: torch.device) -> float:
+    """Measured on products of two matrices, in the type that it trains in."""
+    side, count = 512 if device.type == "cpu" else 4_096, 16
+    matrix, seconds = torch.ones(side, side, dtype=compute_type(device), device=device), 0.0
+    for _ in range(2):  # the first loads the libraries
+        started = time.perf_counter()
+        float(sum((matrix @ matrix)[0, 0] for _ in range(count)))
+        seconds = time.perf_counter() - started
+    return count * 2 * side**3 / seconds
 
 
 def energy_meter(gpu_uuid: str) -> Callable[[], float | None]:

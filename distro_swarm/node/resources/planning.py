@@ -15,6 +15,7 @@ from ...protocol.payload_sizes import fitting_size
 from ...train.compute.memory_modes import MEMORY_MODES
 from ...train.runfile.rules import with_checkpoints
 from .budget import PROCESS_BYTES, RECORD_BYTES, log_to_join, needs_of, usual_disk
+from .ways_to_train import WayToTrain
 
 WIRE_SHARE = 1.06  # TCP, encryption and framing
 ACKNOWLEDGED_SHARE = 66 / (2 * 1_514)  # of a download, that goes back up: a header for every second packet
@@ -105,6 +106,7 @@ class Plan(msgspec.Struct, frozen=True, tag="plan", tag_field="event"):
     recommended: Way | None  # what the settings give
     recommended_compression: float | None
     needs_hub: bool
+    ways_to_train: list[WayToTrain] = []  # on the card that was asked about, the fastest first
 
 
 def _exchange(update: float, peers: int, links: Links, *, through_hub: bool) -> tuple[float, float, float]:
