@@ -14,10 +14,12 @@ from pathlib import Path
 import msgspec
 import torch
 
-from distro_swarm.audit.auditor import Auditor
 from distro_swarm.core import jobs
 from distro_swarm.core.config import Config
 from distro_swarm.node.worker.executor import Executor
+from distro_swarm.node.worker.reviewer import Reviewer
+from distro_swarm.optim import Compressor
+from distro_swarm.protocol.work import SAMPLE_BYTES
 from distro_swarm.sim.machine import Hardware, Machine
 from distro_swarm.sim.model import MemoryBlobs
 from distro_swarm.sim.world import World
@@ -55,7 +57,7 @@ class Honest(Machine):
                 world.manifest, self.blobs, torch.device("cpu"), private_data=self.own_data()
             )
             self.executor = Executor(self.learner, self.blobs)
-            self.auditor = Auditor(self.learner, self.identity.key)
+            self.reviewer, self.blamed = Reviewer(self.learner, self.identity.key), set()
         super().start()
 
     def own_data(self):
@@ -69,33 +71,41 @@ class Honest(Machine):
     def compute(self, job, tokens):
         started = time.process_time()
         update = self.train(job, tokens)
-        self.world.latest = self.latest = update
-        findings = self.auditor.review(job.landed, job.barred, time.process_time() - started)
-        return jobs.Trained(*update, tuple(findings))
+        if self.is_honest:
+            self.world.latest = self.latest = update
+        trained = self.reviewer.after_batch(job, update, time.process_time() - started)
+        self.blamed |= {
+            *(one.accused for one in trained.findings),
+            *trained.verdicts.short,
+            *trained.verdicts.refused,
+        }
+        return trained
 
 
 class Bad(Honest):
     is_honest = False
 
     def compute(self, job, tokens):
-        return replace(jobs.Trained(*self.train(job, tokens)), tokens=tokens)
+        trained, learner = jobs.Trained(*self.train(job, tokens)), self.learner
+        invented = self.random.randbytes(tokens // learner.objective.sample_tokens * SAMPLE_BYTES)
+        receipt = learner.receipt + invented[len(learner.receipt) :] if learner.rules.receipt_tokens else b""
+        payload = self.corrupt(trained.payload)
+        return replace(trained, payload=payload, tokens=tokens, samples=learner.samples, receipt=receipt)
+
+    def corrupt(self, payload):
+        return payload
 
 
 class RandomUpdates(Bad):
-    def train(self, job, tokens):
+    def corrupt(self, payload):
         noise = {name: torch.randn_like(weight) for name, weight in self.learner.weights.items()}
-        self.learner.compressor.state_dict()["momentum"].zero_()
-        return self.learner.compressor.compress(noise), tokens, 1.0
+        return Compressor(self.learner.layout, "cpu").compress(noise)
 
 
 class FlippedSigns(Bad):
-    def train(self, job, tokens):
-        compressor = self.learner.compressor
-        honest = type(compressor).compress
-        compressor.compress = lambda grads, size: honest(
-            compressor, {name: -one for name, one in grads.items()}, size
-        )
-        return super().train(job, tokens)
+    def corrupt(self, payload):
+        layout = self.learner.layout
+        return layout.code_of(len(payload)).encode(payload[0], layout.entries_of(payload) ^ 1)
 
 
 class CopiedUpdates(Bad):
@@ -104,10 +114,10 @@ class CopiedUpdates(Bad):
     One of the two copies whoever finished last. The other shadows one peer, which is harder to tell.
     """
 
-    def train(self, job, tokens):
+    def corrupt(self, payload):
         machines = list(self.world.machines.values())
         source = machines[1] if self is machines[-1] else self.world
-        return source.latest or super().train(job, tokens)
+        return source.latest.payload if source.latest else payload
 
 
 class InflatedTokens(Bad):
@@ -173,8 +183,10 @@ def play(attack, seed, rounds, *, peers=6, slow=False, private=False):
         judge = next(peer for peer in honest if peer.has_finished)
         measured = judge.learner.evaluate(1024)
     spent, trained = (
-        sum(getattr(peer.auditor, one) for peer in honest) for one in ("spent_seconds", "trained_seconds")
+        sum(getattr(peer.reviewer.auditor, one) for peer in honest)
+        for one in ("spent_seconds", "trained_seconds")
     )
+    spent += sum(peer.reviewer.examiner.spent_seconds for peer in honest)
     return {
         "attack": attack,
         "seed": seed,
@@ -184,7 +196,7 @@ def play(attack, seed, rounds, *, peers=6, slow=False, private=False):
         "bad_excluded": [(bar.round, bar.reason) for peer in bad if (bar := bars.get(peer.identity.key))],
         "honest_excluded": sum(peer.identity.key in bars for peer in honest),
         "findings_against_honest": sum(
-            key in peer.auditor.findings for peer in honest for key in (one.identity.key for one in honest)
+            key in peer.blamed for peer in honest for key in (one.identity.key for one in honest)
         ),
         "audit_time_share": round(spent / trained, 4),
     }

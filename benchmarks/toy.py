@@ -40,6 +40,7 @@ COMMANDS = [
     "tasks.finetune chat --model {scratch}/base --rounds 2 --round-seconds 2",
     "tasks.short_runs --model {scratch}/base --rounds 2",
     "audits --rounds 3 --peers 3 --honest-seeds 3",
+    "open_runs crowd cheats honest --rounds 5 --crowd 2 --cheats censor --identities 2",
     "swarm.quality --rounds 3 --lr 1e-3",
     "swarm.caps --megabits 5 --seconds 1",
     "swarm.large_model --preset tiny --threads 1 --rounds 30",

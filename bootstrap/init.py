@@ -4,7 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from distro_swarm.console.flags import add_number
+from distro_swarm.console.flags import add_number, one_of
 from distro_swarm.protocol.limits import MAX_ROUNDS, MAX_STAGES
 from distro_swarm.protocol.text import printable
 from distro_swarm.train.presets import PRESET_NAMES
@@ -29,7 +29,14 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     data.add_argument("--dataset", metavar="NAME", help="a Hugging Face data set")
     data.add_argument("--private", action="store_true", help="each peer trains on its own --data")
     add_number(parser, "--rounds", 1, MAX_ROUNDS, help="how many optimizer steps the run takes")
-    parser.add_argument("--invite-only", action="store_true", help="admit only the peers that you invite")
+    admission = parser.add_mutually_exclusive_group()
+    admission.add_argument(
+        "--admission",
+        type=one_of("open", "work", "invite"),
+        metavar="open|work|invite",
+        help="who counts: anyone (the default), anyone whose work has been checked, or only the invited",
+    )
+    admission.add_argument("--invite-only", action="store_true", help="admit only the peers that you invite")
     add_number(
         parser, "--stages", 2, MAX_STAGES, help="cut the model into this many, for peers with small cards"
     )
@@ -50,8 +57,13 @@ def run(args: argparse.Namespace) -> None:
         "rounds",
         "invite_only",
         "stages",
+        "admission",
     )
     write_run_file(args.run_file, **{name: getattr(args, name) for name in choices})
     path = printable(shlex.quote(str(args.run_file)))
     print(f"Wrote {path}. Check its data, then start the run:")
     print(f"  distro-bootstrap preview {path}\n  distro-bootstrap host {path}")
+    if not (args.admission or args.invite_only or args.private or args.task or args.stages):
+        print(
+            'Anyone with its address could wreck this run. To make it public, set admission = "work" in it.'
+        )

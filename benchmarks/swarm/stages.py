@@ -9,6 +9,10 @@ import os
 import tempfile
 import time
 
+from msgspec.structs import replace
+
+from distro_swarm.train.llama import PRESETS, Llama
+from distro_swarm.train.tensorfile import encode_tensors
 from tests import netns
 from tests.harness import Swarm
 
@@ -53,7 +57,11 @@ def loss(swarm, args):
 def size(swarm, args):
     """A peer of a model with almost no weights shows what the program itself takes."""
     data, peaks = f"context = 32\n[data]\npath = {json.dumps(os.__file__)}\n[optimizer]\nwhiten = false", {}
-    for name, shape in (("empty", 'preset = "tiny"\nlayers = 3'), ("sized", f'preset = "{args.preset}"')):
+    # From a file, since a preset's own first weights are made from a seed and never downloaded.
+    model = Llama(replace(PRESETS[args.preset], layers=(layers := max(3, PRESETS[args.preset].layers))))
+    (swarm.folder / "model.safetensors").write_bytes(b"".join(encode_tensors(model.state_dict())))
+    sized = f'preset = "{args.preset}"\nlayers = {layers}\nweights = "model.safetensors"'
+    for name, shape in (("empty", 'preset = "tiny"\nlayers = 3'), ("sized", sized)):
         pace = {"round_seconds": 60, "grace_seconds": 20, "min_peers": 4}
         host = swarm.host(run_file(3, f"{shape}\n{data}", stages=3, token_cap=64, **pace), name=name)
         address = host.wait_for("listening", timeout=HOUR)["address"]
@@ -64,7 +72,7 @@ def size(swarm, args):
         peaks[name] = [peak_bytes(peer) for peer in peers]
         for process in (host, *peers):
             process.kill()
-    memory = [sized - empty for empty, sized in zip(*peaks.values(), strict=True)]
+    memory = [full - empty for empty, full in zip(*peaks.values(), strict=True)]
     print(f"whole model: {memory[0] / 1e6:,.0f} MB of memory, {received[0] / 1e6:,.0f} MB downloaded")
     for stage in STAGES:
         shares = memory[stage] / memory[0], received[stage] / received[0]

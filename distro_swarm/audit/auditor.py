@@ -15,7 +15,7 @@ from . import dossier as rules
 from .dossier import HISTORY, Dossier
 from .redraw import fit_to_samples
 
-TIME_SHARE = 0.025
+TIME_SHARE, SHARE_BESIDE_RECEIPTS = 0.025, 0.015
 SAVED_ROUNDS = 50  # of budget; once that much is unspent, someone is checked without a reason
 ADVANCE_ROUNDS = 100  # of budget that a suspicion may borrow
 PROBES_IN_DEBT = 0.1
@@ -32,7 +32,8 @@ class Auditor:
     def __init__(self, learner: Learner, me: bytes) -> None:
         manifest = learner.manifest
         self._learner, self._me = learner, me
-        self._faults = manifest.rules.faults
+        self._faults, self._has_receipts = manifest.rules.faults, bool(manifest.rules.receipt_tokens)
+        self._accused: frozenset[bytes] = frozenset()  # by others, so this peer looks at them first
         self._capacity = max(4, min(MOST_WATCHED, KEPT_BYTES // (HISTORY * manifest.payload_bytes)))
         # On private data an honest peer may well disagree with everyone, and nobody else has its samples.
         self._shares_data = not TaskSpec.of(manifest).private
@@ -45,11 +46,18 @@ class Auditor:
         self.trained_seconds = self.spent_seconds = self._credit = 0.0
 
     def review(
-        self, landed: Sequence[Evidence], barred: frozenset[bytes], trained_seconds: float
+        self,
+        landed: Sequence[Evidence],
+        barred: frozenset[bytes],
+        trained_seconds: float,
+        accused: frozenset[bytes] = frozenset(),
     ) -> list[Finding]:
         """Call it after each batch, with the updates that have landed since. Returns all open findings."""
         started, standing = time.perf_counter(), self._learner.standing
-        allowance = TIME_SHARE * trained_seconds
+        allowance, self._accused = (
+            (SHARE_BESIDE_RECEIPTS if self._has_receipts else TIME_SHARE) * trained_seconds,
+            accused,
+        )
         self._credit = min(self._credit + allowance, SAVED_ROUNDS * allowance)
         self._follow_payload_size()
         if self._standing_as_of != (as_of := (standing.rolled_back_at, standing.settings.lr)):
@@ -64,8 +72,9 @@ class Auditor:
         if self._shares_data and (self._credit > 0 or self._random.random() < PROBES_IN_DEBT):
             self._probe()
         is_turn = self._random.random() < REDRAW_CHANCE
-        if self._can_redraw and is_turn and self._credit > -ADVANCE_ROUNDS * allowance:
-            self._redraw(is_spare=self._credit >= SAVED_ROUNDS * allowance)
+        advance = 0 if self._has_receipts else ADVANCE_ROUNDS * allowance  # receipts catch the same, sooner
+        if self._can_redraw and is_turn and self._credit > -advance:
+            self._redraw(is_spare=self._credit >= SAVED_ROUNDS * allowance and not self._has_receipts)
         spent = time.perf_counter() - started
         self._credit -= spent
         self.trained_seconds += trained_seconds
@@ -100,7 +109,7 @@ class Auditor:
                     or newest.slot - dossier.recent[-1].slot > WATCHED_UPDATES // 8
                 ):
                     del self._dossiers[author]
-        return len(self._dossiers) < self._capacity
+        return len(self._dossiers) < self._capacity * (2 if newest.author in self._accused else 1)
 
     def _file(self, evidence: Evidence) -> None:
         if evidence.author not in self._dossiers and not self._has_room(evidence):
@@ -120,6 +129,8 @@ class Auditor:
                         dossier.twins[author] += 1
                         other.twins[evidence.author] += 1
         own = self._dossiers.get(self._me)
+        if self._learner.rules.by_work:  # any number of identities may copy one, so only a late copy counts
+            self._faults = len(self._dossiers)
         if own and rules.has_many_twins(own, self._faults):
             return  # so honest work repeats in this run, as it does on next to no data
         for author, one in list(self._dossiers.items()):
@@ -139,7 +150,9 @@ class Auditor:
             return
         best = max((one.agreement for one in self._dossiers.values() if one.agreements), default=0.0)
         poor = [key for key, one in fresh.items() if one.agreements and one.agreements[-1] < best / 6]
-        for author in {max(fresh, key=lambda key: fresh[key].seen - fresh[key].probed), *poor[:4]}:
+        poor.sort(key=lambda key: (key not in self._accused, fresh[key].probed - fresh[key].seen))
+        named = [key for key in fresh if key in self._accused][:1]
+        for author in {max(fresh, key=lambda key: fresh[key].seen - fresh[key].probed), *poor[:4], *named}:
             dossier = fresh[author]
             dossier.probed = dossier.seen
             probe = probe_of(self._learner.layout, dossier.recent[-1].payload)

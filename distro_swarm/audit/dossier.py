@@ -5,15 +5,18 @@ Every test is relative to the other authors, and abstains where honest work coul
 
 import math
 import statistics
+from bisect import bisect
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from ..ledger.evidence import Evidence
 
 HISTORY = 20  # updates that an audited batch is looked for in
 AGREEMENTS = 16
 RANDOM_MEAN = 0.75  # three standard errors above what random payloads average
+REVERSED_MEAN = 2.0  # over four standard errors below it, however few tokens an author claims
 CLEAR_SIGNAL = 5.0  # what honest work of that size must score, before less counts against anyone
 FLIPS = 5
 COPIES = 3
@@ -51,17 +54,24 @@ class Dossier:
         return [author for author, count in self.twins.items() if count >= COPIES]
 
 
+def _usual(others: Sequence[Dossier]) -> Dossier | None:
+    """The median by tokens, which many small identities cannot move."""
+    measured = sorted((other for other in others if other.agreements), key=lambda other: other.agreement)
+    tokens = list(accumulate(other.tokens for other in measured))
+    return measured[bisect(tokens, tokens[-1] / 2)] if measured else None
+
+
 def is_useless(dossier: Dossier, others: Sequence[Dossier]) -> bool:
     """Its updates point against everyone's gradients, or nowhere."""
-    measured = sorted((other for other in others if other.agreements), key=lambda other: other.agreement)
-    if not measured or len(dossier.agreements) < FLIPS:
+    if not (usual := _usual(others)) or len(dossier.agreements) < FLIPS:
         return False
-    usual = measured[len(measured) // 2]
     if usual.agreement < CLEAR_SIGNAL:
         return False
     if max(list(dossier.agreements)[-FLIPS:]) < -usual.agreement / 4:
         return True
     expected = usual.agreement * math.sqrt(min(1.0, dossier.tokens / usual.tokens))
+    if max(latest := list(dossier.agreements)[-FLIPS:]) < 0 and statistics.fmean(latest) < -REVERSED_MEAN:
+        return True
     return (
         len(dossier.agreements) == AGREEMENTS and expected >= CLEAR_SIGNAL and dossier.agreement < RANDOM_MEAN
     )
@@ -75,10 +85,8 @@ def has_many_twins(dossier: Dossier, faults: int) -> bool:
 
 def is_suspect(dossier: Dossier, others: Sequence[Dossier]) -> bool:
     """Its updates are noisier than its claim allows. So are a newcomer's, so this is no finding."""
-    measured = sorted((other for other in others if other.agreements), key=lambda other: other.agreement)
-    if not measured or len(dossier.agreements) < 2:
+    if not (usual := _usual(others)) or len(dossier.agreements) < 2:
         return False
-    usual = measured[len(measured) // 2]
     expected = usual.agreement * math.sqrt(min(1.0, dossier.tokens / usual.tokens))
     return expected >= CLEAR_SIGNAL / 2 and dossier.agreement < SUSPECT_SHARE * expected
 

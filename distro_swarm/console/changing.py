@@ -50,6 +50,7 @@ _KEYS: dict[str, Callable[[str], Any]] = {
     "swarm.patience_seconds": _seconds,
     "swarm.checkpoint_every": whole_number(1, 10_000),
     "swarm.round_payloads": whole_number(0, 4_096),
+    "swarm.admission": one_of("work", "invite"),
     "evaluation.node": key_of,
 }
 _NEW_RUN = "Export the weights, start a new run from them, and name it with `distro-bootstrap successor`."
@@ -66,7 +67,7 @@ _FIXED = {
     "swarm.checkpoint_updates": ("it bounds a joiner's download", "Set swarm.checkpoint_every."),
     **{
         f"swarm.{key}": ("a joiner relies on it before it has the log", _NEW_RUN)
-        for key in Rules.__struct_fields__
+        for key in (*Rules.__struct_fields__, "receipts")
         if f"swarm.{key}" not in (*_KEYS, "swarm.rounds", "swarm.min_peers", "swarm.checkpoint_updates")
     },
     "data.": (
@@ -173,10 +174,13 @@ def _order_to_set(words: Sequence[str], standing: Standing, manifest: Manifest) 
     weights = {name: values[key] for name in sources if (key := f"data.{name}.weight") in values}
     if weights and not any((sources | weights).values()):
         raise UserError("No source of data would have any weight.", "Leave one above 0.")
+    if (admission := values.pop("swarm.admission", None)) and not manifest.rules.by_work:
+        raise UserError("Only a run that was founded with admission by work can close and open it.", _NEW_RUN)
     swarm = {key.removeprefix("swarm."): value for key, value in values.items() if key.startswith("swarm.")}
     chosen: dict[str, Any] = _swarm_settings(swarm, in_force(standing, manifest.rules)) | {
         "lr": values.get("optimizer.lr"),
         "weight_decay": values.get("optimizer.weight_decay"),
+        "is_closed": admission and admission == "invite",
         "evaluator": values.get("evaluation.node"),
     }
     if compression := values.get("optimizer.compression"):

@@ -57,6 +57,11 @@ def describe(report: reports.Report, trains: bool | None) -> str | None:
             return "\n".join([f"Round {report.round:,}: evaluated{scores and f'; {scores}'}", *samples])
         case reports.Excluded():
             return f"Round {report.round:,}: {report.peer_id} is out of the run: {report.message}."
+        case reports.Probation():
+            work = f"{report.shown} of {report.needed} rounds of work shown"
+            return f"On probation: {work}, and {report.approval:.0%} of the approval that it needs."
+        case reports.Admitted():
+            return f"Round {report.round:,}: {report.peer_id} is admitted, and its updates now count."
         case reports.Notice():
             return printable(report.message)
         case reports.Finished() if trains is None:

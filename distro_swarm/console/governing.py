@@ -41,7 +41,7 @@ def _live(issuer: Issuer, name: str) -> list[Invitation]:
 
 def invite(folder: Path, name: str) -> Token:
     with issuing(folder) as issuer:
-        if not issuer.manifest.rules.invite_only:
+        if not issuer.manifest.rules.has_invitations:
             raise UserError(
                 "This run is open: its address is all that anyone needs.",
                 "For invitations, start a run from `distro-bootstrap init --invite-only`.",

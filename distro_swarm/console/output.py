@@ -45,6 +45,10 @@ class PlainLines:
         match report:
             case reports.Energy() if self._is_due("energy", ENERGY_LINE_SECONDS):
                 return describe_energy(report)
+            case reports.Probation():
+                return (
+                    describe(report, self._trains) if self._is_due("probation", ROUND_LINE_SECONDS) else None
+                )
             case reports.Landed():
                 self._own = f"; your last update was included in round {report.round:,}"
             case reports.Lost():

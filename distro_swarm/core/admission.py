@@ -36,7 +36,7 @@ class AdmissionControl:
 
     def refusal(self, peer: bytes, admission: Pass | None, *, is_visit: bool = False) -> str | None:
         """A visit gets only the manifest and statuses, so any copy of a valid invitation will do."""
-        if not self._rules.invite_only:
+        if not (self._rules.invite_only or (self._rules.by_work and admission)):
             return None  # an excluded peer may stay and watch: it could come back under a new key anyway
         if admission is None:
             return "has no invitation, and the run is invite-only"
@@ -59,8 +59,8 @@ class AdmissionControl:
 
         An objection must last a while: it may be undone, and the node should get to read it.
         """
-        links = self._neighbours.by_key if self._rules.invite_only else {}
-        passes = {key: link.admission for key, link in links.items()} | {self._me: self._own_pass}
+        links = self._neighbours.by_key.items()
+        passes = {key: link.admission for key, link in links if link.admission} | {self._me: self._own_pass}
         found = {key: why for key, one in passes.items() if (why := self._objection(key, one))}
         self._objected_since = {key: self._objected_since.get(key, now) for key in found}
         notice = max(NOTICE_SECONDS, 2 * self._ledger.current.grace_seconds)

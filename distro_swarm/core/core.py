@@ -11,6 +11,7 @@ from types import MappingProxyType
 from ..ledger.ledger import Ledger, Refusal
 from ..ledger.standing import goes_on
 from ..ledger.tree import Switch
+from ..net.applicants import Applicants
 from ..net.catch_up import CatchUp, Links, Trigger
 from ..net.chain_sync import ChainSync
 from ..net.context import Context
@@ -41,6 +42,7 @@ from . import chores, events, jobs
 from .admission import AdmissionControl
 from .config import Config
 from .replica.archiver import Archiver
+from .replica.checking import Checking
 from .replica.checkpoints import Checkpoints
 from .replica.log_budget import LogBudget, capacity_of
 from .replica.publisher import Publisher
@@ -76,6 +78,7 @@ MAX_LINGER_SECONDS = 600.0
 CROSSED_SECONDS = 5.0  # two links this close in time came from both sides dialling at once
 HUB_CACHE_BYTES = 128 * MIB
 SWEEP_SECONDS = 0.02
+STRANGER_PATIENCES = 4  # for which a stranger keeps its link, however many others want one
 
 _log = logging.getLogger(__name__)
 
@@ -146,13 +149,15 @@ class Core:
         self._seeds = frozenset(seed.key for seed in config.seeds)
         self._sync = ChainSync(context, gossip, checkpoints, trusted=self._seeds)
         self._overlay = Overlay(context, config.name, config.seeds, now, trains=config.trains)
+        self._applicants = Applicants(context)
         self._admission = AdmissionControl(context, config.admission, self._orders)
         self._reporter = reporter = Reporter(context, downloads, reported_round)
         self._staging = Staging(context, config, self._overlay, act) if config.stage else None
         self._scheduler = None
         self._archiver = None if config.trains else Archiver(context, checkpoints, rollbacks, act)
         if config.trains:
-            publisher = Publisher(context, config, gossip, self._orders, rollbacks, act)
+            checking = Checking(context, self._applicants)
+            publisher = Publisher(context, config, gossip, self._orders, rollbacks, checking, act)
             self._scheduler = Scheduler(
                 context, config, checkpoints, shard_cache, rollbacks, publisher, reporter, act
             )
@@ -229,6 +234,7 @@ class Core:
             newest_checkpoint=self._checkpoints.newest,
             alerts=self._reporter.alerts,
             successor=self._orders.successor,
+            applicants=tuple(self._applicants.queue),
             stage_speed=self._staging.router.speed if self._staging else 0.0,
             awaits_rollback=self._rollbacks.is_stalled(now),
         )
@@ -303,7 +309,9 @@ class Core:
                 self._gossip.on_have(peer, ids, now)
             case messages.Fresh():
                 self._gossip.on_fresh(peer, message, now)
-            case messages.Hub():
+            case messages.Applying(trial) if self._rules.by_work:
+                self._applicants.learn(trial, peer)
+            case messages.Hub() if not self._overlay.is_stranger(peer):
                 self._neighbours.by_key[peer].serves = True
                 self._routing.on_hub(peer)
             case messages.Subscribe(is_on):
@@ -374,18 +382,35 @@ class Core:
             reply = (messages.Refused(reason),)
         elif is_visit:
             reply = (messages.Data(self._manifest.encode()), self._head_message(), self._statuses.nearby())
-        elif not self._overlay.admits(peer, now):
+        elif not (
+            self._overlay.admits(peer, now) and (outbound or hello.admission or self._makes_room(peer, now))
+        ):
             _log.info("Refused a link to %s: it is banned, or this node has no room", peer_id(peer))
             reply = (self._overlay.referrals(),)
         elif is_crossed and outbound != (self._me < peer):  # both sides keep the lower key's
             reply = ()
         else:
             self._actions.append(Admit(peer))
-            self._link_up(peer, outbound, hello.admission if self._rules.invite_only else None, now)
+            self._link_up(peer, outbound, hello.admission if self._rules.has_invitations else None, now)
             return
         self._actions.append(Decline(peer, tuple(one.as_of(self._manifest.release) for one in reply)))
         if outbound:
             self._overlay.dial_ended(peer, now)
+
+    def _makes_room(self, peer: bytes, now: float) -> bool:
+        """Strangers have a few places. When those are taken, the one that came first gives way."""
+        links, overlay = self._neighbours.by_key, self._overlay
+        if peer in links or not overlay.is_stranger(peer) or overlay.surplus_strangers() < 0:
+            return True
+        since, front = (
+            now - STRANGER_PATIENCES * self._ledger.current.patience_seconds,
+            self._applicants.front,
+        )
+        for key, link in links.items():
+            if link.since < since and not link.outbound and key not in front and overlay.is_stranger(key):
+                self._drop(key, "another stranger takes its place", now)
+                return True
+        return False
 
     def _link_up(self, peer: bytes, outbound: bool, admission: Pass | None, now: float) -> None:
         self._link_down(peer, "a new connection replaces it", now)
@@ -437,6 +462,7 @@ class Core:
                 break
         if self._ledger.head is not before:
             self._neighbours.broadcast(self._head_message())
+            self._applicants.follow()
             if self._ledger.head.standing is not before.standing:
                 self._follow_rules()
                 self._shard_cache.follow(now)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ..audit.examiner import Cases, Verdicts
 from ..ledger.chain import Block, extend
-from ..ledger.changes import in_force
 from ..ledger.credit import Credits
 from ..ledger.deal import Hand
 from ..ledger.evidence import Evidence
@@ -59,9 +59,8 @@ def next_round(before: Block, log: Log, rules: Rules, undo_depth: int) -> tuple[
     """
     block = extend(before, *log.read(before.round + 1), rules)
     block.forget_beyond(rules.staleness + 1 + undo_depth)
-    cap = in_force(block.standing, rules).token_cap
     parts = [
-        (log.payload(update), min(update.tokens, cap), before.round - block.computed_at(update))
+        (log.payload(update), block.step_tokens(update, rules), before.round - block.computed_at(update))
         for update in filter(block.applies, block.updates)
     ]
     rounds = last_round(before.standing, rules)
@@ -94,6 +93,9 @@ class Train:
     payload_bytes: int | None = None  # by default, a whole payload
     standing: Standing = field(default_factory=Standing)
     hand: Hand | None = None
+    cases: Cases = field(default_factory=Cases)
+    accused: frozenset[bytes] = frozenset()  # by other peers
+    is_trial: bool = False  # an applicant's
 
 
 Job = Load | Apply | Rewind | Save | Measure | Train
@@ -136,6 +138,9 @@ class Trained:
     loss: float
     findings: tuple[Finding, ...] = ()
     samples: int = 0
+    receipt: bytes = b""
+    verdicts: Verdicts = field(default_factory=Verdicts)
+    stamp: int = 0  # after a trial
 
 
 @dataclass(frozen=True)

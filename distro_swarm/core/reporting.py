@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from ..ledger.chain import Block, mean_loss
 from ..ledger.changes import sources_in
 from ..ledger.deal import epochs_of
+from ..ledger.membership import LAPSE_ROUNDS
 from ..ledger.standing import due_orders, goes_on, last_round
 from ..net.context import Context
 from ..net.fetch.blobs import Downloads
@@ -14,7 +15,7 @@ from ..protocol.data import Deal
 from ..protocol.errors import FormatError
 from ..protocol.identity import peer_id
 from ..protocol.manifest import Manifest
-from ..protocol.reports import Excluded, Notice, OrderApplied, Progress, Reorg, RoundDone
+from ..protocol.reports import Admitted, Excluded, Notice, OrderApplied, Progress, Reorg, RoundDone
 from ..protocol.standing import REASONS, Standing
 from .alerts import Alert, LossWatch, stall_alert
 
@@ -94,6 +95,9 @@ class Reporter:
         known = self._founding_sources | {source.name for source in before.sources}
         for name in (source.name for source in after.sources if source.name not in known):
             self._report(Notice("data_added", f"The host added the data {name}."))
+        for one in after.workers:
+            if one.admitted and one.key not in before.worker_by_key and round_ - one.admitted < LAPSE_ROUNDS:
+                self._report(Admitted(peer_id(one.key), one.admitted))
         for bar in after.bars[-MOST_LISTED:]:
             is_identity = bar.key in after.holders or not self._rules.invite_only
             if is_identity and bar.key not in before.bar_on:
@@ -119,6 +123,17 @@ class Reporter:
             head.round == 0 and rules.min_peers > 1,
             "waiting_for_peers",
             f"The run starts once {rules.min_peers} peers have joined.",
+        )
+        self._while(
+            rules.by_work and head.round == 0,
+            "no_members",
+            "This run admits peers by their work. It starts once an invited peer trains, "
+            "who can check the next. Its host makes an invitation with: distro-bootstrap invite NAME",
+        )
+        self._while(
+            bool(head.standing.settings.is_closed),
+            "admission_closed",
+            "The host has closed this run to applicants. Members and invited peers train on.",
         )
 
     def watch(self, checkpoints: Iterable[int], now: float, *, tells: bool) -> None:

@@ -50,6 +50,7 @@ class View(msgspec.Struct, frozen=True):
     newest_checkpoint: Checkpoint | None = None  # on its chain
     alerts: tuple[Alert, ...] = ()
     successor: Successor | None = None
+    applicants: tuple[bytes, ...] = ()  # in the order of the queue
     stage_speed: float = 0.0
     awaits_rollback: bool = False  # its replica cannot go on without those weights
 

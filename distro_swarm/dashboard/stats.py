@@ -181,6 +181,26 @@ class Stage(Struct, frozen=True):
     is_bottleneck: bool
 
 
+class Applicant(Struct, frozen=True):
+    id: str
+    approval: float  # from 0 to 1, of the members' word that it needs
+
+
+class Suspect(Struct, frozen=True):
+    id: str
+    reason: str  # as in an exclusion
+    accusers: int
+    share: float  # from 0 to 1, of the findings that would exclude it
+
+
+class Admission(Struct, frozen=True):
+    mode: str  # open, work or invite
+    members: int | None  # in a run that was founded with admission by work
+    applicants: list[Applicant]
+    suspects: list[Suspect]
+    excluded: int
+
+
 class Sample(Struct, frozen=True):
     prompt: str
     text: str
@@ -210,6 +230,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     data: list[DataSource] = []
     evaluation: Evaluation | None = None  # if the run file has one
     alerts: list[Alert] = []
+    admission: Admission | None = None  # if the run has audits
     stages: list[Stage] = []  # the first one first
 
 

@@ -18,7 +18,9 @@ from ..protocol.records import Checkpoint, Credit, PastSeal, Seal, Totals, Updat
 from ..protocol.stages import stage_indexes
 from ..protocol.standing import Order, Standing
 from .changes import in_force
+from .membership import after_work
 from .standing import after_round, goes_on, is_welcome, last_round
+from .votes import Votes
 
 MEASUREMENTS = 10
 ANCHOR_ROUNDS = 4  # an update survives a reorganisation that keeps the round this far before its slot
@@ -68,7 +70,8 @@ class Block:
 
     def is_full(self, rules: Rules) -> bool:
         """Whether more authors were on time than can be faulty. A trusted checkpoint counts as full."""
-        return self.origin is not None or sum(slot == self.round for _, slot in self.claims) > rules.faults
+        votes, on_time = Votes(self.standing, rules), (key for key, slot in self.claims if slot == self.round)
+        return self.origin is not None or votes.of(on_time) > votes.faults
 
     def is_last(self, rules: Rules) -> bool:
         return self.round >= last_round(self.standing, rules)
@@ -104,7 +107,19 @@ class Block:
         return max(0, update.slot - 2) if base is None else base
 
     def tokens_of(self, update: Update, rules: Rules) -> int:
-        return counted_tokens(update, in_force(self.standing, rules))
+        tokens = counted_tokens(update, in_force(self.standing, rules))
+        if not rules.by_work:
+            return tokens
+        member = self.standing.worker_by_key.get(update.author)
+        return min(tokens, member.allowance) if member else 1
+
+    def step_tokens(self, update: Update, rules: Rules) -> int:
+        """An update's part of the step is the root of this.
+
+        Where identities are free, that must be linear in the work, or splitting a machine would pay.
+        """
+        tokens = self.tokens_of(update, rules)
+        return tokens**2 if rules.by_work else tokens * (rules.stages if update.stage and rules.stages else 1)
 
     def base_of(self, update: Update) -> Block | None:
         """The block that one of this block's updates was computed on, unless a rival seal replaced it."""
@@ -204,15 +219,19 @@ def extend(parent: Block, seal: Seal, updates: Sequence[Update], rules: Rules) -
     for update in updates:
         if problem := obstacle(update, parent, rules):
             raise FormatError(f"the seal holds an update that is invalid: {problem.value}")
-    authors = len({update.author for update in updates})
-    standing = after_round(parent.standing, updates, parent.round + 1, rules)
-    tokens = sum(counted_tokens(update, in_force(standing, rules)) for update in updates)
-    totals = Totals(
-        parent.totals.weight + max(0, authors - rules.faults),
+    standing = after_round(parent.standing, updates, round_ := parent.round + 1, rules)
+    block = Block(seal.id, round_, parent, parent.totals, claims, seal, tuple(updates), standing=standing)
+    if rules.by_work:
+        claimed = [counted_tokens(update, in_force(standing, rules)) for update in updates]
+        unchecked = {update.author for update in updates if not block.base_of(update)}
+        block.standing = after_work(standing, updates, claimed, unchecked, round_, rules)
+    votes = Votes(block.standing, rules)
+    block.totals = Totals(
+        min(parent.totals.weight + max(0, votes.of(key for key, _ in claims) - votes.faults), 2**62),
         parent.totals.updates + len(updates),
-        min(parent.totals.tokens + tokens, 2**62),
+        min(parent.totals.tokens + sum(block.tokens_of(update, rules) for update in updates), 2**62),
     )
-    return Block(seal.id, parent.round + 1, parent, totals, claims, seal, tuple(updates), standing=standing)
+    return block
 
 
 def one_for_each_invitation(updates: Iterable[Update]) -> list[Update]:
@@ -226,7 +245,10 @@ def one_for_each_invitation(updates: Iterable[Update]) -> list[Update]:
 
 def counted_tokens(update: Update, rules: Rules) -> int:
     """Each stage of a pipeline gets its share of the tokens that pass through it."""
-    return -(-min(update.tokens, rules.token_cap) // (rules.stages if update.stage and rules.stages else 1))
+    most = max(1, rules.receipt_tokens * update.claimed) if rules.receipt_tokens else update.tokens
+    return -(
+        -min(update.tokens, most, rules.token_cap) // (rules.stages if update.stage and rules.stages else 1)
+    )
 
 
 def mean_loss(block: Block, rules: Rules) -> float:
@@ -242,12 +264,16 @@ def check_update(update: Update, manifest: Manifest) -> None:
     manifest.check_release(update)
     if update.size > manifest.payload_bytes:
         raise FormatError("the update's payload is larger than the run allows")
+    if (update.receipt and not manifest.rules.receipt_tokens) or (
+        update.vouches and not manifest.rules.by_work
+    ):
+        raise FormatError("the update has a receipt or vouches, which the run does not use")
     if update.stage > len(manifest.stages):
         raise FormatError("the update is of a stage that the run lacks")
     if not update.is_authentic:
         raise FormatError("the update's signature is wrong")
     if update.admission and not (
-        manifest.rules.invite_only and update.admission.is_for(update.author, manifest)
+        manifest.rules.has_invitations and update.admission.is_for(update.author, manifest)
     ):
         raise FormatError("the update's invitation is not valid")
     for order in update.orders:

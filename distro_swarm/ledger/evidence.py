@@ -14,3 +14,14 @@ class Evidence(NamedTuple):
     payload: bytes
     arrived: float  # by the auditor's clock
     hand: Hand | None = None  # in a run that deals its samples
+
+
+class Claim(NamedTuple):
+    """A batch whose receipt can be checked: an update that has landed, or an applicant's trial."""
+
+    author: bytes
+    seed: bytes  # of its samples, with the next two
+    slot: int
+    hand: Hand | None
+    tokens: int
+    receipt: bytes

@@ -18,6 +18,15 @@ from .changes import in_force
 from .pool import Pool
 from .standing import goes_on, is_welcome, last_round
 from .tree import Switch, Tree
+from .votes import Votes
+
+UNFINAL_ROUNDS = 2  # anchors keep the batches in progress valid when so many are replaced
+
+
+def _builders(blocks: Sequence[Block]) -> set[bytes]:
+    """The authors of their updates that were computed on one of them."""
+    ids = {block.id for block in blocks}
+    return {update.author for block in blocks for update in block.updates if update.base in ids}
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Ledger:
     def __init__(self, manifest: Manifest, identity: Identity, chain: Iterable[Block], now: float) -> None:
         self.rules = manifest.rules  # as founded; a block's own standing says what had changed by then
         self._run = manifest.id
+        self._has_final_seals = manifest.can_change and bool(self.rules.faults or self.rules.by_work)
         self._identity = identity
         self.tree = Tree(self.rules, chain)
         self.current = in_force(self.head.standing, self.rules)  # at the head
@@ -53,6 +63,10 @@ class Ledger:
     @property
     def head(self) -> Block:
         return self.tree.chain[-1]
+
+    @property
+    def votes(self) -> Votes:
+        return Votes(self.head.standing, self.rules)
 
     @property
     def has_unspread(self) -> bool:
@@ -92,11 +106,34 @@ class Ledger:
 
     def _add(self, new: Block, seen: float, now: float) -> Block:
         block = self.tree.add(new, seen)
-        if block.totals.weight > self._best_weight:
+        if block.totals.weight > self._best_weight and not self._undoes_final(block, now):
             self._best_weight, self._gained_at = block.totals.weight, now
         if block is new and block.rank > self.head.rank:
+            if block.parent in self._contenders and self._undoes_final(block, now):
+                self._contenders.remove(block.parent)  # it would be judged again after every event
             self._contenders.append(block)
         return block
+
+    def _undoes_final(self, tip: Block, now: float) -> bool:
+        """Whether only the faulty have trained on its branch, while others have on the one it would undo.
+
+        A stranded node still takes a branch that is about as long, so that all end the run on one chain.
+        """
+        if not self._has_final_seals:
+            return False
+        start, rival = self.tree.path_to(tip)
+        if start in self.tree.branches or (depth := self.head.round - start.round) <= UNFINAL_ROUNDS:
+            return False
+        if self.is_stranded(now) and max(depth, len(rival)) <= self.rules.staleness:
+            return False
+        votes = Votes(start.standing, self.rules)
+        return votes.of(_builders(rival)) <= votes.faults < votes.of(_builders(self.tree.above(start)))
+
+    def is_hopeless(self, tip: Block, now: float) -> bool:
+        """Whether a branch has gone on so long with only the faulty on it that it is not worth fetching."""
+        if tip not in self.tree.branches or self.is_stranded(now):
+            return False
+        return self._undoes_final(tip, now) and len(self.tree.path_to(tip)[1]) > self.rules.staleness
 
     def is_stranded(self, now: float) -> bool:
         return now - self._gained_at >= self.current.patience_seconds
@@ -105,13 +142,15 @@ class Ledger:
         return (
             self.head.is_last(self.rules)
             and now - self.head_since >= self.current.patience_seconds
-            and not self._contenders
+            and all(self._undoes_final(tip, now) for tip in self._contenders)
         )
 
     def decide(self, now: float, *, may_seal: bool) -> list[Switch | Refusal]:
         """Adopts the best acceptable chain, or else seals if it is time. Call again after a `Switch`."""
         decisions: list[Switch | Refusal] = []
         for tip in sorted(self._contenders, key=lambda block: block.rank, reverse=True):
+            if self._undoes_final(tip, now):
+                continue
             if self.is_stranded(now):
                 return [*decisions, self._switch(tip, "stranded", now)]
             if tip in self._refused:
@@ -148,6 +187,8 @@ class Ledger:
     def _switch(self, tip: Block, reason: str, now: float) -> Switch:
         switch = self.tree.switch(tip, reason, now)
         self.current = in_force(tip.standing, self.rules)
+        if tip.totals.weight > self._best_weight:
+            self._best_weight, self._gained_at = tip.totals.weight, now
         self.pool.follow(switch, tip, now)
         if len(switch.added) > len(switch.undone):
             self._round_lengths.append(now - self._grew_at)
@@ -180,10 +221,11 @@ class Ledger:
 
     def closing_since(self, slot: int, now: float) -> float:
         """When enough updates for `slot` had arrived to seal it, or infinity."""
-        needed = 1 if self.is_stranded(now) else self.rules.faults + 1
-        if self.head.round == 0:
-            needed = max(needed, self.rules.min_peers)
-        return next(islice(self.pool.arrivals.get(slot, {}).values(), needed - 1, None), math.inf)
+        arrivals, needed = self.pool.arrivals.get(slot, {}), 1 if self.head.round else self.rules.min_peers
+        first = next(islice(arrivals.values(), needed - 1, None), math.inf)
+        if self.is_stranded(now) or (self.rules.by_work and not self.head.standing.workers):
+            return first
+        return max(first, self.votes.time_to_pass(self.votes.faults, arrivals.items()))
 
     def seal_time(self, now: float) -> float:
         slot = self.head.round + 1
@@ -204,7 +246,7 @@ class Ledger:
     def _held_back(self, slot: int) -> list[bytes]:
         """Own updates that nobody has yet, if the round can do without: a slow uplink must not hold it up."""
         arrivals = self.pool.arrivals[slot]
-        if len(arrivals) - (self._identity.key in arrivals) <= self.rules.faults:
+        if self.votes.of(arrivals.keys() - {self._identity.key}) <= self.votes.faults:
             return []
         return [
             update.id
@@ -216,21 +258,19 @@ class Ledger:
         """When most regulars had finished the next slot too: waiting longer would leave them idle."""
         arrivals, me = self.pool.arrivals[slot], self._identity.key
         voters = self._expected if me in arrivals else self._expected - {me}
-        ahead = [
-            at
-            for author, at in self.pool.arrivals.get(slot + 1, {}).items()
-            if author in voters and author in arrivals
-        ]
-        needed = max(len(voters) // 2, self.rules.faults) + 1
-        return ahead[needed - 1] if len(ahead) >= needed else math.inf
+        return self._most_since(voters, voters & arrivals.keys(), slot + 1)
+
+    def _most_since(self, regulars: set[bytes], among: set[bytes], slot: int) -> float:
+        """When most regulars, counting only those `among` them, had delivered for that slot."""
+        votes, arrivals = self.votes, self.pool.arrivals.get(slot, {}).items()
+        most = max(votes.of(regulars) // 2, votes.faults)
+        return votes.time_to_pass(most, ((author, at) for author, at in arrivals if author in among))
 
     def _straggling_since(self, slot: int) -> float:
         """Half a round after most regulars had delivered: sealing must be over before they are idle."""
         if not self.rules.overlap or len(self._round_lengths) < 3:
             return math.inf
-        times = [at for author, at in self.pool.arrivals[slot].items() if author in self._expected]
-        needed = max(len(self._expected) // 2, self.rules.faults) + 1
-        return times[needed - 1] + median(self._round_lengths) / 2 if len(times) >= needed else math.inf
+        return self._most_since(self._expected, self._expected, slot) + median(self._round_lengths) / 2
 
     def _batch_since(self, slot: int, now: float) -> float:
         """When the run's `batch_tokens` had arrived, in updates enough to seal."""

@@ -1,6 +1,6 @@
 """How orders, invitations and findings change a chain's standing."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from ..protocol.manifest import Rules
 from ..protocol.records import Update
 from ..protocol.standing import Accusation, Bar, Order, Reason, Standing
 from .changes import merged, rescheduled, with_source
+from .votes import Votes
 
 FINDING_ROUNDS = 256  # then it lapses, so that rare mistakes never add up to an exclusion
 FINDINGS_PER_ACCUSER = 16
@@ -24,11 +25,16 @@ def bar_against(standing: Standing, key: bytes, admission: Pass | None) -> Bar |
     return standing.bar_on.get(key) or (standing.bar_on.get(admission.author) if admission else None)
 
 
+def is_member(standing: Standing, key: bytes) -> bool:
+    """By work or by invitation."""
+    return key not in standing.bar_on and (key in standing.worker_by_key or key in standing.holders)
+
+
 def is_welcome(standing: Standing, update: Update, rules: Rules) -> bool:
     """An update's pass must have been checked already."""
     if bar_against(standing, update.author, update.admission):
         return False
-    if not rules.invite_only or update.author in standing.holders:
+    if not rules.has_invitations or is_member(standing, update.author):
         return True
     is_free = update.admission is not None and update.admission.author not in standing.holder_of
     return is_free and len(standing.members) < MAX_INVITATIONS
@@ -117,8 +123,11 @@ def _after_findings(standing: Standing, updates: Sequence[Update], round_: int, 
         if made[one.accuser] < FINDINGS_PER_ACCUSER and standing.bar_on.keys().isdisjoint(pair):
             made[one.accuser] += 1
             live[pair] = one
-    for accused, count in sorted(Counter(accused for _, accused in live).items()):
-        if count > rules.faults:
+    accusers, votes = defaultdict(list), Votes(standing, rules)
+    for accuser, accused in live:
+        accusers[accused].append(accuser)
+    for accused in sorted(accusers):
+        if votes.of(accusers[accused]) > votes.too_few_to_judge:
             offences = sorted(one.finding.offence for (_, key), one in live.items() if key == accused)
             standing = _barring(standing, accused, max(offences, key=offences.count), round_)
     kept = [one for pair, one in live.items() if standing.bar_on.keys().isdisjoint(pair)][:MAX_FINDINGS]
@@ -126,7 +135,7 @@ def _after_findings(standing: Standing, updates: Sequence[Update], round_: int, 
 
 
 def after_round(standing: Standing, updates: Sequence[Update], round_: int, rules: Rules) -> Standing:
-    if rules.invite_only:
+    if rules.has_invitations:
         newcomers = {
             update.admission.author: update.author
             for update in updates

@@ -10,6 +10,7 @@ from ..protocol.records import Checkpoint, Update
 from ..protocol.standing import Standing
 from .chain import Block
 from .standing import bar_against
+from .votes import Votes
 
 REPAIR_ROUNDS = 8
 MAX_DEAF_ROUNDS = 4_096
@@ -37,8 +38,9 @@ def trusted_checkpoints(
     with two votes or more, since any one replica may be the corrupt one.
     """
     rounds: dict[int, dict[bytes, Named]] = defaultdict(dict)
-    checkpointed = [0]
+    checkpointed, weights = [0], Votes(Standing(), rules)
     for block in blocks:
+        weights = Votes(block.standing, rules)
         if block.is_checkpointed(rules):
             checkpointed.append(block.round)
         for update in block.updates:
@@ -51,8 +53,9 @@ def trusted_checkpoints(
     for at, names in sorted(rounds.items(), reverse=True):
         if own := (mine or {}).get(at):
             names.setdefault(own, Named(at, own))
-        votes = sorted(((len(one.witnesses) + (id_ == own), id_) for id_, one in names.items()), reverse=True)
-        if votes[0][0] > max(rules.faults, bool(mine)):
+        voters = {id_: [*one.witnesses, *[me] * (id_ == own)] for id_, one in names.items()}
+        votes = sorted(((weights.of(keys), id_) for id_, keys in voters.items()), reverse=True)
+        if votes[0][0] > weights.faults and len(voters[votes[0][1]]) > bool(mine):
             is_tie = len(votes) > 1 and votes[1][0] == votes[0][0]
             (tied if is_tie else clear).append(names[votes[0][1]])
     return clear if mine else clear + tied
@@ -69,7 +72,11 @@ def is_witnessed(
     ]
     if rules.invite_only:
         return len({update.admission.author for update in naming if update.admission}) > rules.faults
-    return len({update.author for update in naming}) > rules.faults
+    votes = Votes(standing, rules)
+    invited = {update.admission.author for update in naming if update.admission}
+    return votes.of(update.author for update in naming) > votes.faults or (
+        len(invited) > 1 and not standing.workers
+    )
 
 
 class Comparison:
@@ -84,9 +91,10 @@ class Comparison:
         self._states: dict[bytes, tuple[int, bytes]] = {}  # by seal: its round and this replica's checksum
         self._verdicts: dict[bytes, tuple[int, bool]] = {}  # by author: as of which round, whether it agreed
         self._dissent: dict[bytes, tuple[int, int]] = {}  # by author: since which round, and how many updates
-        self._deaf_until = -1
+        self._deaf_until, self._votes = -1, Votes(Standing(), rules)
 
     def record(self, block: Block, state: bytes) -> None:
+        self._votes = Votes(block.standing, self._rules)
         for update in block.updates:
             at, own = self._states.get(update.base, (-1, b""))
             if update.author != self._me and at > self._deaf_until and self._carried(update):
@@ -102,7 +110,7 @@ class Comparison:
     def dissenters(self) -> list[bytes]:
         """Authors that have differed from most of the others for longer than a repair takes."""
         self._dissent = {author: entry for author, entry in self._dissent.items() if author in self._verdicts}
-        if 2 * len(self._dissent) >= len(self._verdicts):
+        if 2 * self._votes.of(self._dissent) >= self._votes.of(self._verdicts):
             return []
         return [
             author
@@ -114,8 +122,8 @@ class Comparison:
     @property
     def is_outvoted(self) -> bool:
         """A tie counts: of two peers that disagree, both rebuild, and only the faulty one changes."""
-        against = sum(not agreed for _, agreed in self._verdicts.values())
-        return against > max(self._rules.faults, len(self._verdicts) - against)
+        against = self._votes.of(author for author, (_, agreed) in self._verdicts.items() if not agreed)
+        return against > max(self._votes.faults, self._votes.of(self._verdicts) - against)
 
     def restart(self, round_: int, *, was_right: bool) -> None:
         """Ignores checksums for a while, since their authors may be repairing too. Longer if it was right."""

@@ -15,7 +15,7 @@ from ..protocol.messages import GetCheckpoint, GetSeals, Head, Offer
 from ..protocol.records import Checkpoint, Seal
 from ..protocol.reports import Notice
 from .catch_up import JUMPED, Links, Trigger
-from .context import Context
+from .context import Context, is_known
 from .gossip.gossip import Gossip
 from .gossip.streams import CLOSE_ROUNDS
 from .neighbours import Misbehaviour
@@ -137,6 +137,8 @@ class ChainSync:
 
     def _start_pull(self, now: float) -> bool:
         heads = self._neighbours.heads()
+        if self._rules.by_work and not self._ledger.is_stranded(now):  # a stranger's word holds up no seal
+            heads = [(peer, head) for peer, head in heads if self._is_known(peer)] or heads
         news = [(head.rank, peer) for peer, head in heads if self._is_news(head)]
         if not news:
             if heads and (jump := self._jump) and jump.rank <= self._ledger.head.rank:
@@ -152,6 +154,9 @@ class ChainSync:
             self._pulls[peer] = pull = _Pull(now, may_decline=self._is_too_far(self._head(peer)))
             self._ask(peer, pull, now, for_checkpoint=pull.may_decline)
         return bool(usable)
+
+    def _is_known(self, peer: bytes) -> bool:
+        return is_known(self._ledger, self._neighbours, peer) or peer in self._trusted
 
     def _serves_history(self, peer: bytes) -> bool:
         return self._neighbours.by_key[peer].serves and not self.is_close(self._head(peer).round)
@@ -199,6 +204,8 @@ class ChainSync:
             pull.cursor, pull.required = blocks[pull.seals.popleft().id], max(0, pull.required - 1)
         if not self._is_news(self._head(peer)):
             self.forget(peer)
+        elif pull.cursor and ledger.is_hopeless(pull.cursor, now):
+            self._fail(peer, "its chain would undo final seals", now)
         elif pull.seals:
             self._require(peer, pull, now)
         elif pull.asked is None:
@@ -276,7 +283,8 @@ class ChainSync:
         is_trusted = checkpoint.stage == self._jumper.stage and (
             peer in self._trusted
             or is_witnessed(checkpoint, offer.witnesses, self._rules, self._ledger.head.standing)
-            or self._ledger.is_stranded(now)  # a lone survivor's chain has only one witness
+            # A lone survivor's chain has only one witness.
+            or (self._ledger.is_stranded(now) and self._is_known(peer))
         )
         if not pull:
             if is_trusted:

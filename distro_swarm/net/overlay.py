@@ -10,11 +10,13 @@ from ..protocol.codec import decode_strictly, pack
 from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_ADDRESSES, MAX_CONTACTS, MAX_CONTACTS_PER_MESSAGE
 from ..protocol.messages import Contact, Contacts
-from .context import Context
+from .context import Context, is_known
 from .neighbours import Dial
 
 DEGREE = 8  # links that a node opens itself
 MAX_LINKS = {"trainer": 32, "bootstrap": 256}
+STRANGERS = {"trainer": 8, "bootstrap": 128}  # of those links, in a run that admits by work
+STRANGERS_DIALLED = 2
 SOUGHT_BOOTSTRAPS = 3  # for their upload, among the links that a node opens
 MAX_DIALS = 8
 EXCHANGE_SECONDS = 15.0
@@ -51,7 +53,7 @@ class Overlay:
     ) -> None:
         self._manifest, self._identity, self._log = context.manifest, context.identity, context.log
         self._neighbours, self._random = context.neighbours, context.random
-        self._name = name
+        self._name, self._ledger = name, context.ledger
         self._role: Literal["trainer", "bootstrap"] = "trainer" if trains else "bootstrap"
         self._known: dict[bytes, _Known] = {}
         self._unreferred: set[bytes] = set()
@@ -87,6 +89,15 @@ class Overlay:
             peer in links or len(links) < MAX_LINKS[self._role]
         )
 
+    def is_stranger(self, peer: bytes) -> bool:
+        is_given = peer in self._known and bool(self._known[peer].given)
+        return not (is_given or is_known(self._ledger, self._neighbours, peer))
+
+    def surplus_strangers(self) -> int:
+        """How many more of them have linked to this node than it has places for."""
+        links = self._neighbours.by_key.items()
+        return sum(not link.outbound and self.is_stranger(key) for key, link in links) - STRANGERS[self._role]
+
     def referrals(self) -> Contacts:
         """Only nodes that are linked right now, so that the dead are not passed on."""
         contacts = list(filter(None, map(self.contact_of, self._neighbours.by_key)))
@@ -116,7 +127,11 @@ class Overlay:
             spare = (
                 key
                 for key, known in self._known.items()
-                if not (known.given or key in self._neighbours.by_key)
+                if not (
+                    known.given
+                    or key in self._neighbours.by_key
+                    or key in self._ledger.head.standing.worker_by_key
+                )
             )
             del self._known[max(spare, key=lambda key: (self._known[key].failures, self._known[key].seen_at))]
         return self._known.setdefault(peer, _Known(now, dial_at=now))
@@ -176,6 +191,11 @@ class Overlay:
             room, self._probe_at = 1, now + PROBE_SECONDS
         else:
             due.sort(key=lambda key: min(self._known[key].failures, 2))
+        if self._manifest.rules.by_work:
+            dialled = (*self._dialling, *(key for key, link in links.items() if link.outbound))
+            strangers = sorted(filter(self.is_stranger, due), key=lambda key: not self._is_bootstrap(key))
+            unwanted = set(strangers[max(0, STRANGERS_DIALLED - sum(map(self.is_stranger, dialled))) :])
+            due = sorted((key for key in due if key not in unwanted), key=self.is_stranger)
         given = [key for key in due if self._known[key].given or key in self.wanted]
         lacking = SOUGHT_BOOTSTRAPS - sum(map(self._is_bootstrap, (*links, *self._dialling)))
         given += [key for key in due if key not in given and self._is_bootstrap(key)][: max(0, lacking)]

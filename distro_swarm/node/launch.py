@@ -78,7 +78,7 @@ def _admission(home: Home, token: Token | None) -> Pass | None:
     with suppress(FormatError):
         if (stored := Pass.decode(home.log.fact("pass") or b"")).holder == key:
             return stored
-    if manifest and manifest.rules.invite_only and home.is_founder:
+    if manifest and manifest.rules.has_invitations and home.is_founder:
         return Token.issue(manifest, home.run_key(), "host", secrets.token_bytes(32)).pass_for(key)
     return None
 

@@ -207,7 +207,7 @@ class Node:
         for notice in home.take_notices():
             self._report(notice)
         needs, config = None, with_stage(home, self._config, statuses)
-        if not manifest.rules.invite_only:
+        if not manifest.rules.has_invitations:
             config = dataclasses.replace(config, admission=None)
         elif config.admission:
             home.log.set_fact("pass", config.admission.encode())

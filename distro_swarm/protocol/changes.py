@@ -40,6 +40,7 @@ class Settings(Struct, frozen=True):
     round_payloads: Annotated[int, Meta(ge=0, le=MAX_UPDATES_PER_SEAL)] | None = None
     evaluator: Key | None = None  # the node whose scores and samples dashboards show
     weights: Annotated[tuple[tuple[SourceName, Weight], ...], Meta(max_length=MAX_SOURCES)] = ()
+    is_closed: bool | None = None  # to applicants, in a run that admits by work
 
 
 def usual_warmup(rounds: int) -> int:

@@ -51,10 +51,17 @@ class Rules(Struct, frozen=True):
     # In a larger swarm, payloads shrink until a round's take as much as this many whole ones; 0 is never.
     round_payloads: Annotated[int, Meta(ge=0, le=MAX_UPDATES_PER_SEAL), Release(0, 2)] = 0
     stages: Annotated[StageNumber, Release(0, 2)] = 0  # that the model is cut into, if it is
+    by_work: Annotated[bool, Release(0, 2)] = False  # anyone may join once members have checked its work
+    # If updates carry receipts: the most tokens that one sample in them counts for.
+    receipt_tokens: Annotated[int, Meta(ge=0, le=2**24), Release(0, 2)] = 0
 
     def __post_init__(self) -> None:
         if self.patience_seconds < self.round_seconds + 2 * self.grace_seconds:
             raise ValueError("patience_seconds must be at least round_seconds + 2 * grace_seconds")
+
+    @property
+    def has_invitations(self) -> bool:
+        return self.invite_only or self.by_work
 
     def whole_payloads(self, rounds: int, updates: int) -> int:
         """How many take as many bytes as these rounds' honest updates."""

@@ -26,6 +26,7 @@ from .release import FIRST_RELEASE, THIS_RELEASE, Release
 from .stages import StageNumber
 from .standing import Order, Round
 from .status import Status
+from .work import Trial
 
 Ids = Annotated[tuple[Hash, ...], Meta(max_length=MAX_IDS_PER_MESSAGE)]
 
@@ -195,6 +196,10 @@ class Activations(Struct, frozen=True, tag="activations"):
     is_last: bool
 
 
+class Applying(Struct, frozen=True, tag="applying"):
+    trial: Trial
+
+
 class Unknown(Struct, frozen=True):
     """Stands for a message of a later release, which is skipped."""
 
@@ -219,7 +224,7 @@ _FirstMessage = (
     | Offer
     | Contacts
 )
-_KnownMessage = _FirstMessage | Features | Packed | Subscribe | Streamed | Activations
+_KnownMessage = _FirstMessage | Features | Packed | Subscribe | Streamed | Activations | Applying
 Message = _KnownMessage | Unknown
 
 FEATURES = Features(THIS_RELEASE, tuple(kind.__struct_config__.tag for kind in get_args(_KnownMessage)))

@@ -25,6 +25,7 @@ from .limits import (
 from .release import Release
 from .stages import StageNumber
 from .standing import Finding, Order, Round, Standing
+from .work import Receipt, Vouch, claimed_samples
 
 
 def piece_hashes(payload: bytes) -> tuple[bytes, ...]:
@@ -60,6 +61,8 @@ class Update(Signed, frozen=True, tag="update/1"):
     )
     # From a whole-model peer in a run with stages: each one's checksum.
     stage_states: Annotated[tuple[Hash, ...], Meta(max_length=MAX_STAGES), Release(0, 2)] = ()
+    receipt: Annotated[Receipt, Release(0, 2)] = b""
+    vouches: Annotated[tuple[Vouch, ...], Meta(max_length=MAX_FINDINGS_PER_UPDATE), Release(0, 2)] = ()
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.loss):
@@ -71,6 +74,11 @@ class Update(Signed, frozen=True, tag="update/1"):
     def claim(self) -> tuple[bytes, int]:
         """A chain holds at most one update for each claim."""
         return self.author, self.slot
+
+    @cached_property
+    def claimed(self) -> int:
+        """The samples that its receipt is for."""
+        return len(claimed_samples(self.receipt))
 
     def state_of(self, stage: int) -> bytes | None:
         """The checksum of that stage's weights, or of the whole model's, if its author holds them."""

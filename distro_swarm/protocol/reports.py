@@ -108,6 +108,20 @@ class Excluded(Report, frozen=True, tag="excluded"):
     message: str
 
 
+class Probation(Report, frozen=True, tag="probation"):
+    """This peer has sent a trial."""
+
+    round: int
+    shown: int  # rounds of work
+    needed: int
+    approval: float  # from 0 to 1, of the members' word that it needs
+
+
+class Admitted(Report, frozen=True, tag="admitted"):
+    peer_id: str
+    round: int
+
+
 class Linked(Report, frozen=True, tag="neighbours"):
     peers: list[str]
 

@@ -10,8 +10,9 @@ from .changes import Round as Round
 from .codec import Count, Hash, Key, Record, Struct
 from .data import DataSource, Sources
 from .identity import NOBODY, Signature, Signed
-from .limits import MAX_BARRED, MAX_FINDINGS, MAX_INVITATIONS
+from .limits import MAX_APPROVALS, MAX_BARRED, MAX_FINDINGS, MAX_INVITATIONS, MAX_MEMBERS
 from .release import Release
+from .work import Approval, Member
 
 Offence = Literal["useless", "copied", "unassigned", "corrupt"]
 Reason = Literal["useless", "copied", "unassigned", "corrupt", "revoked"]
@@ -86,6 +87,17 @@ class Standing(Record, frozen=True, tag="standing/1"):
     rollback: Annotated[Rollback | None, Release(0, 2)] = None  # the last one
     rolled_back_at: Annotated[Round, Release(0, 2)] = 0
     checkpoint_due: Annotated[Round, Release(0, 2)] = 0  # the last round for which an order asked for one
+    # In a run that admits by work, like the next:
+    workers: Annotated[tuple[Member, ...], Meta(max_length=MAX_MEMBERS), Release(0, 2)] = ()
+    approvals: Annotated[tuple[Approval, ...], Meta(max_length=MAX_APPROVALS), Release(0, 2)] = ()
+
+    @cached_property
+    def worker_by_key(self) -> dict[bytes, Member]:
+        return {one.key: one for one in self.workers}
+
+    @cached_property
+    def total_weight(self) -> int:
+        return sum(one.weight for one in self.workers)
 
     @cached_property
     def holder_of(self) -> dict[bytes, bytes]:

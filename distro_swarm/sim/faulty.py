@@ -1,21 +1,25 @@
 """Members that break the protocol, each in one way. They reach into their own core to do it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from msgspec import structs
 
+from ..audit.examiner import Verdicts
 from ..core import events, jobs
 from ..core.core import Action, Core
 from ..ledger.chain import Block
 from ..ledger.ledger import Ledger
 from ..net.neighbours import Answer, Send
+from ..protocol.errors import FormatError
 from ..protocol.limits import MAX_FINDINGS_PER_UPDATE
-from ..protocol.messages import Have, Head, Want
+from ..protocol.messages import Have, Head, Hub, Want
 from ..protocol.records import Seal, Update, piece_hashes
 from ..protocol.reports import Published
 from ..protocol.standing import Finding
-from .machine import Machine
+from ..protocol.work import SAMPLE_BYTES, Vouch
+from .machine import SAMPLE_TOKENS, Machine
 
 
 class Faulty(Machine):
@@ -30,13 +34,22 @@ class Faulty(Machine):
     def _ledger(self) -> Ledger:
         return self._core._ledger
 
-    def _invent(self, base: Block, slot: int) -> Update:
+    def _invent(self, base: Block, slot: int, tokens: int = 1) -> Update:
         payload = self.random.randbytes(self.world.manifest.payload_bytes)
         blank = bytes(32)
         update = Update(
-            self.world.manifest.id, base.id, slot, 1, 1.0, blank, blank, len(payload), piece_hashes(payload)
+            self.world.manifest.id,
+            base.id,
+            slot,
+            tokens,
+            1.0,
+            blank,
+            blank,
+            len(payload),
+            piece_hashes(payload),
         )
-        update = self.identity.sign(structs.replace(update, admission=self.config.admission))
+        receipt = self.random.randbytes(tokens // SAMPLE_TOKENS * SAMPLE_BYTES)
+        update = self.identity.sign(structs.replace(update, admission=self.config.admission, receipt=receipt))
         self.log.put_update(update, payload)
         self._ledger.hold(update, self.now)
         return update
@@ -68,15 +81,19 @@ class Withholder(Faulty):
         super().perform(action)
 
 
+def censor(machine: Faulty) -> None:
+    ledger, slot = machine._ledger, machine._ledger.head.round + 1
+    victim = next(key for key, one in machine.world.machines.items() if one.config.trains)
+    others = [update for update in ledger.pool.includable.values() if update.author != victim]
+    if ledger.votes.of(update.author for update in others if update.slot == slot) > ledger.votes.faults:
+        machine._advertise(machine._seal(ledger.head, others))
+
+
 class Censor(Faulty):
     """Seals each round as early as it can, without the first trainer's updates."""
 
     def handle(self, event: events.Event) -> None:
-        ledger, slot = self._ledger, self._ledger.head.round + 1
-        victim = next(key for key, machine in self.world.machines.items() if machine.config.trains)
-        others = [update for update in ledger.pool.includable.values() if update.author != victim]
-        if sum(update.slot == slot for update in others) > ledger.rules.faults:
-            self._advertise(self._seal(ledger.head, others))
+        censor(self)
         super().handle(event)
 
 
@@ -136,13 +153,74 @@ class OldForker(Faulty):
         super().perform(action)
 
 
+def slander(machine: Machine) -> tuple[Finding, ...]:
+    honest = [key for key, one in machine.world.machines.items() if one.is_honest]
+    return tuple(Finding(key, "unassigned") for key in honest[:MAX_FINDINGS_PER_UPDATE])
+
+
 class Slanderer(Faulty):
     """Accuses every honest peer."""
 
     def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
-        honest = [key for key, machine in self.world.machines.items() if machine.is_honest]
-        findings = tuple(Finding(key, "useless") for key in honest[:MAX_FINDINGS_PER_UPDATE])
-        return replace(super().compute(job, tokens), findings=findings)
+        return replace(super().compute(job, tokens), findings=slander(self))
+
+
+class Resealer(Faulty):
+    """Holds an update of its own back, and then seals the last rounds again with that one added."""
+
+    DEPTH = 3
+    _resealed = 0
+
+    def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
+        *undone, tip = self._ledger.head.ancestry(self.DEPTH + 1)
+        if tip.round > self._resealed + 2 * self.DEPTH:
+            self._resealed = tip.round
+            extra = [self._invent(tip, tip.round + 1)]
+            with suppress(FormatError):
+                for block in reversed(undone):
+                    tip, extra = self._seal(tip, [*block.updates, *extra]), []
+                self._advertise(tip)
+            self.later(self._ledger.rules.grace_seconds, self._start_again)
+        return super().compute(job, tokens)
+
+    def _start_again(self) -> None:
+        self.crash()
+        self.start()
+
+    def handle(self, event: events.Event) -> None:
+        """It publishes nothing in the ordinary way, so that its slots stay free."""
+        super().handle(jobs.Skipped("held", "") if isinstance(event, jobs.Trained) else event)
+
+
+class Pretender(Faulty):
+    """Claims whole batches, of which it trains on a share. It vouches for every faulty applicant."""
+
+    real_share = 0.0
+    honest_rounds = 0  # before it begins
+
+    def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
+        trained, cap = super().compute(job, tokens), self.world.manifest.rules.token_cap
+        if job.slot <= self.honest_rounds:
+            return trained
+        samples = cap // SAMPLE_TOKENS
+        real = trained.receipt[: int(self.real_share * samples) * SAMPLE_BYTES]
+        receipt = real + self.random.randbytes(samples * SAMPLE_BYTES - len(real))
+        faulty = (key for key, one in self.world.machines.items() if not one.is_honest)
+        vouches = tuple(Vouch(key, 2**40) for key in faulty if key in self._core.view().applicants)
+        return replace(
+            trained, tokens=cap, samples=samples, receipt=receipt, verdicts=Verdicts(vouches=vouches)
+        )
+
+
+class Idler(Faulty):
+    """An applicant that does no work at all, and offers itself as a hub with the best of all chains."""
+
+    def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
+        cap = self.world.manifest.rules.token_cap
+        receipt = self.random.randbytes(cap // SAMPLE_TOKENS * SAMPLE_BYTES)
+        self._core._neighbours.broadcast(Hub())
+        self._core._neighbours.broadcast(Head(self.random.randbytes(32), job.slot + 1, 2**60, 2**30))
+        return jobs.Trained(b"\0", cap, 1.0, receipt=receipt, stamp=self.random.getrandbits(32))
 
 
 KINDS = (Withholder, Censor, Equivocator, Burster, OldForker, Slanderer)

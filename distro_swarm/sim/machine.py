@@ -24,6 +24,7 @@ from ..protocol.identity import Identity
 from ..protocol.manifest import Manifest, Rules
 from ..store.blobs import BlobMissing
 from ..store.log import Log
+from .checks import Checks
 from .clock import Clock
 from .model import FIRST_STATE, History, MemoryBlobs, Model, put_weights, replay
 
@@ -67,6 +68,7 @@ class Hardware:
     loss: float = 0.0  # the chance that a message waits for a retransmission
     is_behind_nat: bool = False
     micro_batches: int = 8  # up to the token cap
+    is_invited: bool = False  # to a run that admits by work
 
 
 class Machine:
@@ -77,7 +79,10 @@ class Machine:
         self.random = Random(world.random.getrandbits(64))
         self.identity = Identity(self.random.randbytes(32))
         self.address = Address(Endpoint("192.0.2.1", 1), self.identity.key)
-        if world.manifest.rules.invite_only:
+        rules = world.manifest.rules
+        sample_seconds = hardware.batch_seconds * SAMPLE_TOKENS / rules.token_cap
+        self.checks = Checks(world.manifest.id, self.identity.key, sample_seconds, self.random)
+        if rules.invite_only or (rules.by_work and hardware.is_invited):
             token = Token.issue(world.manifest, world.founder, name, self.random.randbytes(32))
             self.config = replace(config, admission=config.admission or token.pass_for(self.identity.key))
         self.left_because: str | None = None
@@ -216,14 +221,15 @@ class Machine:
             self.later(seconds, self._train, job, done + 1, deadline)
         else:
             trained = self.compute(job, max(1, self._rules_of(job).token_cap * done // parts))
-            self.published.append((self.world.clock.now, trained.payload[:32]))
+            self.published += [(self.world.clock.now, trained.payload[:32])] * (not job.is_trial)
             self.batches += [(job, trained.samples)] * bool(job.hand)
             self.handle(trained)
 
     def compute(self, job: jobs.Train, tokens: int) -> jobs.Trained:
         size = job.payload_bytes or self.world.manifest.payload_bytes
         payload = self.random.randbytes(37) * (size // 37 + 1)  # its pieces all differ
-        return jobs.Trained(payload[:size], tokens, 1.0, samples=-(-tokens // SAMPLE_TOKENS))
+        trained = jobs.Trained(payload[:size], tokens, 1.0, samples=-(-tokens // SAMPLE_TOKENS))
+        return self.checks.after_batch(job, trained) if self.world.manifest.rules.receipt_tokens else trained
 
 
 def _lack(shard: bytes) -> jobs.Outcome:

@@ -14,14 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from ..ledger.changes import sources_in
+from ..ledger.evidence import Claim
 from ..optim import NonFiniteGradient
 from ..optim.backend import kernels_for
 from ..optim.transfers import Staging, is_out_of_memory, unless_out_of_memory
 from ..protocol.data import DataSource
 from ..protocol.errors import FormatError, UserError
+from ..protocol.limits import MAX_RECEIPT_SAMPLES
 from ..protocol.manifest import Manifest
 from ..protocol.stages import WHOLE
 from ..protocol.standing import Standing
+from ..protocol.work import receipt_for
 from ..store.blobs import BlobMissing, BlobSource
 from .compute.device import release_memory
 from .compute.engine import Engine
@@ -43,6 +46,7 @@ from .stages.cutting import names_by_stage
 from .tasks.catalog import open_objective
 from .tasks.language import LanguageObjective
 from .tasks.objective import ExportOptions
+from .tasks.receipts import agreement, receipt_of, rows_of
 
 if TYPE_CHECKING:
     from .compute.ranks import Ranks
@@ -113,6 +117,7 @@ class Learner(Replica):
                 raise
             raise TooLittleMemory(device) from None
         self._is_sharded, self.samples = bool(ranks), 0  # in the last update
+        self.receipt = b""  # likewise
         self._size_batches()
         self._sample_bytes: int | None = 0 if ranks else None  # of activations, without checkpointing
         self._must_checkpoint = False
@@ -162,7 +167,8 @@ class Learner(Replica):
 
         Raises `NonFiniteGradient`, or `TooLittleMemory` once a wait and every smaller batch have failed.
         """
-        draw, has_waited = Draw(self.manifest.id, author, slot, hand=self.hand), False
+        has_receipt, has_waited = bool(self.rules.receipt_tokens), False
+        draw = Draw(self.manifest.id, author, slot, hand=self.hand, has_receipt=has_receipt)
         if self._sized_for != (self.rules.token_cap, self.rules.round_seconds):
             self._size_batches()
         self.objective.prepare_to_train()
@@ -174,6 +180,11 @@ class Learner(Replica):
                 loss, tokens = self._train(draw, room, look_ahead, should_stop)
                 if not math.isfinite(loss):
                     raise NonFiniteGradient("the loss is NaN or infinite")
+                self.receipt = (
+                    receipt_of(rows_of(self.engine.picks()), min(self.samples, MAX_RECEIPT_SAMPLES))
+                    if has_receipt
+                    else b""
+                )
                 payload = self._compress()
                 self._scale.note_success()
                 return LocalUpdate(payload, min(tokens, self.rules.token_cap), loss / tokens)
@@ -269,8 +280,9 @@ class Learner(Replica):
         objective, cap = self.objective, self.rules.token_cap
         losses: list[Tensor] = []
         tokens = samples = 0
-        while not losses or not (tokens >= cap or should_stop()):
-            lacking = -(-(cap - tokens) // objective.sample_tokens)
+        most = MAX_RECEIPT_SAMPLES if draw.has_receipt else sys.maxsize
+        while not losses or not (tokens >= cap or samples >= most or should_stop()):
+            lacking = min(most - samples, -(-(cap - tokens) // objective.sample_tokens))
             count = max(
                 min(self.micro_batches.size, -(-lacking // self.engine.ranks)), objective.fewest_samples
             )
@@ -304,6 +316,19 @@ class Learner(Replica):
                         [self.objective.batch(draw, numbers[first : first + size])], self._scale.factor
                     )
             return dict(self.engine.gradients())
+        finally:
+            self.engine.drop_gradients()
+
+    def check_receipt(self, claim: Claim, sample: int) -> float | None:
+        """How well one of its samples agrees with this peer's gradient there. None if it cannot tell."""
+        draw = Draw(
+            self.manifest.id, claim.seed, claim.slot, is_audit=True, hand=claim.hand, has_receipt=True
+        )
+        try:
+            with suppress(BlobMissing, FormatError), unless_out_of_memory(), self._holding():
+                self.engine.run([self.objective.batch(draw, range(sample, sample + 1))], self._scale.factor)
+                return agreement(rows_of(self.engine.picks())[sample], receipt_for(claim.receipt, sample))
+            return None
         finally:
             self.engine.drop_gradients()
 

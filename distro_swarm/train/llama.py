@@ -102,6 +102,9 @@ class Llama(nn.Module):
             if parameter.ndim == 2:
                 nn.init.normal_(parameter, std=INIT_STD)
 
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.embed_tokens
+
     def get_output_embeddings(self) -> nn.Module:
         return self.lm_head
 

@@ -196,6 +196,14 @@ def test_alerts_sources_scores_and_samples(browser, scene):
         ],
         held_out_by_source={"web": curve, "code": curve},
         evaluation=stats.Evaluation({"piqa": curve}, 100, [stats.Sample("Once", HOSTILE)]),
+        stages=[stats.Stage(0, 9, 2, 1500.0, False), stats.Stage(4, 9, 1, 700.0, True)],
+        admission=stats.Admission(
+            "work",
+            5,
+            [stats.Applicant("12D3-newcomer", 0.5)],
+            [stats.Suspect("12D3-doubtful", "copied", 2, 0.8)],
+            1,
+        ),
     )
     with serving(source) as url:
         open_page(browser, url, "#mixture tr")
@@ -203,4 +211,13 @@ def test_alerts_sources_scores_and_samples(browser, scene):
         assert browser.texts("#mixture td") == ["web", "75%", "74%", "1B read", "code", "25%", "26%", "1.50"]
         assert browser.texts("#source-chart .key span") == ["web 2.500", "code 2.500", "round 100"]
         assert browser.one("#score-chart .plot").get_attribute("data-points") == "2"
+        assert ["the bottleneck" in text for text in browser.texts("#stages > *")] == [False, True]
+        assert browser.texts("#admission td") == [
+            "…newcomer",
+            "On probation",
+            "50%",
+            "…doubtful",
+            "2 findings: copied",
+            "80%",
+        ]
         assert not browser.texts("#samples img, #samples script") and browser.complaints() == []

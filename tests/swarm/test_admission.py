@@ -3,6 +3,7 @@
 import csv
 
 from tests import faults
+from tests.dashboard.client import stats
 from tests.harness import BOOTSTRAP, PEER, agreed_round, small_run, until
 
 
@@ -72,3 +73,27 @@ def test_audits_exclude_a_peer_that_trains_backwards_and_tell_it_why(swarm):
 
     assert agreed_round(honest, after=host.wait_for("excluded")["round"])
     assert [event["peer_id"] for event in host.events("excluded")] == [cheat.peer_id]
+
+
+def test_a_stranger_is_admitted_by_its_work_and_earns_credit_while_the_host_is_down(swarm):
+    host = swarm.host(small_run(10**6, admission="work", token_cap=256))
+    host.wait_for("notice", kind="no_members")
+    token = swarm.command("invite", "first", "--home", host.home, module=BOOTSTRAP).stdout
+    first = swarm.peer(
+        "first", host.address, "--invite", token, "--dashboard", "127.0.0.1:0", prepare=faults.paced
+    )
+    first.wait_for_round(25)
+    host.kill()
+
+    stranger = swarm.peer("stranger", first.address, prepare=faults.paced)
+
+    admitted = stranger.wait_for("admitted", peer_id=stranger.peer_id)["round"]
+    assert stranger.events("probation")[-1]["shown"] == 12
+    agreed_round([first, stranger], after=admitted)
+    assert (
+        min(at for at, done in first.chain().items() if stranger.peer_id in done["contributors"]) > admitted
+    )
+    url = first.wait_for("listening")["dashboard"]
+    until(lambda: stats(url)["admission"]["members"] == 2, lambda: stats(url)["admission"])
+    credits = swarm.command("verify", "--home", stranger.home, "--json").wait_for("verified")["credits"]
+    assert any(one["peer_id"] == stranger.peer_id and one["tokens"] > 64 for one in credits)

@@ -23,6 +23,7 @@ from .log_budget import LogBudget
 from .stage_views import StageViews
 
 NEWEST_KEPT = 2
+MOST_WITNESSES = 24  # where votes go by work; each may carry a long receipt
 MAX_PARTIAL = 3
 LEASE_SECONDS = 60.0
 HEADER_BYTES = 16 * MIB
@@ -305,8 +306,12 @@ class Checkpoints:
         named = next((named for named in trusted if named.id in usable), None)
         checkpoint = usable[named.id] if named else next(reversed(usable.values()), self._log.root)
         self.lease(checkpoint.weights, now)
-        witnesses = sorted(named.witnesses.values(), key=lambda one: one.admission is None) if named else []
-        return Offer(checkpoint, tuple(witnesses[: self._ledger.rules.faults + 1]))
+        votes, rules = self._ledger.votes, self._ledger.rules
+        witnesses = sorted(
+            named.witnesses.values() if named else (),
+            key=lambda one: (-votes.of([one.author]), one.admission is None),
+        )
+        return Offer(checkpoint, tuple(witnesses[: MOST_WITNESSES if rules.by_work else rules.faults + 1]))
 
     def lease(self, blob: bytes, now: float) -> None:
         blob = self._views.whole_of(blob)

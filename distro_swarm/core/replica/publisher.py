@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 
 from ...ledger.batch import payload_size
-from ...ledger.chain import Block
-from ...ledger.changes import sources_in
+from ...ledger.chain import Block, counted_tokens
+from ...ledger.changes import in_force, sources_in
 from ...ledger.deal import Dealer
 from ...ledger.evidence import Evidence
-from ...ledger.standing import FINDING_ROUNDS
+from ...ledger.standing import FINDING_ROUNDS, is_member
 from ...net.context import Context
 from ...net.gossip.gossip import Gossip
 from ...net.orders import OrderBook
@@ -23,6 +23,7 @@ from ...protocol.reports import Notice
 from ...protocol.standing import Finding, Order, Standing
 from .. import chores, jobs
 from ..config import Config
+from .checking import Checking, trial_seed
 from .own_updates import OwnUpdates
 from .rollbacks import Rollbacks
 
@@ -40,6 +41,7 @@ class Publisher:
         gossip: Gossip,
         orders: OrderBook,
         rollbacks: Rollbacks,
+        checking: Checking,
         act: Callable[[chores.Sync], None],
     ) -> None:
         self._manifest = manifest = context.manifest
@@ -47,7 +49,7 @@ class Publisher:
         self._ledger, self._log, self._report, self._act = context.ledger, context.log, context.report, act
         self._admission, self._gossip, self._orders = config.admission, gossip, orders
         self._stage = config.stage
-        self._rollbacks = rollbacks
+        self._rollbacks, self.checking = rollbacks, checking
         unlanded = (one for one in self._ledger.pool.pending.values() if one.author == self._identity.key)
         own = sorted(unlanded, key=lambda update: update.slot)
         # The samples of its latest batches, which the chain may not know of yet.
@@ -75,8 +77,9 @@ class Publisher:
         for update, share in zip(filter(block.applies, block.updates), shares, strict=True):
             if (arrived := self._ledger.pool.since.get(update.id)) is not None:
                 hand = dealer.hand_of(update) if dealer else None
+                tokens = counted_tokens(update, in_force(block.standing, self._rules))
                 self._evidence.append(
-                    Evidence(update.author, update.slot, share.tokens, share.payload, arrived, hand)
+                    Evidence(update.author, update.slot, tokens, share.payload, arrived, hand)
                 )
 
     def _dealer(self, standing: Standing, deal: Deal) -> Dealer | None:
@@ -88,6 +91,8 @@ class Publisher:
     def next_job(self, deal: Deal, now: float) -> jobs.Train | None:
         """For weights that are at the head."""
         head, key = self._ledger.head, self._identity.key
+        if self._rules.by_work and not (self._admission or is_member(head.standing, key)):
+            return self._next_trial(head) if now >= self._rest_until else None
         slot = self._ledger.open_slot(now, self._carried(head.standing))
         if slot is None or self.is_syncing or now < self._rest_until or self._gossip.is_backed_up(now):
             return None
@@ -95,8 +100,9 @@ class Publisher:
         landed = tuple(self._evidence)
         self._evidence.clear()
         dealer, used = self._dealer(head.standing, deal), (span for spans in self._used for span in spans)
+        takes_others = self._skips and not self._rules.receipt_tokens  # samples, after a skip
         return jobs.Train(
-            sample_seed=digest(key + self._skips.to_bytes(8)) if self._skips else key,  # others after a skip
+            sample_seed=digest(key + self._skips.to_bytes(8)) if takes_others else key,
             slot=slot,
             put_back=self.own.take_lost(),
             landed=landed,
@@ -105,7 +111,17 @@ class Publisher:
             payload_bytes=payload_size(head, self._manifest),
             standing=head.standing,
             hand=dealer.hand_for(key, slot, used) if dealer else None,
+            cases=self.checking.cases(),
+            accused=frozenset(one.finding.accused for one in head.standing.accusations),
         )
+
+    def _next_trial(self, head: Block) -> jobs.Train | None:
+        if not self.checking.is_trial_due(head):
+            return None
+        key, slot = self._identity.key, head.round + 1
+        hand = self.checking.trial_hand(key, head.id, slot)
+        seed = trial_seed(key, head.id)
+        return jobs.Train(seed, slot, (), me=key, standing=head.standing, hand=hand, is_trial=True)
 
     def skip(self, outcome: jobs.Skipped, job: jobs.Train, at: jobs.Position, now: float) -> None:
         if outcome.kind == "no_pipeline":  # it has waited already, and must be ready when one comes
@@ -113,7 +129,7 @@ class Publisher:
             if self._idle == IDLE_BATCHES:
                 self._report(Notice(outcome.kind, outcome.reason))
             return
-        if outcome.kind == "non_finite":
+        if outcome.kind == "non_finite" and not job.is_trial:
             if job.hand:  # one of its samples may be the cause
                 self._used.append(job.hand.used(self._samples))
             if self._carried(at.block.standing):  # the order that mends a diverged run must get in
@@ -133,6 +149,10 @@ class Publisher:
         seconds: float,
     ) -> None:
         assert at.checkpoint is not None
+        if job.is_trial:
+            self.checking.apply(trained, job.slot, at.block)
+            return
+        self.checking.take(trained.verdicts)
         payload, standing, slot, rules = trained.payload, at.block.standing, job.slot, self._ledger.current
         spans = job.hand.used(trained.samples) if job.hand else ()
         self._used.append(spans)
@@ -140,7 +160,8 @@ class Publisher:
         # A joiner knows no members, so the first update that names a checkpoint must show its right to vouch.
         shows_pass = self._identity.key not in standing.holders or at.checkpoint != self._named
         self._skips, self._idle, self._named = 0, 0, at.checkpoint
-        findings = (*trained.findings, *(Finding(author, "corrupt") for author in dissenters))
+        corrupt = (Finding(author, "corrupt") for author in dissenters)
+        findings = (*self.checking.findings, *trained.findings, *corrupt)
         update = self._identity.sign(
             Update(
                 run=self._run,
@@ -161,6 +182,8 @@ class Publisher:
                 spans=spans,
                 stage=self._stage,
                 stage_states=at.stage_states,
+                receipt=trained.receipt,
+                vouches=self.checking.unlogged_vouches(standing),
             )
         )
         # A node that forgot its own update in a power cut would sign another for the same slot.

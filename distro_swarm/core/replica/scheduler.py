@@ -131,6 +131,7 @@ class Scheduler:
     def _arrive(self, position: Position) -> None:
         self.at = position
         self._reporter.went_to(position.block.round)
+        self.publisher.checking.arrive(position.block, position.deal)
         self._comparison.record(position.block, position.state)
 
     def _unload(self, now: float, why: Trigger = Trigger.UNLOADED) -> None:

@@ -22,6 +22,7 @@ from ...train.installation import tool_commands
 from ...train.spec import TaskSpec, UNetSpec
 from .. import stats
 from ..baseline import dense_bytes, gradient_bytes
+from .admission import admission_of
 from .history import PeerRecord
 from .observer import Observer
 from .orders import barred, plan_of
@@ -248,6 +249,7 @@ class Snapshot:
                 for use in source_uses(view.deal, sources_in(view.head.standing, manifest))
             ],
             evaluation=_evaluation(observer),
+            admission=admission_of(view),
             stages=_stages(view, statuses),
             alerts=[stats.Alert(*alert) for alert in view.alerts],
         )

@@ -8,6 +8,7 @@ import { showJoin } from "./join.js";
 import { showNetwork } from "./network.js";
 import { showSummary } from "./summary.js";
 import { showTable } from "./table.js";
+import { showAdmission } from "./admission.js";
 import { showTraining } from "./training.js";
 import { showTraffic } from "./traffic.js";
 
@@ -53,6 +54,7 @@ export function showOverview(latest) {
   showJoin(stats);
   showCharts();
   showTraining(stats);
+  showAdmission(stats);
   showNetwork(stats);
   showTraffic(stats.traffic);
   showTable(stats);

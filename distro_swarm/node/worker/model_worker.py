@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from ...audit.auditor import Auditor
 from ...core import jobs
 from ...net.pipeline.router import Pass
 from ...optim.backend import kernels_for
@@ -35,6 +34,7 @@ from .interface import Deliver, SwarmBlobs
 from .memory_manager import MemoryManager
 from .pacing import paced
 from .passes import Passes
+from .reviewer import Reviewer
 from .threads import fit_threads
 
 MOMENTUM_SECONDS = 5.0
@@ -70,7 +70,7 @@ class ModelWorker:
         self._wrap_up = threading.Event()
         self._thread: threading.Thread | None = None
         self._model: tuple[Learner, Executor] | None = None
-        self._auditor: Auditor | None = None
+        self._reviewer: Reviewer | None = None
         self._has_new_momentum = False
         self._momentum_due = 0.0
 
@@ -119,7 +119,7 @@ class ModelWorker:
         if self._ranks:
             with suppress(RuntimeError):  # a rank has died
                 self._ranks.tell("close")
-        self._model = self._auditor = None
+        self._model = self._reviewer = None
         gc.collect()
         release_memory(self._device)
 
@@ -199,11 +199,8 @@ class ModelWorker:
         if update is None:
             return jobs.Skipped("no_memory", NO_MEMORY)
         self._has_new_momentum = True
-        if not self._manifest.rules.audits or self._manifest.stages:
-            return jobs.Trained(*update, samples=learner.samples)
-        self._auditor = self._auditor or Auditor(learner, job.me)
-        findings = self._auditor.review(job.landed, job.barred, time.monotonic() - started)
-        return jobs.Trained(*update, tuple(findings), learner.samples)
+        self._reviewer = self._reviewer or Reviewer(learner, job.me)
+        return self._reviewer.after_batch(job, update, time.monotonic() - started)
 
     def _apply_beside(self, learner: Learner, executor: Executor) -> None:
         """If the weights are on the host and the GPU has its copy, a waiting round is applied at once."""

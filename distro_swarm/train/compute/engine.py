@@ -43,7 +43,7 @@ class Engine:
         """`on_peak` is called while the most activations are held."""
         self.objective, self.device, self.dtype = objective, device, dtype
         self.parameters = trained(objective.model)
-        self.is_checkpointing = False
+        self.is_checkpointing, objective.picks = False, {}
         self._on_peak = on_peak
         self._forwards = {block: block.forward for block in blocks_of(objective.model)}
         self._frozen = {one: one.dtype for one in objective.model.parameters() if not one.requires_grad}
@@ -122,6 +122,11 @@ class Engine:
     def gradients(self) -> Mapping[str, Tensor]:
         return {name: one.grad.to_dense() for name, one in self.parameters.items() if one.grad is not None}
 
+    def picks(self) -> dict[int, Tensor]:
+        """The values for a receipt, by each micro-batch's first sample."""
+        return dict(self.objective.picks)
+
     def drop_gradients(self) -> None:
+        self.objective.picks = {}
         for parameter in self.parameters.values():
             parameter.grad = None

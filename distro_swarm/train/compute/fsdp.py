@@ -50,11 +50,19 @@ class Shard(Engine):
         own = self._ranks.rank
         # A rank with no batch of its own must still take part in the gathers.
         is_spare = own >= len(batches)
+        before = self.picks()
         loss, tokens = self.run([batches[own % len(batches)]], 0.0 if is_spare and factor else factor)
+        if is_spare:
+            self.objective.picks = before
         for unit in self._units:
             unit.reshard()
         summed, total = self._ranks.sum(*((0, 0) if is_spare else (float(loss), tokens)))
         return summed, int(total)
+
+    def gather_picks(self) -> dict[int, Tensor]:
+        gathered: list[Any] = [None] * self._ranks.count
+        torch.distributed.all_gather_object(gathered, {at: one.cpu() for at, one in self.picks().items()})
+        return {at: one for own in gathered for at, one in own.items()}
 
     def gather(self) -> dict[str, Tensor]:
         """In the first rank's host memory."""
@@ -106,6 +114,10 @@ class ShardedEngine(Engine):
 
     def gradients(self) -> Mapping[str, Tensor]:
         gathered: dict[str, Tensor] = self._together("gather")
+        return gathered
+
+    def picks(self) -> dict[int, Tensor]:
+        gathered: dict[int, Tensor] = self._together("gather_picks")
         return gathered
 
     def drop_gradients(self) -> None:

@@ -91,6 +91,10 @@ class DealtSampler(Generic[T]):
             self._shards.keep(self._wanted)
         return self._shards.or_another(shard, listing.shards, bits + (number << 40)), place
 
+    @property
+    def substitutions(self) -> int:
+        return self._shards.substitutions
+
     def _random_hand(self, draw: Draw) -> Hand:
         if not self._random or self._random[0] != draw:
             self._random = draw, Hand.random(self._sources, 2 * draw.number("sources", draw.slot))

@@ -17,6 +17,7 @@ class OpenShards(Generic[T]):
         self._blobs, self._open_shard = blobs, open_shard
         self._open: dict[bytes, T] = {}
         self._unusable: dict[bytes, Exception] = {}
+        self.substitutions = 0
 
     def keep(self, shards: Iterable[bytes]) -> None:
         """Closes the others, and asks the swarm for those that are not open."""
@@ -62,4 +63,5 @@ class OpenShards(Generic[T]):
                     break
             else:
                 raise self._unusable[missing]
+        self.substitutions += 1
         return list(self._open.values())[(bits >> 40) % len(self._open)]

@@ -33,6 +33,7 @@ class Draw:
     slot: int
     is_audit: bool = False  # another peer's draw, made again to check its update
     hand: Hand | None = None  # without one, it takes samples at random
+    has_receipt: bool = False
 
     def number(self, purpose: str, *values: int) -> int:
         """63 random bits, the same on every machine."""
@@ -80,6 +81,10 @@ class Sampler(Generic[T]):
             self._groups = max(self._groups, group + 1)
             self._plan(draw)
         return self._open.or_another(shard, self._shards, bits), bits
+
+    @property
+    def substitutions(self) -> int:
+        return self._open.substitutions
 
     def _shard_at(self, bits: int) -> bytes:
         return self._shards[bits % self._extent.items // self._extent.per_shard]

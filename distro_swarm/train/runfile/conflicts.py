@@ -95,10 +95,30 @@ def _check_stages(run_file: RunFile) -> None:
         raise run_file.error("stages are for language models that train every weight.", "Leave out stages.")
 
 
+def _check_admission(run_file: RunFile) -> None:
+    swarm = run_file.swarm
+    admission = swarm.get("admission")
+    if admission and swarm.get("invite_only", admission == "invite") != (admission == "invite"):
+        raise run_file.error("invite_only and admission contradict each other.", "Leave out invite_only.")
+    if (admission == "work" or swarm.get("receipts")) and not run_file.can_check:
+        raise run_file.error(
+            "peers can check each other's work only for a language model on shared data, with no stages.",
+            'Use admission = "invite", and leave out receipts.',
+        )
+    for key in ("audits", "receipts") if admission == "work" else ():
+        if swarm.get(key) is False:
+            raise run_file.error(f'admission = "work" needs {key}.', f"Leave out {key}.")
+    if admission == "work" and swarm.get("faults"):
+        raise run_file.error(
+            'admission = "work" tolerates a third of the work, and counts no peers.', "Leave out faults."
+        )
+
+
 def check_data(run_file: RunFile) -> None:
     data = run_file.data
     _check_sources(run_file)
     _check_stages(run_file)
+    _check_admission(run_file)
     if run_file.evaluation and (run_file.model.task or run_file.model.preset in UNET_PRESETS):
         raise run_file.error("[evaluation] is for language models.", "Remove it.")
     if data.prompt_column and data.private:

@@ -7,7 +7,7 @@ import shlex
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -36,12 +36,14 @@ def _types(section: type[msgspec.Struct]) -> dict[str, Any]:
     return {field.name: field.type for field in msgspec.structs.fields(section)}
 
 
+_DERIVED = ("rounds", "by_work", "receipt_tokens")
 _KEYS = {
     "run": _types(RunSection),
     "model": _types(ModelSection),
     "data": _types(DataSection),
     "optimizer": _types(OptimizerSection),
-    "swarm": {key: kind for key, kind in _types(Rules).items() if key != "rounds"},
+    "swarm": {key: kind for key, kind in _types(Rules).items() if key not in _DERIVED}
+    | {"admission": Literal["open", "work", "invite"], "receipts": bool},
     "evaluation": _types(EvaluationSpec),
 }
 _READING_KEYS = {"column", "prompt_column", "encoding", "token_type", "stream", "part_tokens"}

@@ -29,8 +29,17 @@ def times_for(seconds: float, grace: float | None) -> dict[str, float]:
     return {"round_seconds": seconds, "grace_seconds": grace, "patience_seconds": patience}
 
 
-def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[str, Any]) -> Rules:
-    """Larger models get longer rounds, and a cap that only a fast GPU reaches."""
+def derive_rules(
+    rounds: int, parameters: int, sample_tokens: int, chosen: dict[str, Any], *, can_check: bool = False
+) -> Rules:
+    """Larger models get longer rounds, and a cap that only a fast GPU reaches.
+
+    `can_check` says whether one peer can compute another's samples again.
+    """
+    chosen = chosen.copy()
+    admission, receipts = chosen.pop("admission", "open"), chosen.pop("receipts", None)
+    if admission != "open":
+        chosen["by_work" if admission == "work" else "invite_only"] = True
     if parameters < 2e6:
         seconds, cap = 2.0, 8 * sample_tokens if sample_tokens > 1 else 32
     else:
@@ -40,4 +49,7 @@ def derive_rules(rounds: int, parameters: int, sample_tokens: int, chosen: dict[
     defaults["token_cap"] = min(chosen.get("batch_tokens") or cap, 2**40)
     if chosen.get("invite_only"):
         defaults |= {"faults": 1, "audits": True}
+    defaults["audits"] = chosen.get("audits", chosen.get("by_work") or defaults.get("audits", False))
+    if can_check and defaults["audits"] and receipts is not False:
+        defaults["receipt_tokens"] = sample_tokens
     return msgspec.convert(msgspec.structs.astuple(Rules(rounds=rounds, **defaults | chosen)), Rules)

@@ -140,10 +140,18 @@ class RunFile:
             raise self.error(f"in [model], {plainly(error)}.", "Correct that size.") from None
         return shape
 
+    @property
+    def can_check(self) -> bool:
+        """Whether updates can carry receipts."""
+        is_language = not (self.model.task or self.model.preset in UNET_PRESETS)
+        return is_language and not (self.data.private or self.swarm.get("stages"))
+
     def rules(self, parameters: int, sample_tokens: int) -> Rules:
         """The [swarm] section, with defaults that suit a model of this size."""
         try:
-            return derive_rules(self.run.rounds, parameters, sample_tokens, self.swarm)
+            return derive_rules(
+                self.run.rounds, parameters, sample_tokens, self.swarm, can_check=self.can_check
+            )
         except ValueError as error:
             raise self.error(f"in [swarm], {error}.", "Raise it, or leave it out.") from None
 

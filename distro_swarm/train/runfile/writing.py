@@ -13,6 +13,14 @@ from .reading import parse_run_file
 from .settings import DEFAULT_ROUNDS, RUN_FILE_VERSION
 
 
+def _admission_lines(admission: str | None, *, is_settled: bool) -> list[str]:
+    if admission:
+        return [f'admission = "{admission}"  # open, work or invite']
+    return ['# admission = "work"  # for a public run: strangers count once their work has been checked'] * (
+        not is_settled
+    )
+
+
 def write_run_file(
     path: Path | str,
     *,
@@ -26,6 +34,7 @@ def write_run_file(
     weights: Path | str | None = None,
     invite_only: bool = False,
     stages: int | None = None,
+    admission: str | None = None,
 ) -> None:
     """Writes a commented run file. The paths given are relative to the working directory."""
     path = Path(path)
@@ -75,6 +84,7 @@ def write_run_file(
         "# round_payloads = 32  # with more peers than this, updates shrink and the download stays the same",
         "# min_peers = 2  # the first round waits for this many",
         *["invite_only = true  # peers need a token from `distro-bootstrap invite`"] * invite_only,
+        *_admission_lines(admission, is_settled=invite_only or private or bool(task or stages)),
         *[f"stages = {stages}  # a peer may hold only one, with `join --stage auto`"] * bool(stages),
     ]
     text = "\n".join(lines) + "\n"

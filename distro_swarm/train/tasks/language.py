@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -21,6 +22,7 @@ from ..data.tokenizer import Tokenizer
 from ..data.tokens import tokenize
 from . import token_loss
 from .objective import Encoder, ExportOptions, Objective, Opening, spread
+from .receipts import picking
 from .token_loss import IGNORED, losses_in_parts, token_losses
 
 EVALUATION_BATCH_TOKENS = 1_024
@@ -42,6 +44,7 @@ class TokenBatch(NamedTuple):
     inputs: Tensor  # (samples, length), padded on the right, where causal attention never looks
     targets: Tensor  # (samples, length), IGNORED where not scored
     scored: int
+    receipt: tuple[bytes, int] | None = None  # if it gets one: its seed, and the first sample's number
 
 
 class TokenShard:
@@ -115,8 +118,12 @@ class LanguageObjective(Objective):
         """(samples, length) -> (samples, length, vocabulary)"""
 
     def batch(self, draw: Draw, numbers: range) -> TokenBatch:
+        substitutions = self._sampler.substitutions
         picks = (self._sampler.sample(draw, number) for number in numbers)
-        return self._stack([shard.cut(choice) for shard, choice in picks])
+        batch = self._stack([shard.cut(choice) for shard, choice in picks])
+        is_claimed = draw.has_receipt and self._sampler.substitutions == substitutions
+        seed = draw.number("receipt", draw.slot).to_bytes(8)
+        return batch._replace(receipt=(seed, numbers.start)) if is_claimed else batch
 
     def _stack(self, rows: Sequence[Items]) -> TokenBatch:
         flagged = np.full((len(rows), max(map(len, rows))), NOT_SCORED, np.int64)
@@ -129,6 +136,15 @@ class LanguageObjective(Objective):
         )
 
     def loss(self, batch: TokenBatch) -> tuple[Tensor, int]:
+        if not batch.receipt:
+            return self._loss(batch)
+        (seed, first), scored = batch.receipt, batch.targets != IGNORED
+        lengths = (scored * torch.arange(1, scored.shape[1] + 1)).amax(1)
+        embedding = cast(Any, self.model).get_input_embeddings()
+        with picking(embedding, seed, lengths, partial(self.picks.__setitem__, first)):
+            return self._loss(batch)
+
+    def _loss(self, batch: TokenBatch) -> tuple[Tensor, int]:
         inputs, targets = upload(batch.inputs, self.device), upload(batch.targets, self.device)
         if self._head is not None and targets.numel() * self._vocabulary > token_loss.LOGITS_AT_ONCE:
             losses = losses_in_parts(self._head, lambda: self.logits(inputs), targets, self._vocabulary)

@@ -48,6 +48,7 @@ class Objective(ABC):
     sample_tokens = 1  # the most that one sample holds
     fewest_samples = 1  # in a micro-batch
     is_worth_compiling = False  # its layers are known to compile, and are large enough to gain
+    picks: dict[int, Tensor]  # for a receipt, if it can give one; an engine collects and clears them
 
     @property
     def device(self) -> torch.device:
