@@ -149,6 +149,7 @@ class Home:
         filed = [one for one in self._checkpoints.read() if one.run == manifest.id]
         if not (self.log.fact("root") and self._checkpoints.folder.is_dir()):
             named = (manifest.weights, *manifest.assets, *(one.weights for one in (*logged, *filed)))
+            named += tuple(stage.weights for stage in manifest.stages)
             data = {*manifest.shards, *data_blobs(self.blobs, manifest.sources)}
             self._notices += rescue_weights(self.blobs, {*named, *data}, self.folder / "rescued")
         if not self.log.fact("root"):

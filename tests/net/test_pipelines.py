@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from distro_swarm.net.pipeline.balance import Holder, best_move, first_stage
-from distro_swarm.net.pipeline.router import MOST_FROM_ONE, Passed, Router
+from distro_swarm.net.pipeline.router import LEAST_WINDOW, MOST_FROM_ONE, Passed, Router
 from distro_swarm.protocol.errors import FormatError
 from distro_swarm.protocol.messages import Activations
 from distro_swarm.sim.pipelines import Pipelines
@@ -52,6 +52,22 @@ def test_a_micro_batch_that_no_one_answers_is_handed_back():
         middle.router.advance(now)
 
     assert [message.kind for _, message in middle.sent] == ["forward"] * 3 + ["declined"]
+
+
+@pytest.mark.parametrize(("trip", "under_way"), [(1, 20), (50, LEAST_WINDOW)])
+def test_the_first_stage_sends_no_more_than_comes_back_in_time(trip, under_way):
+    work, sent = [], []
+    router = Router(1, 2, 10, Random(0), lambda _, message: sent.append(message), work.append)
+    router.follow({b"next": 1.0}, 20, 100, is_ready=True)
+    for now in range(0, 8 * trip, trip):
+        for message in [sent.pop() for _ in list(sent)]:
+            router.receive(b"next", Activations(message.id, "backward", 1, b"gradient", True), now)
+        for _ in range(3):
+            while work:
+                router.on_passed(Passed(work.pop().id, b"out", made=b"batch"), now)
+            router.advance(now)
+
+    assert len(sent) == under_way
 
 
 def test_routes_follow_speed():

@@ -26,6 +26,7 @@ def test_stage_peers_and_a_streamed_whole_model_hold_the_same_bits(swarm):
     host = swarm.host(staged_run(10**6), "--dashboard", "127.0.0.1:0")
     peers = stage_peers(swarm, host.address, [1, 1, 2, 2, 3, 3])
     until(lambda: has_contributed(peers, host), lambda: "\n".join(one.story() for one in peers))
+    assert not host.events("notice", kind="weights_rescued")
     whole = swarm.peer("whole", host.address, "--stream")
     until(lambda: has_contributed([whole, *peers], host, max(host.round, 20) - 15), whole.story)
     url = host.wait_for("listening")["dashboard"]

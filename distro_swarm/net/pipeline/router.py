@@ -17,6 +17,7 @@ from ...protocol.messages import Activations, PassKind
 
 MOST_HELD, MOST_FROM_ONE = 64, 32  # micro-batches
 TRIES = 3
+LEAST_WINDOW = 3
 DECLINED_SHARE = 0.1  # of the timeout: how long a peer that declined is left alone
 
 
@@ -49,6 +50,7 @@ class _Held:
     output: bytes | None = None  # None while the model has yet to give it
     hop: bytes | None = None
     since: float = 0.0  # it has waited for a peer, or for that peer's answer
+    first_sent: float = math.inf
     tries: int = 0
     is_working: bool = True
 
@@ -77,6 +79,7 @@ class Router:
         self._next: Mapping[bytes, float] = {}
         self._window, self._is_ready, self._timeout = 0, False, math.inf
         self._tokens = self._seconds = 0.0
+        self._affordable = LEAST_WINDOW  # under way at once, without waiting so long that they time out
 
     @property
     def speed(self) -> float:
@@ -93,10 +96,12 @@ class Router:
     def advance(self, now: float) -> None:
         for id_, held in list(self._held.items()):
             if not held.is_working and now - held.since > self._timeout:
+                self._affordable = max(LEAST_WINDOW, self._affordable // 2)
                 self._failed(id_, held, now)
             if id_ in self._held and not (held.is_working or held.hop):
                 self._route(id_, held, now)
-        while self._stage == 1 and self._is_ready and self._next and len(self._held) < self._window:
+        window = min(self._window, self._affordable)
+        while self._stage == 1 and self._is_ready and self._next and len(self._held) < window:
             self._held[id_ := self._random.randbytes(16)] = _Held(None, 0)
             self._work(Pass(id_, 0))
 
@@ -111,6 +116,7 @@ class Router:
             # By speed, and steeply against those that are behind, since their links may be the cause.
             odds = [self._next[peer] * (self._next[peer] / (1 + busy[peer])) ** 4 for peer in free]
             [held.hop], held.since = self._random.choices(free, odds), now
+            held.first_sent = min(held.first_sent, now)
             self._transmit(held.hop, id_, "forward", held.slot, held.output or b"")
 
     def _transmit(self, peer: bytes, id_: bytes, kind: PassKind, slot: int, body: bytes = b"") -> None:
@@ -187,6 +193,8 @@ class Router:
                 self._give_up(passed.id)
         elif is_backward:
             del self._held[passed.id]
+            step = 1 if now - held.first_sent < self._timeout / 2 else -1
+            self._affordable = max(LEAST_WINDOW, min(self._affordable + step, self._window))
             if held.source:
                 self._transmit(held.source, passed.id, "backward", held.slot, passed.output)
         else:
