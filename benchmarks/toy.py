@@ -38,6 +38,8 @@ COMMANDS = [
     "swarm.soak --rounds 140",
     "tasks.diffusion {scratch}/diffusion.png --rounds 2",
     "tasks.finetune chat --model {scratch}/base --rounds 2 --round-seconds 2",
+    "tasks.fact --model {scratch}/base --most-steps 1 --lr 1e-3",
+    "tasks.privacy --rounds 2 --epsilon 8 --batch 4 --lr 1",
     "tasks.short_runs --model {scratch}/base --rounds 2",
     "audits --rounds 3 --peers 3 --honest-seeds 3",
     "open_runs crowd cheats honest --rounds 5 --crowd 2 --cheats censor --identities 2",

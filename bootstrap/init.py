@@ -5,9 +5,11 @@ import shlex
 from pathlib import Path
 
 from distro_swarm.console.flags import add_number, one_of
+from distro_swarm.console.units import above_zero
 from distro_swarm.protocol.limits import MAX_ROUNDS, MAX_STAGES
 from distro_swarm.protocol.text import printable
 from distro_swarm.train.presets import PRESET_NAMES
+from distro_swarm.train.privacy.disclosure import what_leaves
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -28,7 +30,14 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     data.add_argument("--dataset", metavar="NAME", help="a Hugging Face data set")
     data.add_argument("--private", action="store_true", help="each peer trains on its own --data")
-    add_number(parser, "--rounds", 1, MAX_ROUNDS, help="how many optimizer steps the run takes")
+    add_number(
+        parser, "--lora", 1, 1_024, metavar="RANK", help="train only adapters of this rank, for a --model"
+    )
+    length = parser.add_mutually_exclusive_group()
+    add_number(length, "--rounds", 1, MAX_ROUNDS, help="how many optimizer steps the run takes")
+    length.add_argument(
+        "--epochs", type=above_zero(10_000), metavar="N", help="or how often it goes through the data"
+    )
     admission = parser.add_mutually_exclusive_group()
     admission.add_argument(
         "--admission",
@@ -58,11 +67,16 @@ def run(args: argparse.Namespace) -> None:
         "invite_only",
         "stages",
         "admission",
+        "lora",
+        "epochs",
     )
     write_run_file(args.run_file, **{name: getattr(args, name) for name in choices})
     path = printable(shlex.quote(str(args.run_file)))
     print(f"Wrote {path}. Check its data, then start the run:")
     print(f"  distro-bootstrap preview {path}\n  distro-bootstrap host {path}")
+    if args.private:
+        is_invite_only = args.invite_only or args.admission == "invite"
+        print(what_leaves(invite_only=is_invite_only, has_held_out=False))
     if not (args.admission or args.invite_only or args.private or args.task or args.stages):
         print(
             'Anyone with its address could wreck this run. To make it public, set admission = "work" in it.'

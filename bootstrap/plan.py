@@ -9,7 +9,7 @@ import msgspec
 
 from distro_swarm.console.descriptions import describe_way
 from distro_swarm.console.flags import add_json, add_number, one_of
-from distro_swarm.console.units import parse_rate, parse_size, ratio, seconds, size
+from distro_swarm.console.units import duration, parse_rate, parse_size, ratio, seconds, size
 from distro_swarm.protocol.limits import MAX_ROUNDS, MAX_STAGES, MAX_UPDATES_PER_SEAL
 from distro_swarm.train.presets import PRESETS
 
@@ -164,24 +164,17 @@ def _row(label: str, *cells: str) -> str:
     return f"  {label:28}" + "".join(f"{cell:>14}" for cell in cells)
 
 
-def _duration(seconds: float) -> str:
-    unit, name = next(
-        (one for one in ((86_400, "days"), (3_600, "h"), (60, "min")) if seconds >= 2 * one[0]), (1, "s")
-    )
-    return f"{seconds / unit:,.1f} {name}"
-
-
 def _cells(way: "Way") -> dict[str, str]:
     return {
         "Sent a round": size(way.sent),
         "Received a round": size(way.received),
         "Sent a month": size(way.monthly_sent),
         "Received a month": size(way.monthly_received),
-        "Exchange": _duration(way.exchange_seconds),
-        "Round": _duration(way.round_seconds),
+        "Exchange": duration(way.exchange_seconds),
+        "Round": duration(way.round_seconds),
         "Tokens a step": f"{way.step_tokens:,}",
         "Tokens a second, in all": f"{way.tokens_per_second:,.0f}",
-        "Time to finish": _duration(way.seconds_to_finish),
+        "Time to finish": duration(way.seconds_to_finish),
         "Links give out at (peers)": f"{way.most_peers:,}",
     }
 
@@ -192,7 +185,7 @@ def _describe(plan: "Plan", assumptions: list[str]) -> str:
     lines = [
         f"{plan.parameters:,} parameters, {plan.peers:,} peers, updates of {size(plan.update_bytes)}.",
         f"A joiner first downloads a checkpoint of {size(plan.checkpoint_bytes)} and up to "
-        f"{size(plan.joiner_log_bytes)} of log, in {_duration(plan.first_download_seconds)} of its link.",
+        f"{size(plan.joiner_log_bytes)} of log, in {duration(plan.first_download_seconds)} of its link.",
         *assumptions,
         "",
         _row("Memory, before activations", "GPU", "+ host", "CPU alone"),

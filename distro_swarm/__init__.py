@@ -13,6 +13,7 @@ _PUBLIC = {
     "SwarmOptimizer": "distro_swarm.node.swarm_optimizer",
     "Task": "distro_swarm.train.tasks.plugin",
     "UserError": "distro_swarm.protocol.errors",
+    "join_swarm": "distro_swarm.node.frameworks",
 }
 __all__ = list(_PUBLIC)
 

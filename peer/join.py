@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from distro_swarm.console.flags import add_device, add_node, one_of
 from distro_swarm.console.homes import SHORT_ID, default_home, home_of_run, with_identity_of
-from distro_swarm.console.units import parse_hours, parse_size, whole_number
+from distro_swarm.console.units import above_zero, parse_hours, parse_size, whole_number
 from distro_swarm.console.watching import watch_from
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.limits import MAX_STAGES
@@ -47,6 +47,15 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         default="auto",
         metavar="KIND",
         help="auto, triton or plain: what compresses and applies updates (default: the fastest that works)",
+    )
+    parser.add_argument(
+        "--epsilon",
+        type=above_zero(1_000),
+        metavar="N",
+        help="train on your --data with this differential privacy, such as 8",
+    )
+    parser.add_argument(
+        "--delta", type=above_zero(0.1), metavar="N", help="of that guarantee (default: 1e-5)"
     )
     parser.add_argument(
         "--stage",
@@ -140,7 +149,9 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> bool:
     from distro_swarm.node.worker.model_worker import ModelWorker
     from distro_swarm.optim.backend import use_kernels
     from distro_swarm.train.compute.ranks import devices_of_a_peer
+    from distro_swarm.train.privacy.budget import Budget
 
+    budget = Budget.of(home.budget_path, args.epsilon, args.delta)
     with devices_of_a_peer(args.device, args.threads) as (device, ranks):
         kernels = use_kernels(device, args.kernels)
         config, count = (
@@ -151,6 +162,7 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> bool:
                 allowed_sources=tuple(args.allow_source),
                 stage=args.stage if isinstance(args.stage, int) else 0,
                 may_move=args.stage == "auto",
+                tells_held_out=budget is None,
             ),
             ranks.count if ranks else 1,
         )
@@ -162,7 +174,14 @@ def _train(args: argparse.Namespace, home: "Home", network: "Network") -> bool:
 
         def build(was_paused: bool) -> Node:
             worker = ModelWorker(
-                device, home, args.threads, args.data, args.max_memory, ranks, streams=args.stream
+                device,
+                home,
+                args.threads,
+                args.data,
+                args.max_memory,
+                ranks,
+                streams=args.stream,
+                budget=budget,
             )
             claimed = None if was_paused else placement  # another program may have taken the port since
             return build_node(home, network, config, worker, output.report, claimed, extras)

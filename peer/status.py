@@ -2,11 +2,19 @@
 
 import argparse
 import json
-from typing import Any
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from distro_swarm.console.flags import add_invite, add_json, add_transport
+from distro_swarm.console.homes import default_home
 from distro_swarm.console.units import size
+from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
+
+if TYPE_CHECKING:
+    from distro_swarm.protocol.admission import Token
 
 LISTED = 20
 _NODE_FIELDS = ("name", "role", "device", "activity", "tokens_per_second")
@@ -18,9 +26,26 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     parser.add_argument("addresses", nargs="+", metavar="ADDR", help="any node of the run")
     add_invite(parser)
+    parser.add_argument(
+        "--home",
+        type=Path,
+        metavar="DIR",
+        default=default_home("bootstrap"),
+        help="for the host of an invite-only run, in place of an invitation (default: %(default)s)",
+    )
     add_transport(parser)
     add_json(parser)
     parser.set_defaults(run=run)
+
+
+def _hosts_token(folder: Path) -> "Token | None":
+    from distro_swarm.protocol.admission import Token
+    from distro_swarm.store.home import open_home
+
+    with suppress(UserError), open_home(folder, writing=False) as home:
+        if home.manifest and home.is_founder:
+            return Token.issue(home.manifest, home.run_key(), "host", secrets.token_bytes(32))
+    return None
 
 
 def run(args: argparse.Namespace) -> None:
@@ -31,10 +56,16 @@ def run(args: argparse.Namespace) -> None:
     from distro_swarm.protocol.address import parse_addresses
     from distro_swarm.protocol.admission import Token
     from distro_swarm.protocol.identity import peer_id
-    from distro_swarm.transport.first_contact import enquire
+    from distro_swarm.transport.first_contact import TurnedAway, enquire
 
     token = Token.from_text(args.invite) if args.invite else None
-    manifest, head, statuses = asyncio.run(enquire(parse_addresses(args.addresses), token, args.transport))
+    seeds = parse_addresses(args.addresses)
+    try:
+        manifest, head, statuses = asyncio.run(enquire(seeds, token, args.transport))
+    except TurnedAway:
+        if token or not (token := _hosts_token(args.home)):
+            raise
+        manifest, head, statuses = asyncio.run(enquire(seeds, token, args.transport))
     rounds = statuses[0].rounds if statuses else manifest.rules.rounds
     measured = max((status.held_out for status in statuses if status.held_out), default=None)
     nodes: list[dict[str, Any]] = [

@@ -96,7 +96,9 @@ class Internet:
         for where, device, rate in ((namespace, "eth0", up), (self._wan, port, down)):
             burst = max(3_200, int(rate / 100))
             limits = f"rate {int(8 * rate)}bit burst {burst} limit {max(24_000, int(rate / 10))}"
-            self.inside(where, "tc", "qdisc", "replace", "dev", device, "root", "tbf", *limits.split())
+            # An empty queue first: a packet that is larger than the new burst would block it for good.
+            for queue in ("pfifo", f"tbf {limits}"):
+                self.inside(where, "tc", "qdisc", "replace", "dev", device, "root", *queue.split())
 
     def received(self, namespace):
         """Bytes that a host has received."""

@@ -60,6 +60,8 @@ def describe(report: reports.Report, trains: bool | None) -> str | None:
         case reports.Probation():
             work = f"{report.shown} of {report.needed} rounds of work shown"
             return f"On probation: {work}, and {report.approval:.0%} of the approval that it needs."
+        case reports.Privacy():
+            return f"Privacy spent: epsilon {report.spent:.3f} of {report.epsilon:g}, delta {report.delta:g}."
         case reports.Admitted():
             return f"Round {report.round:,}: {report.peer_id} is admitted, and its updates now count."
         case reports.Notice():

@@ -56,7 +56,8 @@ def print_result(args: argparse.Namespace, text: str, event: str, /, **fields: o
 
 
 def add_number(parser: argparse._ActionsContainer, flag: str, lowest: int, highest: int, **more: Any) -> None:
-    parser.add_argument(flag, type=whole_number(lowest, highest), metavar="N", **more)
+    more.setdefault("metavar", "N")
+    parser.add_argument(flag, type=whole_number(lowest, highest), **more)
 
 
 def add_device(parser: argparse.ArgumentParser, more: str = "") -> None:

@@ -12,6 +12,7 @@ import msgspec
 from ..protocol import reports
 from ..protocol.text import printable
 from .descriptions import describe, describe_energy
+from .pace import Pace, describe_loss
 from .traffic import TrafficTally
 
 ROUND_LINE_SECONDS = 2.0
@@ -33,6 +34,7 @@ class PlainLines:
         self._trains = trains
         self._own = ""
         self._traffic = TrafficTally()
+        self._pace = Pace()
         self._due: dict[str, float] = {}
 
     def _is_due(self, topic: str, seconds: float) -> bool:
@@ -45,18 +47,18 @@ class PlainLines:
         match report:
             case reports.Energy() if self._is_due("energy", ENERGY_LINE_SECONDS):
                 return describe_energy(report)
-            case reports.Probation():
-                return (
-                    describe(report, self._trains) if self._is_due("probation", ROUND_LINE_SECONDS) else None
-                )
+            case reports.Probation() | reports.Privacy() if not self._is_due("own", ROUND_LINE_SECONDS):
+                return None
             case reports.Landed():
                 self._own = f"; your last update was included in round {report.round:,}"
             case reports.Lost():
                 self._own = f"; your last update was not included: {report.reason}"
             case reports.RoundDone() if report.round == report.rounds or self._is_due("", ROUND_LINE_SECONDS):
-                traffic = "; ".join(self._traffic.describe(report))
+                traffic = "; ".join(
+                    [*filter(None, [", ".join(self._pace.describe(report))]), *self._traffic.describe(report)]
+                )
                 return (
-                    f"Round {report.round:,}/{report.rounds:,}: loss {report.loss:.4f}, "
+                    f"Round {report.round:,}/{report.rounds:,}: {describe_loss(report)}, "
                     f"{len(report.contributors)} contributing; {traffic}{self._own}"
                 )
             case reports.Progress() if (
@@ -69,6 +71,8 @@ class PlainLines:
 
     def report(self, report: reports.Report) -> None:
         self._traffic.note(report)
+        if isinstance(report, reports.RoundDone):
+            self._pace.note(report)
         if line := self._line(report):
             print(line, flush=True)
 

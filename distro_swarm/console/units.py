@@ -4,6 +4,7 @@ import re
 import zoneinfo
 from argparse import ArgumentTypeError
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import time
 from fractions import Fraction
@@ -54,6 +55,23 @@ def _bounded(
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     """Also as 10,000, 1e4, 10k or 1.2B."""
     return _bounded("a whole number", _SCALES, lowest, highest)
+
+
+def above_zero(highest: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if 0 < float(text) <= highest:
+                return float(text)
+        raise ArgumentTypeError(f"{text!r:.40} is not a number above 0 and up to {highest:,g}")
+
+    return parse
+
+
+def duration(seconds: float) -> str:
+    unit, name = next(
+        (one for one in ((86_400, "days"), (3_600, "h"), (60, "min")) if seconds >= 2 * one[0]), (1, "s")
+    )
+    return f"{seconds / unit:,.1f} {name}"
 
 
 def ratio(lowest: int, highest: int) -> Callable[[str], int]:

@@ -39,7 +39,7 @@ class LossWatch:
         epoch = standing.rolled_back_at, standing.settings.weights, [one.name for one in standing.sources]
         if epoch != self._epoch:  # other weights or other data have another loss
             self._epoch, self._losses, self._low, self._spike = epoch, {}, None, None
-        if not (losses := [update.loss for update in block.updates if block.applies(update)]):
+        if not (losses := [update.loss for update in block.updates if update.loss and block.applies(update)]):
             return
         kept = {at: loss for at, loss in self._losses.items() if 0 < block.round - at < USUAL_ROUNDS}
         self._losses = kept | {block.round: median(losses)}

@@ -15,6 +15,7 @@ class Config:
     admission: Pass | None = None
     stage: int = 0  # the only one that it holds, if any
     may_move: bool = False  # to whichever stage needs it
+    tells_held_out: bool = True  # in its status
     hub: bool = False  # offers to stream every update to its neighbours
     log_bytes: int | None = None  # of history: the log is cut back to a checkpoint beyond this
     log_limit: int = 2**60  # the log never takes more bytes

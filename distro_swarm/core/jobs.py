@@ -141,6 +141,7 @@ class Trained:
     receipt: bytes = b""
     verdicts: Verdicts = field(default_factory=Verdicts)
     stamp: int = 0  # after a trial
+    buffers: bytes = b""
 
 
 @dataclass(frozen=True)

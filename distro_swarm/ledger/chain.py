@@ -252,9 +252,10 @@ def counted_tokens(update: Update, rules: Rules) -> int:
 
 
 def mean_loss(block: Block, rules: Rules) -> float:
-    tokens = [block.tokens_of(update, rules) for update in block.updates]
-    total = sum(tokens)
-    return sum(update.loss * (count / total) for update, count in zip(block.updates, tokens, strict=True))
+    """0 if no author has told its own."""
+    told = [(update.loss, block.tokens_of(update, rules)) for update in block.updates if update.loss]
+    total = sum(count for _, count in told)
+    return float(sum(loss * (count / total) for loss, count in told))
 
 
 def check_update(update: Update, manifest: Manifest) -> None:
@@ -268,6 +269,8 @@ def check_update(update: Update, manifest: Manifest) -> None:
         update.vouches and not manifest.rules.by_work
     ):
         raise FormatError("the update has a receipt or vouches, which the run does not use")
+    if update.buffers and (manifest.rules.by_work or manifest.sources):
+        raise FormatError("the update has buffers, which only a script's run uses")
     if update.stage > len(manifest.stages):
         raise FormatError("the update is of a stage that the run lacks")
     if not update.is_authentic:

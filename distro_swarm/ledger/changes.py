@@ -50,6 +50,8 @@ def with_source(sources: tuple[DataSource, ...], new: DataSource) -> tuple[DataS
 
 def rescheduled(old: Schedule, change: Reschedule, round_: int, last: int, new_last: int) -> Schedule:
     """`last` is the run's last round before the order."""
+    if change.curve:
+        return Schedule(curve=change.curve)
     starts_again = change.warmup or round_ > last  # a decay that has run out would leave no rate
     shape = change.shape or ("default" if old.shape == "decay" and starts_again else old.shape)
     share = float(old.share_at(round_, last)) * change.factor

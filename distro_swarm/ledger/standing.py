@@ -145,4 +145,7 @@ def after_round(standing: Standing, updates: Sequence[Update], round_: int, rule
             standing = replace(standing, members=(*standing.members, *sorted(newcomers.items())))
     if orders := [order for update in updates for order in update.orders]:
         standing = after_orders(standing, orders, round_, rules)
+    if carriers := [update for update in updates if update.buffers]:
+        newest = max(carriers, key=lambda update: (update.slot, update.tokens, update.id))
+        standing = replace(standing, buffers=newest.buffers)
     return _after_findings(standing, updates, round_, rules)

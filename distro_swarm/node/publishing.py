@@ -18,6 +18,7 @@ from ..train.data.sources import Progress
 from ..train.export.folders import new_folder
 from ..train.export.model_card import Curve, Story, write_card
 from ..train.learner import Learner
+from ..train.loops.buffers import decode_buffers, read_own_buffers
 from ..train.spec import TaskSpec
 from ..train.tasks.objective import ExportOptions, write_tensors
 from ..train.tensorfile import read_tensors
@@ -79,7 +80,8 @@ def export(
         else:
             frozen = spec.assets.get("frozen")
             fixed = read_tensors(home.blobs.stream(frozen), home.blobs.size([frozen])) if frozen else {}
-            write_tensors(partial, fixed | replica.weights, options)
+            buffers = decode_buffers(at.block.standing.buffers or read_own_buffers(home), fixed)
+            write_tensors(partial, fixed | buffers | replica.weights, options)
         watched = _watched(home, at.block.round)
         write_card(
             partial, Story(replica.manifest, at.block, at.state, at.credits, at.deal, *watched), metadata

@@ -69,7 +69,8 @@ class SelfReport:
     def status(self, view: View, activity: Activity | None = None) -> Status:
         contact, at = view.contact, view.position
         block = at.block if at else view.head
-        self._count, self._patience, held_out = self._count + 1, view.rules.patience_seconds, self._held_out
+        self._count, self._patience = self._count + 1, view.rules.patience_seconds
+        held_out = self._held_out if view.config.tells_held_out else None
         return self._identity.sign(
             Status(
                 run=view.manifest.id,

@@ -23,8 +23,13 @@ class Step(NamedTuple):
 
     layout: Layout
     ballots: list[Ballot]
-    keep: float
+    rate: float
+    decay: float
     unit: float
+
+    def _keep(self, region: Region) -> float:
+        decay = self.decay if region.decay is None else region.scale * region.decay
+        return max(0.5, 1 - self.rate * decay) if region.is_matrix else 1
 
     @torch.no_grad()
     def make(self, parts: Iterable[tuple[Region, Tensor]]) -> None:
@@ -34,7 +39,7 @@ class Step(NamedTuple):
                 region,
                 weights,
                 range(region.lines),
-                _fp32(self.keep if region.is_matrix else 1),
+                _fp32(self._keep(region)),
                 _fp32(self.unit * region.gain),
             )
             for region, weights in parts
@@ -67,7 +72,7 @@ def step_of(
     energy = sum(count * share * share for count, share in zip(counts, shares, strict=True))
     unit = rate * math.sqrt(layout.parameters / energy) / PATTERN_NORM
     decay = layout.recipe.weight_decay if weight_decay is None else weight_decay
-    return Step(layout, ballots, max(0.5, 1 - rate * decay), unit)
+    return Step(layout, ballots, rate, decay, unit)
 
 
 @torch.no_grad()

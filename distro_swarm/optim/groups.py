@@ -26,7 +26,7 @@ def in_groups(
     """Slots that are alike in shape and in `kind`: as many as hold that many elements, or else one."""
     alike = defaultdict(list)
     for region in regions:
-        alike[region.lines, region.width, region.transposed, kind(region)].append(region)
+        alike[region.lines, region.width, region.transposed, region.scale, kind(region)].append(region)
     for same in alike.values():
         step = max(1, elements // same[0].size)
         for first in range(0, len(same), step):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -32,6 +32,8 @@ class Region:
     width: int
     transposed: bool
     start: int
+    scale: float = 1.0  # of the rate, like its group's
+    decay: float | None = None  # if its group has its own
 
     @property
     def size(self) -> int:
@@ -52,7 +54,7 @@ class Region:
     @property
     def gain(self) -> float:
         """This parameter's multiple of the step size. IEEE 754 fixes the result of `/` and `sqrt`."""
-        return math.sqrt(REFERENCE_WIDTH / max(self.width, REFERENCE_WIDTH))
+        return self.scale * math.sqrt(REFERENCE_WIDTH / max(self.width, REFERENCE_WIDTH))
 
     def parts(self, elements: int) -> list["Region"]:
         """Regions of about that size that follow each other in memory. A transposed one cannot be cut."""
@@ -61,7 +63,7 @@ class Region:
             return [self]
         cuts = [(first, min(step, self.lines - first)) for first in range(0, self.lines, step)]
         return [
-            Region(self.name, (lines, self.width), lines, self.width, False, self.start + first * self.width)
+            replace(self, shape=(lines, self.width), lines=lines, start=self.start + first * self.width)
             for first, lines in cuts
         ]
 
@@ -97,11 +99,16 @@ class Layout:
         self.recipe, self.shrinks = recipe, shrinks
         self.regions: list[Region] = []
         self.positions = 0  # parameters and padding
+        own = {name: (group.scale, group.weight_decay) for group in recipe.groups for name in group.names}
         for name, shape in sorted(shapes.items()):
             if size := math.prod(shape):
                 rows = shape[0] if shape else 1
                 short, long = sorted((rows, size // rows))
-                self.regions.append(Region(name, tuple(shape), long, short, 1 < rows < long, self.positions))
+                self.regions.append(
+                    Region(
+                        name, tuple(shape), long, short, 1 < rows < long, self.positions, *own.get(name, ())
+                    )
+                )
                 self.positions = self.regions[-1].end
         self.parameters = sum(region.size for region in self.regions)
         if not self.parameters:

@@ -11,8 +11,17 @@ from ..protocol.changes import MAX_WARMUP_ROUNDS, Schedule, Settings
 from ..protocol.codec import decode_map
 from ..protocol.errors import FormatError, UserError
 
-PAYLOAD_VERSION = 2  # covers the payload's bytes and the arithmetic that applies them; added least_warmup
+PAYLOAD_VERSION = 2  # covers the payload's bytes and the arithmetic that applies them
+_ADDED = {"least_warmup", "groups"}  # in version 2
 FINETUNING_WARMUP_ROUNDS = 10  # at the full rate, the first steps damage a trained model
+
+
+class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Parameters with a rate or a decay of their own."""
+
+    scale: Annotated[float, Meta(ge=0, le=1)]  # of the recipe's rate
+    weight_decay: Annotated[float, Meta(ge=0, le=1)]
+    names: tuple[str, ...]
 
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,6 +34,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stateless: bool  # keep no momentum between rounds
     damp: bool = False  # shrink the steepest directions, where whitening does not
     least_warmup: Annotated[int, Meta(ge=0, le=MAX_WARMUP_ROUNDS)] = 0  # rounds, for a lone peer
+    groups: Annotated[tuple[Group, ...], Meta(max_length=1_024)] = ()
 
     @classmethod
     def pretraining(
@@ -78,16 +88,18 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def to_wire(self) -> dict[str, Any]:
         """In the oldest version that can say it."""
         wire = {"version": PAYLOAD_VERSION, **msgspec.structs.asdict(self)}
-        if not self.least_warmup:
-            del wire["least_warmup"]
-            wire["version"] = 1
+        wire["groups"] = msgspec.msgpack.decode(msgspec.msgpack.encode(self.groups))  # lists, as on the wire
+        for added in _ADDED:
+            if not wire[added]:
+                del wire[added]
+        wire["version"] = PAYLOAD_VERSION if wire.keys() & _ADDED else 1
         return wire
 
     @classmethod
     def from_wire(cls, wire: dict[str, Any]) -> Self:
         """The recipe in an untrusted manifest. Raises `FormatError`."""
         recipe = decode_map(wire, cls, "the optimizer recipe", PAYLOAD_VERSION)
-        if wire["version"] == 1 and "least_warmup" in wire:
+        if wire["version"] == 1 and wire.keys() & _ADDED:
             raise FormatError("the optimizer recipe has a setting that version 1 lacks")
         return recipe
 

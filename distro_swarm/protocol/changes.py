@@ -1,6 +1,7 @@
 """What a host can change in a running run."""
 
 from fractions import Fraction
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -18,10 +19,12 @@ from .limits import (
 )
 
 MAX_WARMUP_ROUNDS = 2_000
+MAX_CURVE_POINTS = 256
 
 Round = Annotated[int, Meta(ge=0, le=MAX_ROUNDS)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Curve = Annotated[tuple[tuple[Round, Share], ...], Meta(max_length=MAX_CURVE_POINTS)]  # joined by lines
 Shape = Literal["default", "constant", "decay"]
 
 
@@ -47,6 +50,15 @@ def usual_warmup(rounds: int) -> int:
     return min(max(rounds // 20, 1), MAX_WARMUP_ROUNDS)
 
 
+def _on_curve(curve: Curve, round_: int) -> Fraction:
+    for (start, first), (end, last) in pairwise(curve):
+        if start <= round_ < end:
+            return Fraction(first) + (Fraction(last) - Fraction(first)) * Fraction(
+                round_ - start, end - start
+            )
+    return Fraction(curve[-1 if round_ >= curve[0][0] else 0][1])
+
+
 class Schedule(Struct, frozen=True):
     """The share of `lr` that each round takes, from the round `since` on."""
 
@@ -54,10 +66,13 @@ class Schedule(Struct, frozen=True):
     since: Round = 0
     share: Share = 0.0  # in that round
     warmup: Round = 0  # rounds from there to the whole rate; 0 is the usual number
+    curve: Curve = ()  # from a script's scheduler; it overrules the rest
 
     def share_at(self, round_: int, rounds: int) -> Fraction:
         """By default a warm-up, a plateau, then a line down over the last half."""
         round_, share = min(max(round_, 1), rounds), Fraction(self.share)
+        if self.curve:
+            return _on_curve(self.curve, round_)
         left, usual = rounds + 1 - round_, usual_warmup(rounds)
         if self.shape == "decay":
             return share * Fraction(left, max(rounds + 1 - self.since, left))
@@ -72,6 +87,7 @@ class Reschedule(Struct, frozen=True):
     shape: Shape | None = None
     warmup: Round = 0
     factor: Share = 1.0  # of the present share, from which the warm-up starts
+    curve: Curve = ()
 
 
 class Rollback(Struct, frozen=True):

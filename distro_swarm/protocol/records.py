@@ -24,7 +24,7 @@ from .limits import (
 )
 from .release import Release
 from .stages import StageNumber
-from .standing import Finding, Order, Round, Standing
+from .standing import Buffers, Finding, Order, Round, Standing
 from .work import Receipt, Vouch, claimed_samples
 
 
@@ -40,7 +40,7 @@ class Update(Signed, frozen=True, tag="update/1"):
     base: Hash  # the seal whose weights it was computed on
     slot: Round  # the round it is meant for: the base's + 1, or + 2 when overlapping
     tokens: Annotated[int, Meta(ge=1, le=2**48)]
-    loss: float
+    loss: float  # 0 if its author does not say
     state: Hash  # checksum of the author's weights at the base
     checkpoint: Hash  # the author's newest checkpoint at or before the base
     size: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]
@@ -63,6 +63,7 @@ class Update(Signed, frozen=True, tag="update/1"):
     stage_states: Annotated[tuple[Hash, ...], Meta(max_length=MAX_STAGES), Release(0, 2)] = ()
     receipt: Annotated[Receipt, Release(0, 2)] = b""
     vouches: Annotated[tuple[Vouch, ...], Meta(max_length=MAX_FINDINGS_PER_UPDATE), Release(0, 2)] = ()
+    buffers: Annotated[Buffers, Release(0, 2)] = b""
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.loss):

@@ -117,6 +117,14 @@ class Probation(Report, frozen=True, tag="probation"):
     approval: float  # from 0 to 1, of the members' word that it needs
 
 
+class Privacy(Report, frozen=True, tag="privacy"):
+    """This peer has made a differentially private update."""
+
+    spent: float  # of epsilon
+    epsilon: float
+    delta: float
+
+
 class Admitted(Report, frozen=True, tag="admitted"):
     peer_id: str
     round: int

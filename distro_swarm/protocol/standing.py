@@ -10,12 +10,13 @@ from .changes import Round as Round
 from .codec import Count, Hash, Key, Record, Struct
 from .data import DataSource, Sources
 from .identity import NOBODY, Signature, Signed
-from .limits import MAX_APPROVALS, MAX_BARRED, MAX_FINDINGS, MAX_INVITATIONS, MAX_MEMBERS
+from .limits import MAX_APPROVALS, MAX_BARRED, MAX_BUFFER_BYTES, MAX_FINDINGS, MAX_INVITATIONS, MAX_MEMBERS
 from .release import Release
 from .work import Approval, Member
 
 Offence = Literal["useless", "copied", "unassigned", "corrupt"]
 Reason = Literal["useless", "copied", "unassigned", "corrupt", "revoked"]
+Buffers = Annotated[bytes, Meta(max_length=MAX_BUFFER_BYTES)]  # those that a script's training has changed
 FIRST_ORDER_KINDS = ("pause", "resume", "extend", "end", "revoke")
 OrderKind = Literal["pause", "resume", "extend", "end", "revoke", "set", "rollback", "add-data", "successor"]
 
@@ -90,6 +91,7 @@ class Standing(Record, frozen=True, tag="standing/1"):
     # In a run that admits by work, like the next:
     workers: Annotated[tuple[Member, ...], Meta(max_length=MAX_MEMBERS), Release(0, 2)] = ()
     approvals: Annotated[tuple[Approval, ...], Meta(max_length=MAX_APPROVALS), Release(0, 2)] = ()
+    buffers: Annotated[Buffers, Release(0, 2)] = b""  # the latest that an update has carried
 
     @cached_property
     def worker_by_key(self) -> dict[bytes, Member]:

@@ -32,6 +32,8 @@ class Home:
         self.identity_path = self.folder / "identity.key"
         self.run_key_path = self.folder / "run.key"
         self.momentum_path = self.folder / "momentum.safetensors"
+        self.buffers_path = self.folder / "buffers.safetensors"
+        self.budget_path = self.folder / "privacy.json"
         self.private_path = self.folder / "private"  # apart from the blobs, which are served to anyone
         self.plans_path = self.folder / "sources"
         self._manifest_path = self.folder / "manifest.bin"

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -296,9 +296,12 @@ class Learner(Replica):
         self.micro_batches.end()
         return total, tokens
 
+    def _gradients(self) -> Mapping[str, Tensor]:
+        return self.engine.gradients()
+
     def _compress(self) -> bytes:
         """A round's work is at stake, so a lack of memory gets a second try before the gradients go."""
-        grads = self.engine.gradients()
+        grads = self._gradients()
         with unless_out_of_memory():
             return self.compressor.compress(grads, size=self.payload_bytes)
         self.memory_failures += 1

@@ -43,8 +43,9 @@ def lent(parameters: Mapping[str, nn.Parameter], weights: Weights) -> Iterator[N
             parameter.data = own[name]
 
 
-def fixed(model: nn.Module) -> dict[str, Tensor]:
-    """Frozen parameters, and the buffers that belong in a saved model."""
-    tensors: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+def fixed(model: nn.Module, chosen: Mapping[str, nn.Parameter] | None = None) -> dict[str, Tensor]:
+    """Parameters that are frozen, or else not among the `chosen`, and the buffers of a saved model."""
+    left_out = chosen or trained(model)
+    tensors: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if name not in left_out}
     saved = model.state_dict(keep_vars=True)
     return tensors | {name: buffer for name, buffer in model.named_buffers() if name in saved}

@@ -1,5 +1,6 @@
 """Builds a run: a run file in, blobs and an unsigned manifest out."""
 
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from torch import nn
 from ..optim import Layout, Recipe
 from ..protocol.data import DataSource
 from ..protocol.errors import FormatError, UserError
-from ..protocol.limits import CHUNK_BYTES, GIB, MAX_BLOB_BYTES, MAX_PAYLOAD_BYTES, MIB
+from ..protocol.limits import CHUNK_BYTES, GIB, MAX_BLOB_BYTES, MAX_PAYLOAD_BYTES, MAX_ROUNDS, MIB
 from ..protocol.manifest import Manifest, Rules
 from ..protocol.origin import Source
 from ..protocol.release import THIS_RELEASE
@@ -39,6 +40,9 @@ from .tensorfile import decode_tensors, encode_tensors
 
 # Adapters are already a small share of a model; at the usual ratio their update would be a few bytes.
 LORA_COMPRESSION = 100
+LORA_RATE, LORA_LAYERS = 0.09, 30  # so 0.003, and less for a deeper model
+LEAST_STEP_SAMPLES = 2
+LEAST_ROUNDS = 40  # of a run whose length is in epochs, if its data allows
 _WEIGHT_FILES = ("model.safetensors", "unet/diffusion_pytorch_model.safetensors")
 
 
@@ -66,6 +70,8 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
             elif len(sources) == 1 and sources[0].held_out:
                 assets["held_out"] = sources[0].held_out
         note_idle_settings(run_file, notes)
+    if run_file.run.epochs:
+        rules = _for_epochs(run_file, rules, sources)
     spec = TaskSpec(
         model=draft.spec,
         assets=assets,
@@ -93,6 +99,19 @@ def build_manifest(run_file: RunFile, blobs: BlobStore, progress: Progress = no_
     return manifest
 
 
+def _for_epochs(run_file: RunFile, rules: Rules, sources: Sequence[DataSource]) -> Rules:
+    """It fixes the size of a step, so that the length holds however many peers come."""
+    if not sources or any(source.bookmark for source in sources):
+        raise run_file.error("epochs needs data whose size the host knows.", "Give rounds in its place.")
+    parts = [part for source in sources for part in source.parts]
+    held = sum(part.tokens for part in parts)
+    tokens, sample = (run_file.run.epochs or 1) * held, held // sum(part.samples for part in parts)
+    usual = rules.token_cap * rules.min_peers
+    step = rules.batch_tokens or max(LEAST_STEP_SAMPLES * sample, min(usual, int(tokens / LEAST_ROUNDS)), 1)
+    rounds, cap = min(MAX_ROUNDS, math.ceil(tokens / step)), min(rules.token_cap, -(-step // rules.min_peers))
+    return msgspec.structs.replace(rules, rounds=rounds, batch_tokens=step, token_cap=cap)
+
+
 def _settle(run_file: RunFile, draft: Draft) -> tuple[Layout, Rules]:
     """Freezes what the run file says. It refuses settings that cannot work before any data is read."""
     for pattern in freeze(draft.model, run_file.model.freeze):
@@ -106,7 +125,7 @@ def _settle(run_file: RunFile, draft: Draft) -> tuple[Layout, Rules]:
     rules = run_file.rules(
         sum(parameter.numel() for parameter in draft.model.parameters()), draft.sample_tokens
     )
-    return _layout(draft.model, recipe), rules
+    return _layout(trained(draft.model), recipe), rules
 
 
 def outline(run_file: RunFile) -> tuple[Layout, Rules, int]:
@@ -126,11 +145,13 @@ def assemble(
     data: tuple[DataSource, ...] = (),
     sources: Mapping[str, Source] | None = None,
     first_layers: Sequence[int] = (),
+    parameters: Mapping[str, nn.Parameter] | None = None,
 ) -> Manifest:
-    """Stores the model's weights, and names them with the rest in a manifest."""
-    layout = _layout(model, recipe)
+    """Stores the model's weights, or only those `parameters`, and names them with the rest in a manifest."""
+    tensors = parameters or trained(model)
+    layout = _layout(tensors, recipe)
     assets: dict[AssetName, bytes] = dict(spec.assets)
-    tensors, unit = trained(model), CHUNK_BYTES if first_layers else 1
+    unit = CHUNK_BYTES if first_layers else 1
     names = names_by_stage(model, first_layers) if first_layers else [list(tensors)]
     files = [{name: tensors[name] for name in own} for own in names]
     pieces = partial(encode_tensors, dtype=torch.float32, unit=unit)
@@ -148,7 +169,7 @@ def assemble(
         origin_of(blob, file, torch.float32, sources or {})
         for blob, file in zip(blobs_made, files, strict=True)
     ]
-    if frozen := fixed(model):
+    if frozen := fixed(model, tensors):
         assets["frozen"] = blobs.put(encode_tensors(frozen))
         origins.append(origin_of(assets["frozen"], frozen, None, sources or {}))
     return Manifest(
@@ -185,13 +206,16 @@ def _recipe(run_file: RunFile, draft: Draft) -> Recipe:
     chosen = msgspec.to_builtins(run_file.optimizer)
     if run_file.model.lora_rank:
         chosen.setdefault("compression", LORA_COMPRESSION)
+    layers = count_layers(draft.model)
+    if draft.pretrained and run_file.model.lora_rank:
+        chosen.setdefault("lr", LORA_RATE / max(layers, LORA_LAYERS))
     if draft.pretrained:
-        return Recipe.finetuning(**chosen, layers=count_layers(draft.model))
+        return Recipe.finetuning(**chosen, layers=layers)
     return Recipe.pretraining(**chosen)
 
 
-def _layout(model: nn.Module, recipe: Recipe) -> Layout:
-    layout = Layout({name: tuple(parameter.shape) for name, parameter in trained(model).items()}, recipe)
+def _layout(parameters: Mapping[str, nn.Parameter], recipe: Recipe) -> Layout:
+    layout = Layout({name: tuple(parameter.shape) for name, parameter in parameters.items()}, recipe)
     _check_size(layout.parameters)
     if layout.payload_bytes > MAX_PAYLOAD_BYTES:
         raise UserError(f"An update would be over {MAX_PAYLOAD_BYTES // MIB} MiB.", "Raise the compression.")

@@ -24,6 +24,7 @@ _EXTRAS = {
     "accelerate": "eval",
     "tensorboard": "tensorboard",
     "wandb": "wandb",
+    "opacus": "privacy",
     "huggingface_hub": "hf",
 }
 

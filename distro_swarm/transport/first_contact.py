@@ -37,8 +37,12 @@ class About(NamedTuple):
     statuses: list[Status]  # the node's own first
 
 
+class TurnedAway(UserError):
+    pass
+
+
 def turned_away(reason: str) -> UserError:
-    return UserError(
+    return TurnedAway(
         f"This node {reason}.",
         "Ask the run's host. Pass a new invitation with --invite; after an exclusion, use a new --home too.",
     )

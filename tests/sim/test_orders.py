@@ -28,7 +28,7 @@ def states(peer):
 
 def test_orders_of_every_kind_break_no_promise_under_random_faults():
     kinds = set()
-    for seed in range(14):
+    for seed in (*range(12), 130, 146):  # the last two go back to the same round twice
         (scenario := Scenario(seed, with_orders=True)).play()
         kinds |= {
             one.kind for peer in scenario.world.machines.values() for one in said(peer, reports.OrderApplied)

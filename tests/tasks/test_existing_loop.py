@@ -1,3 +1,4 @@
+import copy
 import difflib
 import math
 import os
@@ -5,6 +6,7 @@ import re
 import subprocess
 import sys
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -14,7 +16,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from distro_swarm import SwarmOptimizer, UserError
+from distro_swarm.console.governing import invite
 from distro_swarm.optim import checksum
+from distro_swarm.protocol import reports
+from distro_swarm.protocol.release import FIRST_RELEASE
 from tests.harness import small_run, until
 from tests.homes import command, exported
 
@@ -90,9 +95,125 @@ def test_a_loop_accumulates_skips_bad_steps_leaves_and_comes_back(tmp_path):
     assert second[2].weight.isfinite().all()
 
 
+def run_to_the_end(model, optimizer, after_step=lambda: None):
+    while not optimizer.finished:
+        step(model, optimizer)
+        after_step()
+
+
+@pytest.mark.parametrize("is_first_release", [False, True])
+def test_a_finished_script_that_runs_again_gets_the_same_buffers(is_first_release, tmp_path, monkeypatch):
+    if is_first_release:
+        monkeypatch.setattr("distro_swarm.train.prepare.THIS_RELEASE", FIRST_RELEASE)
+        monkeypatch.setattr("distro_swarm.train.prepare.with_checkpoints", lambda rules, *_: rules)
+    settings, first, again = (
+        {"home": tmp_path, "rounds": 5, "patience_seconds": 0.6, **QUICK},
+        small_model(),
+        small_model(),
+    )
+    run_to_the_end(first, SwarmOptimizer(first.parameters(), **settings))
+
+    optimizer = SwarmOptimizer(again.parameters(), **settings)
+    step(again, optimizer)
+
+    assert optimizer._node.manifest.can_change != is_first_release and first[1].running_mean.any()
+    exported(tmp_path, tmp_path / "out")
+    for other in (again.state_dict(), load_file(tmp_path / "out/model.safetensors")):
+        torch.testing.assert_close(other, first.state_dict(), rtol=0, atol=0)
+
+
+def test_groups_keep_their_own_rate_and_decay(tmp_path):
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4)))
+    before = [one.detach().clone() for one in model.parameters()]
+    rates = [{}, {"lr": 0.001}, {"weight_decay": 1.0}]
+    groups = [{"params": layer.parameters()} | own for layer, own in zip(model, rates, strict=False)]
+    optimizer = SwarmOptimizer(
+        groups, lr=0.01, weight_decay=0, home=tmp_path, rounds=1, patience_seconds=0.6, **QUICK
+    )
+    for layer in model:
+        layer.weight.grad = torch.eye(64).roll(1, 0) + 0.1 * torch.randn(64, 64)
+
+    optimizer.step()
+
+    usual, slow, decayed, left_out = (
+        new.detach() - old for new, old in zip(model.parameters(), before, strict=True)
+    )
+    assert float(slow.norm() / usual.norm()) == pytest.approx(0.1, 0.2) and not left_out.any()
+    assert (decayed * before[2]).sum() / before[2].square().sum() == pytest.approx(-0.01, abs=0.004)
+
+
+@pytest.mark.parametrize("period", [1, 4])
+def test_the_founders_scheduler_becomes_the_runs_schedule(period, tmp_path):
+    events, model = [], small_model()
+    settings = {"home": tmp_path, "rounds": 16, "patience_seconds": 0.6, "report": events.append, **QUICK}
+    optimizer = SwarmOptimizer(model, lr=0.01, **settings)
+    scheduler, steps = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5 ** (period / 4)), count(1)
+
+    run_to_the_end(model, optimizer, lambda: next(steps) % period or scheduler.step())
+
+    rates = [event.rate for event in events if isinstance(event, reports.RoundDone)]
+    assert rates == pytest.approx([0.01 * 0.5 ** (at // period * period / 4) for at in range(16)], abs=2e-5)
+    assert "script_disagrees" not in [getattr(event, "kind", None) for event in events]
+
+
+@pytest.mark.parametrize("difference", ["scheduler", "rate", "hand"])
+def test_an_invited_peer_whose_script_disagrees_is_told(difference, tmp_path):
+    events, settings = [], {"rounds": 99, "patience_seconds": 0.6, "invite_only": True, "faults": 0, **QUICK}
+    founder = SwarmOptimizer(
+        model := small_model(), lr=0.01, home=tmp_path / "a", report=events.append, **settings
+    )
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(founder, 0.9)
+    for _ in range(3):
+        step(model, founder)
+        scheduler.step()
+    [address] = (event.address for event in events if isinstance(event, reports.Listening))
+    settings |= {"home": tmp_path / "b", "join": address, "lr": 0.02 if difference == "rate" else 0.01}
+    with closing(founder):
+        if difference == "rate":
+            with pytest.raises(UserError, match="invite-only"):
+                SwarmOptimizer(small_model(), **settings)
+        token, told = invite(tmp_path / "a", "guest").to_text(), []
+        with closing(
+            SwarmOptimizer(model := small_model(), invite=token, report=told.append, **settings)
+        ) as guest:
+            scheduler = (
+                torch.optim.lr_scheduler.ExponentialLR(guest, 0.5) if difference == "scheduler" else None
+            )
+            for _ in range(12):
+                step(model, guest)
+                guest.param_groups[0]["lr"] *= 0.9 if difference == "hand" else 1
+                scheduler and scheduler.step()
+
+    [notice] = (event for event in told if getattr(event, "kind", None) == "script_disagrees")
+    assert difference in notice.message
+
+
+def test_a_scaler_clipping_and_a_saved_state_work_as_with_any_optimizer(tmp_path):
+    model, scaler = small_model(), torch.amp.GradScaler("cpu", init_scale=2.0**126)
+    with closing(SwarmOptimizer(model, home=tmp_path, **QUICK)) as optimizer:
+        while optimizer.round < 2:
+            with torch.autocast("cpu", torch.bfloat16):
+                scaler.scale(100 * model(torch.randn(4, 8)).float().square().mean()).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        saved = copy.deepcopy(optimizer.state_dict())
+        step(model, optimizer)
+        optimizer.load_state_dict(saved)
+
+        assert scaler.get_scale() < 2.0**126 and saved["momentum"]["momentum"].any()
+        torch.testing.assert_close(optimizer.state_dict()["momentum"], saved["momentum"])
+        with pytest.raises(UserError, match="not from this run"):
+            optimizer.load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
+
+
 def test_mistakes_are_explained(swarm, tmp_path):
     for model, settings, message in [
-        (small_model().parameters(), {}, "Pass model"),
+        (None, {}, "nothing to train"),
+        (small_model().parameters(), {"model": small_model()}, "not the model's"),
+        (small_model(), {"admission": "work"}, "invite_only"),
         (small_model().half(), {}, "float32"),
         (small_model(), {"min_pears": 2}, "min_pears"),
         (small_model(), {"rounds": 0}, "not valid"),

@@ -13,12 +13,14 @@ TEXT = " ".join(f"The number {n} is {'odd' if n % 2 else 'even'}." for n in rang
 MINI_LLAMA = 'preset = "tiny"\nlayers = 1\nwidth = 32\nfeed_forward = 64\ncontext = 32'
 
 
-def build(folder, model=MINI_LLAMA, data='path = "text.txt"', *, rounds=20, swarm="", optimizer=""):
+def build(
+    folder, model=MINI_LLAMA, data='path = "text.txt"', *, rounds=20, swarm="", optimizer="", compression=20
+):
     folder.mkdir(exist_ok=True)
     (folder / "text.txt").write_text(TEXT)
     (folder / "run.toml").write_text(
         f"[run]\nrounds = {rounds}\n[model]\n{model}\n[data]\n{data}\n"
-        f"[optimizer]\ncompression = 20\n{optimizer}\n[swarm]\nround_seconds = 600\n{swarm}"
+        f"[optimizer]\ncompression = {compression}\n{optimizer}\n[swarm]\nround_seconds = 600\n{swarm}"
     )
     blobs = BlobStore(folder / "blobs")
     return build_manifest(load_run_file(folder / "run.toml"), blobs), blobs

@@ -95,7 +95,7 @@ class Archiver:
         if (
             not standing.rollback
             or standing.rolled_back_at != after
-            or self._rollbacks.require(standing.rollback)
+            or self._rollbacks.require(standing.rollback, after)
         ):
             return False
         if self._rollbacks.is_stalled(now):

@@ -10,7 +10,7 @@ from ...ledger.chain import Block, counted_tokens
 from ...ledger.changes import in_force, sources_in
 from ...ledger.deal import Dealer
 from ...ledger.evidence import Evidence
-from ...ledger.standing import FINDING_ROUNDS, is_member
+from ...ledger.standing import FINDING_ROUNDS, is_member, last_round
 from ...net.context import Context
 from ...net.gossip.gossip import Gossip
 from ...net.orders import OrderBook
@@ -28,6 +28,7 @@ from .own_updates import OwnUpdates
 from .rollbacks import Rollbacks
 
 IDLE_BATCHES = 12
+BUFFER_ROUNDS = 16
 MOST_EVIDENCE = 256
 EVIDENCE_BYTES = 128 * MIB
 EMPTY_PAYLOAD = b"\0"  # no round applies it
@@ -137,7 +138,7 @@ class Publisher:
                 self.publish(jobs.Trained(EMPTY_PAYLOAD, 1, loss), job, at, (), 0.0)
         self._skips += 1
         self._rest_until = now + min(2 ** min(self._skips, 20) / 64, self._ledger.current.patience_seconds)
-        if self._skips.bit_count() == 1:
+        if self._skips == 1 or (self._skips.bit_count() == 1 and outcome.kind != "budget_spent"):
             self._report(Notice(outcome.kind, outcome.reason))
 
     def publish(
@@ -183,6 +184,7 @@ class Publisher:
                 stage=self._stage,
                 stage_states=at.stage_states,
                 receipt=trained.receipt,
+                buffers=trained.buffers if self._are_buffers_due(trained, slot, standing) else b"",
                 vouches=self.checking.unlogged_vouches(standing),
             )
         )
@@ -190,6 +192,17 @@ class Publisher:
         self._log.put_update(update, payload)
         self._unsynced = update, payload
         self._act(chores.Sync())
+
+    def _are_buffers_due(self, trained: jobs.Trained, slot: int, standing: Standing) -> bool:
+        """Large ones go only now and then, and wherever the weights may be kept."""
+        is_small, every = (
+            4 * len(trained.buffers) <= len(trained.payload),
+            self._ledger.current.checkpoint_every,
+        )
+        is_kept = (
+            slot % every == 0 or slot >= last_round(standing, self._rules) - 1 or self._carried(standing)
+        )
+        return self._manifest.can_change and bool(is_small or is_kept or slot % BUFFER_ROUNDS == 0)
 
     def on_synced(self, now: float) -> None:
         assert self._unsynced is not None

@@ -32,6 +32,7 @@ class Rollbacks:
         self._blobs, self._checkpoints, self._downloads = context.blobs, checkpoints, downloads
         self._orders, self._act, self._stage = orders, act, checkpoints.stage
         self._required: Rollback | None = None  # by the round that the replica is to apply next
+        self._required_for = 0  # that round; two rollbacks may name the same weights
         self._held: set[bytes] = set()
         self._replayed: set[bytes] = set()
         self._invalid: set[bytes] = set()
@@ -57,10 +58,10 @@ class Rollbacks:
             )
         )
 
-    def require(self, rollback: Rollback) -> bool:
+    def require(self, rollback: Rollback, round_: int) -> bool:
         """Whether its weights are here. If not, they are got before any others."""
         is_held = rollback.weights_of(self._stage) in self._held
-        self._required = None if is_held else rollback
+        self._required, self._required_for = None if is_held else rollback, round_
         return is_held
 
     def is_stalled(self, now: float) -> bool:
@@ -74,7 +75,7 @@ class Rollbacks:
 
     def tick(self, now: float) -> None:
         newest = self._checkpoints.newest
-        if newest and newest.standing.rollback == self._required:
+        if newest and newest.round >= self._required_for:
             self._required = None
         pending = (order.rollback for order in self._orders.unapplied(self._ledger.head.standing))
         wanted = [one for one in (self._required, *pending) if one]

@@ -123,7 +123,11 @@ class Scheduler:
             return False
         standing = self._log.standing_at(after := at.block.round + 1)
         is_next = standing.rolled_back_at == after
-        return is_next and standing.rollback is not None and not self._rollbacks.require(standing.rollback)
+        return (
+            is_next
+            and standing.rollback is not None
+            and not self._rollbacks.require(standing.rollback, after)
+        )
 
     def _is_on_chain(self, position: Position) -> bool:
         return self._log.round_of(position.block.id) is not None

@@ -120,7 +120,7 @@ def _progress(
         credit_round=observer.credit.latest.round,
         updates=head.totals.updates,
         tokens=head.totals.tokens,
-        loss=recent.loss[-1] if recent.loss else None,
+        loss=(recent.loss[-1] or None) if recent.loss else None,
         last_round_at=observer.last_round_at,
         round_seconds=seconds,
         tokens_per_second=speed if is_moving or phase == "finished" else None,

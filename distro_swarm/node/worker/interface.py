@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
+from ...core.events import Ordered
 from ...core.jobs import Job, Outcome
 from ...net.pipeline.router import Pass, Passed
 from ...protocol.manifest import Manifest
@@ -52,7 +53,7 @@ class SwarmBlobs:
         return b"".join(self.stream(blob))
 
 
-Deliver = Callable[[Outcome | Passed | Report | BaseException], None]
+Deliver = Callable[[Ordered | Outcome | Passed | Report | BaseException], None]
 
 
 class Worker(Protocol):

@@ -17,7 +17,7 @@ from ...optim.backend import kernels_for
 from ...optim.transfers import unless_out_of_memory
 from ...protocol.errors import UserError
 from ...protocol.manifest import Manifest
-from ...protocol.reports import Notice
+from ...protocol.reports import Notice, Privacy
 from ...store.blobs import BlobMissing
 from ...store.home import Home
 from ...train.compute.device import release_memory
@@ -26,7 +26,11 @@ from ...train.compute.memory_modes import MemoryMode
 from ...train.compute.ranks import Ranks
 from ...train.compute.spill import Spill
 from ...train.learner import Learner, TooLittleMemory
+from ...train.privacy.budget import Budget, BudgetSpent
+from ...train.privacy.disclosure import what_leaves
+from ...train.privacy.learner import PrivateLearner
 from ...train.requirements import can_stream, check_can_train
+from ...train.spec import TaskSpec
 from ...train.stages.learner import NoPasses, StageLearner
 from ..resources.budget import held_by
 from .executor import Executor
@@ -42,6 +46,7 @@ MOMENTUM_TIME_SHARE = 0.002  # the card idles meanwhile, and a large momentum we
 MEMORY_WAIT_SECONDS = 10.0
 NO_MEMORY = "Other programs leave too little memory to train. This peer waits until there is enough."
 
+BUDGET_SPENT = "The privacy budget is spent, so this peer trains no more. It still follows the run."
 NO_PIPELINE = (
     "No micro-batch is passing through this stage. Each stage needs a peer, and links to the next one's."
 )
@@ -58,9 +63,10 @@ class ModelWorker:
         ranks: Ranks | None = None,
         *,
         streams: bool = False,
+        budget: Budget | None = None,
     ) -> None:
         """With `streams`, it does so even if the model would fit."""
-        self._streams, self._folder = streams, home.folder
+        self._streams, self._folder, self._budget = streams, home.folder, budget
         self._ranks, self._memory = ranks, DeviceMemory(device, max_memory)
         self._device, self._momentum_path, self._private_cache = device, home.momentum_path, home.private_path
         self._threads, self._private_data = threads, private_data
@@ -85,6 +91,7 @@ class ModelWorker:
                 "Only a peer with one device can hold a stage, or stream a whole language model.",
                 "Use only one of --stage, --stream and several devices.",
             )
+        self._check_privacy(TaskSpec.of(manifest))
         self._stage, self._passes = stage, Passes(deliver)
         self._manager = MemoryManager(
             held_by(manifest, stage),
@@ -96,6 +103,18 @@ class ModelWorker:
         )
         self._thread = threading.Thread(target=self._work, name="training", daemon=True)
         self._thread.start()
+
+    def _check_privacy(self, spec: TaskSpec) -> None:
+        if self._budget and (self._ranks or not (spec.private and can_stream(self._manifest))):
+            raise UserError(
+                "Differential privacy is for a language model that trains on your own --data, on one device.",
+                "Leave out --epsilon, or name one --device.",
+            )
+        if spec.private and not self._budget:
+            words = what_leaves(
+                invite_only=self._manifest.rules.invite_only, has_held_out="held_out" in spec.assets
+            )
+            self._deliver(Notice("private_data", words))
 
     def submit(self, job: jobs.Job | Pass) -> None:
         if isinstance(job, Pass):
@@ -152,6 +171,8 @@ class ModelWorker:
             return executor.finish(lambda: self._train(learner, executor, job))
         except NoPasses:
             return jobs.Skipped("no_pipeline", NO_PIPELINE)
+        except BudgetSpent:
+            return jobs.Skipped("budget_spent", BUDGET_SPENT)
 
     def _open(self) -> tuple[Learner, Executor] | None:
         if not (learner := self._manager.open(self._build)):
@@ -163,7 +184,7 @@ class ModelWorker:
         return learner, Executor(learner, self._blobs.store)
 
     def _build(self, mode: MemoryMode) -> Learner:
-        learner = (StageLearner if self._stage else Learner)(
+        learner = (StageLearner if self._stage else PrivateLearner if self._budget else Learner)(
             self._manifest,
             self._blobs,
             self._device,
@@ -178,6 +199,8 @@ class ModelWorker:
         )
         if isinstance(learner, StageLearner):
             learner.serve = partial(self._passes.serve, learner)
+        if isinstance(learner, PrivateLearner) and self._budget:
+            learner.budget = self._budget
         with unless_out_of_memory():
             learner.load_momentum(self._momentum_path)
             learner.compressor.state_dict()  # made now, while another mode can still be chosen
@@ -199,6 +222,8 @@ class ModelWorker:
         if update is None:
             return jobs.Skipped("no_memory", NO_MEMORY)
         self._has_new_momentum = True
+        if isinstance(learner, PrivateLearner):
+            self._deliver(Privacy(learner.spent, learner.budget.epsilon, learner.budget.delta))
         self._reviewer = self._reviewer or Reviewer(learner, job.me)
         return self._reviewer.after_batch(job, update, time.monotonic() - started)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ...protocol.errors import UserError
 from ..presets import PRESET_NAMES, PRESETS, UNET_PRESETS, LlamaShape, UNetShape
-from .settings import RunFile, SourceSection
+from .settings import DEFAULT_ROUNDS, RunFile, SourceSection
 
 _MODEL_KEYS = {
     "a Llama preset": {"preset", "weights", "freeze", "tokenizer", *LlamaShape.__struct_fields__},
@@ -119,6 +119,8 @@ def check_data(run_file: RunFile) -> None:
     _check_sources(run_file)
     _check_stages(run_file)
     _check_admission(run_file)
+    if run_file.run.epochs and run_file.run.rounds != DEFAULT_ROUNDS:
+        raise run_file.error("rounds and epochs both give the run's length.", "Leave one out.")
     if run_file.evaluation and (run_file.model.task or run_file.model.preset in UNET_PRESETS):
         raise run_file.error("[evaluation] is for language models.", "Remove it.")
     if data.prompt_column and data.private:

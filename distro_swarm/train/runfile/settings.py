@@ -31,6 +31,7 @@ class _Section(msgspec.Struct, frozen=True, omit_defaults=True):
 class RunSection(_Section, frozen=True):
     name: Name = ""
     rounds: Annotated[int, Meta(ge=1, le=MAX_ROUNDS)] = DEFAULT_ROUNDS
+    epochs: Annotated[float, Meta(gt=0, le=10_000)] | None = None  # in place of rounds
 
 
 class ModelSection(_Section, frozen=True):

@@ -35,18 +35,24 @@ def write_run_file(
     invite_only: bool = False,
     stages: int | None = None,
     admission: str | None = None,
+    lora: int | None = None,
+    epochs: float | None = None,
 ) -> None:
     """Writes a commented run file. The paths given are relative to the working directory."""
     path = Path(path)
     if (preset is not None) + (model is not None) + (task is not None) > 1:
         raise UserError("A run trains one model.", "Give only one of --preset, --model and --task.")
+    if lora and model is None:
+        raise UserError("LoRA adapts a model that is trained already.", "Name one with --model.")
+    if epochs and (private or task):
+        raise UserError("--epochs needs data whose size the host knows.", "Give --rounds in its place.")
     for flag, given in (("--data", data), ("--weights", weights)):
         if given is not None and not Path(given).exists():
             raise UserError(f"There is no file or folder {given}.", f"Check the path given to {flag}.")
     if model is not None:
         model_lines = [
             f"name = {_quoted(_seen_from(path, model))}  # a Hugging Face name, or a folder",
-            "# lora_rank = 16  # train small adapters only",
+            f"{'' if lora else '# '}lora_rank = {lora or 16}  # train small adapters only",
             "# from_scratch = true  # take its architecture and tokenizer, but not its weights",
         ]
     elif task is not None:
@@ -70,7 +76,9 @@ def write_run_file(
         f"version = {RUN_FILE_VERSION}",
         "\n[run]",
         f"name = {_quoted(path.stem[:MAX_NAME_CHARS])}",
-        f"rounds = {DEFAULT_ROUNDS if rounds is None else rounds}  # one optimizer step each",
+        f"epochs = {epochs:g}  # passes over the data"
+        if epochs
+        else f"rounds = {DEFAULT_ROUNDS if rounds is None else rounds}  # one optimizer step each",
         "\n[model]",
         *model_lines,
         "\n[data]",

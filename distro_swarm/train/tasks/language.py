@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..data.dealt import Place, sampler_for
 from ..data.reading import read_records
 from ..data.replies import reply_ends
 from ..data.sampling import Draw
-from ..data.shards import NOT_SCORED, SHARD_TOKENS, STARTS_CONVERSATION, TOKEN_BITS, Items
+from ..data.shards import NOT_SCORED, SHARD_TOKENS, STARTS_CONVERSATION, TOKEN_BITS, Items, decode_shard
 from ..data.sources import Progress, Source
 from ..data.templates import TemplateFailure
 from ..data.tokenizer import Tokenizer
@@ -107,6 +107,7 @@ class LanguageObjective(Objective):
         self._sampler = sampler_for(
             corpus, lambda items: TokenShard(items, vocabulary, context).check_trainable(), context
         )
+        self._corpus = corpus
         self._held_out = None if corpus.held_out is None else TokenShard(corpus.held_out, vocabulary, context)
         self._reply_ends = reply_ends(corpus.held_out, tokenizer)
 
@@ -124,6 +125,20 @@ class LanguageObjective(Objective):
         is_claimed = draw.has_receipt and self._sampler.substitutions == substitutions
         seed = draw.number("receipt", draw.slot).to_bytes(8)
         return batch._replace(receipt=(seed, numbers.start)) if is_claimed else batch
+
+    def _shard(self, number: int) -> TokenShard:
+        items = decode_shard(self._corpus.blobs.stream(self._corpus.shards[number]))
+        return TokenShard(items, self._vocabulary, self.sample_tokens)
+
+    @cached_property
+    def shard_sizes(self) -> list[int]:
+        """Of a peer's own data, in samples that do not overlap."""
+        return [len(self._shard(number)) for number in range(len(self._corpus.shards))]
+
+    def singles(self, shard: int, samples: Sequence[int]) -> Iterator[TokenBatch]:
+        if samples:
+            opened = self._shard(shard)
+            yield from (self._stack([opened[sample]]) for sample in samples)
 
     def _stack(self, rows: Sequence[Items]) -> TokenBatch:
         flagged = np.full((len(rows), max(map(len, rows))), NOT_SCORED, np.int64)
