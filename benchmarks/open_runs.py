@@ -137,7 +137,7 @@ def outcome(world, host, honest, others):
 
 
 def crowd(seed, args):
-    for count in (0, args.crowd):
+    for count in args.crowd:
         world, host = found(seed, args.rounds)
         honest = [add_honest(world) for _ in range(8)]
         idlers = [world.add(kind=Idler, via=[host, honest[at % 8]]) for at in range(count)]
@@ -169,7 +169,7 @@ def main():
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--rounds", type=int, default=150)
-    parser.add_argument("--crowd", type=int, default=200)
+    parser.add_argument("--crowd", type=int, nargs="+", default=[0, 200])
     parser.add_argument("--cheats", nargs="+", choices=CHEATS, default=list(CHEATS))
     parser.add_argument(
         "--identities", type=int, nargs="+", default=[2, 8], help="that the cheats split into"

@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distro_swarm.console.flags import add_invite, add_json, add_transport
-from distro_swarm.console.homes import default_home
+from distro_swarm.console.flags import add_home, add_invite, add_json, add_transport
 from distro_swarm.console.units import size
 from distro_swarm.protocol.errors import UserError
 from distro_swarm.protocol.text import printable
@@ -26,13 +25,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     parser.add_argument("addresses", nargs="+", metavar="ADDR", help="any node of the run")
     add_invite(parser)
-    parser.add_argument(
-        "--home",
-        type=Path,
-        metavar="DIR",
-        default=default_home("bootstrap"),
-        help="for the host of an invite-only run, in place of an invitation (default: %(default)s)",
-    )
+    add_home(parser, "bootstrap")  # in which the host needs no invitation
     add_transport(parser)
     add_json(parser)
     parser.set_defaults(run=run)

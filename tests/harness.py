@@ -23,7 +23,7 @@ import psutil
 os.environ["DISTRO_CONFIG"] = os.devnull  # the developer's own settings must not reach test nodes
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve the other processes
 
-TIMEOUT = int(os.environ.get("TT", 150))
+TIMEOUT = 150
 PEER, BOOTSTRAP = "distro_peer.main", "distro_bootstrap.main"
 
 _forks = multiprocessing.get_context("forkserver")

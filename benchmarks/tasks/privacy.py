@@ -1,4 +1,4 @@
-"""Held-out loss against epsilon, for one peer with private text: DisTrO, and dense DP-SGD on the same gradients."""
+"""Held-out loss against epsilon for one peer with private text: DisTrO, and dense DP-SGD."""
 
 import argparse
 import json

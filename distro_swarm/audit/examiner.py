@@ -17,7 +17,7 @@ FIRST_CHECKED_SLOT = 21  # until then the gradients change too fast
 SUSPECT_SAMPLES, TRIAL_SAMPLES = 4, 3
 CLEARED_BATCHES = 64  # before it looks again at one whom no more have accused
 OWN_KEPT = 32
-STAMP_SHARE, LEAST_STAMP_TRIES = 0.1, 16
+STAMP_SHARE, LEAST_STAMP_TRIES = 0.1, 32
 
 Check = Callable[[Claim, int], float | None]
 

@@ -75,8 +75,10 @@ class Applicants:
             return
         if trial.run != self._manifest.id or not trial.is_authentic:
             raise FormatError("it sent a trial that is forged, or from another run")
-        if (level := stamp_level(trial.run, key, trial.stamp)) <= self._spent.get(key, -1):
+        if (level := trial.level) <= self._spent.get(key, -1):
             return
+        if level != stamp_level(trial.run, key, trial.stamp):
+            raise FormatError("it sent a trial whose stamp is not of the level that it states")
         held = self.queue.setdefault(key, Applicant(level, round_))
         held.trials[trial.slot], held.level = trial, max(level, held.level)
         self.queue = dict(sorted(self.queue.items(), key=lambda pair: (-pair[1].level, pair[0]))[:MOST_HELD])

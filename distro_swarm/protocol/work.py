@@ -40,7 +40,8 @@ class Trial(Signed, frozen=True, tag="trial/1"):
     slot: Round
     tokens: Count
     receipt: Receipt
-    stamp: Count  # its place in the queue
+    stamp: Count
+    level: Count  # the stamp's, which is its place in the queue. Were it not stated, a guess would be free
     author: Key = NOBODY
     signature: Signature = b""
 

@@ -220,7 +220,7 @@ class Idler(Faulty):
         receipt = self.random.randbytes(cap // SAMPLE_TOKENS * SAMPLE_BYTES)
         self._core._neighbours.broadcast(Hub())
         self._core._neighbours.broadcast(Head(self.random.randbytes(32), job.slot + 1, 2**60, 2**30))
-        return jobs.Trained(b"\0", cap, 1.0, receipt=receipt, stamp=self.random.getrandbits(32))
+        return jobs.Trained(b"\0", cap, 1.0, receipt=receipt)
 
 
 KINDS = (Withholder, Censor, Equivocator, Burster, OldForker, Slanderer)

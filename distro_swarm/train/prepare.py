@@ -40,6 +40,7 @@ from .tensorfile import decode_tensors, encode_tensors
 
 # Adapters are already a small share of a model; at the usual ratio their update would be a few bytes.
 LORA_COMPRESSION = 100
+LORA_WARMUP_ROUNDS = 4  # an adapter starts at zero, so its first steps do less harm
 LORA_RATE, LORA_LAYERS = 0.09, 30  # so 0.003, and less for a deeper model
 LEAST_STEP_SAMPLES = 2
 LEAST_ROUNDS = 40  # of a run whose length is in epochs, if its data allows
@@ -209,6 +210,7 @@ def _recipe(run_file: RunFile, draft: Draft) -> Recipe:
     layers = count_layers(draft.model)
     if draft.pretrained and run_file.model.lora_rank:
         chosen.setdefault("lr", LORA_RATE / max(layers, LORA_LAYERS))
+        return msgspec.structs.replace(Recipe.finetuning(**chosen), least_warmup=LORA_WARMUP_ROUNDS)
     if draft.pretrained:
         return Recipe.finetuning(**chosen, layers=layers)
     return Recipe.pretraining(**chosen)

@@ -3,10 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
+from distro_swarm.core.events import Received
 from distro_swarm.protocol.changes import Settings
 from distro_swarm.protocol.identity import peer_id
 from distro_swarm.protocol.manifest import Rules
+from distro_swarm.protocol.messages import Applying
 from distro_swarm.protocol.reports import Admitted, Probation, Reorg
+from distro_swarm.protocol.work import Trial
 from distro_swarm.sim import faulty
 from distro_swarm.sim.machine import SAMPLE_TOKENS, Hardware
 from distro_swarm.sim.world import World
@@ -100,6 +103,18 @@ def test_a_member_that_turns_to_claiming_twice_its_work_is_soon_excluded(rules):
 
     [bar] = standing(host).bars
     assert (bar.key, bar.reason) == (cheat.identity.key, "unassigned") and bar.round > 50
+
+
+def test_a_trial_that_overstates_its_stamp_costs_its_sender_the_link():
+    world, host, _ = founded(rounds=1)
+    stranger = world.add()
+    world.run_for(1)
+    trial = stranger.identity.sign(Trial(world.manifest.id, bytes(32), host.round + 2, 1, b"", 0, 40))
+    assert stranger.identity.key in host.core.view().neighbours
+
+    host.handle(Received(stranger.identity.key, Applying(trial)))
+
+    assert stranger.identity.key not in host.core.view().neighbours
 
 
 def test_the_host_closes_admission_and_still_invites_and_revokes():

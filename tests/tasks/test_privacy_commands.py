@@ -23,11 +23,8 @@ def test_a_peer_with_a_budget_tells_no_loss_and_one_without_is_warned(swarm):
     host.wait_for("joined")
     careful = join("careful", "--epsilon", 8)
     careful.wait_for("held_out", lambda event: event["round"] > 0)
-    seen = until(
-        lambda: any(node["tokens_per_second"] for node in (found := status())["nodes"]) and found,
-        careful.story,
-    )
-    assert seen["held_out"] is None and {done["loss"] for done in host.chain().values()} == {0}
+    until(lambda: any(node["tokens_per_second"] for node in status()["nodes"]), careful.story)
+    assert status()["held_out"] is None and {done["loss"] for done in host.chain().values()} == {0}
     assert 0 < careful.events("privacy")[-1]["spent"] < 8 and not careful.events(
         "notice", kind="private_data"
     )

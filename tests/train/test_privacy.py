@@ -48,7 +48,7 @@ def test_epsilon_is_the_accountants_for_the_batches_really_made_across_a_restart
     assert 20 < len(sizes) < 30 and 3.9 < accountant.get_epsilon(1e-5) <= 4
     assert set(sizes) == {(256, 0.0, learner.manifest.payload_bytes)}
     with pytest.raises(BudgetSpent):
-        compute(start(None), 20)
+        compute(start(3.0), 20)
 
 
 def test_each_sample_is_drawn_by_itself_with_the_stated_chance(start):

@@ -18,7 +18,7 @@ from ...protocol.data import Deal
 from ...protocol.limits import MAX_FINDINGS_PER_UPDATE
 from ...protocol.reports import Probation
 from ...protocol.standing import Finding, Standing
-from ...protocol.work import Trial, Vouch, claimed_samples
+from ...protocol.work import Trial, Vouch, claimed_samples, stamp_level
 from .. import jobs
 
 MOST_CLAIMS = 1_024
@@ -134,7 +134,8 @@ class Checking:
         """Sends a trial, and tells the user how far the probation is."""
         is_going_on = self._trials and 0 < slot - self._trials[-1] <= self._rules.staleness
         self._trials = [self._trials[0] if is_going_on else slot, slot]
-        trial = Trial(self._manifest.id, base.id, slot, trained.tokens, trained.receipt, trained.stamp)
+        level = stamp_level(self._manifest.id, self._identity.key, trained.stamp)
+        trial = Trial(self._manifest.id, base.id, slot, trained.tokens, trained.receipt, trained.stamp, level)
         self._applicants.send(self._identity.sign(trial))
         approval = approval_of(self._ledger.head.standing, self._identity.key, self._rules)
         self._report(

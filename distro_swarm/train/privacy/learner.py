@@ -12,7 +12,7 @@ from ..learner import Learner
 from ..tasks.language import LanguageObjective, TokenBatch
 from .budget import Budget
 
-MOST_NOISE = 100.0  # beyond it an update says nothing, so the budget counts as spent
+MOST_NOISE = 100.0  # if the budget needs more than this, it runs out
 
 
 class PrivateLearner(Learner):
