@@ -31,8 +31,6 @@ METHODS: dict[str, Callable[[Problem, float], float]] = {
     "distro-10000-version-1": partial(distro, compression=10_000, version=1),
     "distro-857-stateless": partial(distro, compression=857, stateless=True),
     "distro-857-stateless-unwhitened": partial(distro, compression=857, stateless=True, whiten=False),
-    "distro-10000-whitened": partial(distro, compression=10_000, whiten=True),
-    "distro-100-whitened": partial(distro, compression=100, whiten=True),
     "distro-857-unwhitened": partial(distro, compression=857, whiten=False),
     "distro-857-bf16-whitening": partial(whitening_in_bf16, compression=857),
     "distro-857-no-overlap": partial(distro, compression=857, overlap=False),

@@ -189,7 +189,7 @@ class Resealer(Faulty):
 
     def handle(self, event: events.Event) -> None:
         """It publishes nothing in the ordinary way, so that its slots stay free."""
-        super().handle(jobs.Skipped("held", "") if isinstance(event, jobs.Trained) else event)
+        super().handle(jobs.Skipped("no_data", "") if isinstance(event, jobs.Trained) else event)
 
 
 class Pretender(Faulty):

@@ -26,7 +26,7 @@ def assert_same_logits(learner, model):
 
 
 @pytest.mark.parametrize(
-    ("layers", "settings", "lr"), [(1, "", 7.5e-4), (30, "", 1.5e-4), (30, "lora_rank = 4", 1.5e-4)]
+    ("layers", "settings", "lr"), [(1, "", 7.5e-4), (30, "", 1.5e-4), (30, "lora_rank = 4", 3e-3)]
 )
 def test_a_deeper_model_is_fine_tuned_at_a_lower_rate(tmp_path, layers, settings, lr):
     save_model(tmp_path, "llama", num_hidden_layers=layers)
