@@ -9,10 +9,7 @@ import os
 import tempfile
 import time
 
-from msgspec.structs import replace
-
-from distro_swarm.train.llama import PRESETS, Llama
-from distro_swarm.train.tensorfile import encode_tensors
+from distro_swarm.train import prepare
 from tests import netns
 from tests.harness import Swarm
 
@@ -54,16 +51,20 @@ def loss(swarm, args):
     print(f"stages / whole: {staged / whole:.4f}")
 
 
+def without_seeds():
+    """As for weights from a file: a preset's own are made from a seed, and never downloaded."""
+    prepare._sources = lambda *_: {}
+
+
 def size(swarm, args):
     """A peer of a model with almost no weights shows what the program itself takes."""
     data, peaks = f"context = 32\n[data]\npath = {json.dumps(os.__file__)}\n[optimizer]\nwhiten = false", {}
-    # From a file, since a preset's own first weights are made from a seed and never downloaded.
-    model = Llama(replace(PRESETS[args.preset], layers=(layers := max(3, PRESETS[args.preset].layers))))
-    (swarm.folder / "model.safetensors").write_bytes(b"".join(encode_tensors(model.state_dict())))
-    sized = f'preset = "{args.preset}"\nlayers = {layers}\nweights = "model.safetensors"'
+    sized = f'preset = "{args.preset}"' + "\nlayers = 3" * (args.preset == "tiny")
     for name, shape in (("empty", 'preset = "tiny"\nlayers = 3'), ("sized", sized)):
         pace = {"round_seconds": 60, "grace_seconds": 20, "min_peers": 4}
-        host = swarm.host(run_file(3, f"{shape}\n{data}", stages=3, token_cap=64, **pace), name=name)
+        host = swarm.host(
+            run_file(3, f"{shape}\n{data}", stages=3, token_cap=64, **pace), name=name, prepare=without_seeds
+        )
         address = host.wait_for("listening", timeout=HOUR)["address"]
         peers = [swarm.peer(f"{name}-whole", address), *stage_peers(swarm, name, address, STAGES)]
         received = [peer.wait_for("round", round=1, timeout=HOUR)["received"] for peer in peers]

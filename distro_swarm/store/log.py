@@ -50,6 +50,11 @@ def stored_bytes(payload_bytes: int) -> int:
     return payload_bytes + min(payload_bytes, 4 * KIB) + KIB + 40 * (payload_bytes // PIECE_BYTES)
 
 
+def _bulk(payload_bytes: int, record_bytes: int) -> int:
+    """A receipt or a script's buffers make a record long, and a standing may hold the buffers again."""
+    return payload_bytes + 2 * max(0, record_bytes - KIB - 40 * (payload_bytes // PIECE_BYTES))
+
+
 class LogDamaged(Exception):
     """Not a `FormatError`, which would be blamed on whichever neighbour asked."""
 
@@ -111,14 +116,15 @@ class Log(Database):
         if self._one("PRAGMA user_version") == 1:
             self._move_payloads_out()
         filed, whole = self._payloads.ids(), self.last_whole_round()
-        sizes = [size for (size,) in self._db.execute("SELECT length(body) FROM pieces")]
+        query = "SELECT length(pieces.body), length(updates.body) FROM pieces JOIN updates ON id = owner"
+        sizes = [_bulk(*lengths) for lengths in self._db.execute(query)]
         with self.transaction():
             self._undo_after(whole)
             for id_, _, body in self._with_files():
                 if id_ in filed:
                     filed.remove(id_)
                     self._index(update := _decode(Update, body))
-                    sizes.append(update.size)
+                    sizes.append(_bulk(update.size, len(body)))
                 else:
                     self._db.execute("DELETE FROM updates WHERE id = ?", (id_,))
         for id_ in filed:
@@ -223,7 +229,7 @@ class Log(Database):
                 self._payloads.put(update.id, payload)
                 self._index(update)
         self.updates += 1
-        self.stored_bytes += stored_bytes(update.size)
+        self.stored_bytes += stored_bytes(_bulk(update.size, len(update.encode())))
 
     def _index(self, update: Update) -> None:
         for position, piece in enumerate(update.pieces):
@@ -234,7 +240,7 @@ class Log(Database):
             self._db.execute("DELETE FROM updates WHERE id = ?", (id_,))
             update = _decode(Update, body)
             self.updates -= 1
-            self.stored_bytes -= stored_bytes(update.size)
+            self.stored_bytes -= stored_bytes(_bulk(update.size, len(update.encode())))
             if len(pieces := update.pieces) > 1:
                 self._payloads.delete(id_)
                 for position, piece in enumerate(pieces):

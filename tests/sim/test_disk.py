@@ -19,13 +19,24 @@ def limited(updates, payload=200):
 
 
 def test_24_peers_do_not_take_a_node_past_its_limit():
-    world, _ = world_of(23, 14, checkpoint_every=100, patience_seconds=4.0, sizes={"payload_bytes": PAYLOAD})
+    world, _ = world_of(23, 14, checkpoint_every=100, patience_seconds=6.0, sizes={"payload_bytes": PAYLOAD})
     nodes, most = [world.add(config=limited(104, PAYLOAD), trains=trains) for trains in (True, False)], []
     world.run(lambda: most.extend(node.log.updates for node in nodes) or world.round == 14)
     applied = world.finish()
 
     assert max(most) <= 104 < len(applied) / 3
     assert share_landed(nodes[:1], applied) == 1
+
+
+def test_receipts_count_towards_the_limit():
+    sizes = []
+    for receipt_tokens in (0, 16):
+        world, _ = world_of(2, 4, token_cap=2_048, receipt_tokens=receipt_tokens)
+        world.finish()
+        log = next(iter(world.machines.values())).log
+        sizes.append(log.stored_bytes / log.updates)
+
+    assert sizes[1] > sizes[0] + 4_000
 
 
 def test_a_joiner_replays_more_log_than_it_can_hold():

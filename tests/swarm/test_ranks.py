@@ -1,6 +1,7 @@
 """Several processes as one peer."""
 
 import signal
+from itertools import pairwise
 
 import pytest
 
@@ -10,10 +11,14 @@ from tests.harness import PEER, agreed_round, small_run
 
 
 def test_a_two_rank_peer_matches_a_plain_one_and_losing_a_rank_hurts_only_itself(swarm):
-    address = swarm.host(small_run(10**6, token_cap=96, min_peers=2)).address
+    address = swarm.host(small_run(10**6, token_cap=96, min_peers=2, audits=True)).address
     plain, sharded = swarm.peer("plain", address), swarm.peer("sharded", address, "--device", "cpu,cpu")
     agreed_round([plain, sharded], after=10)
     assert max(event["tokens"] for event in sharded.events("published")) == 96
+    totals = [done["tokens"] for done in plain.chain().values()]
+    assert max(after - before for before, after in pairwise(totals)) >= 2 * 96, (
+        "its receipts cover both ranks"
+    )
     assert sharded.events("held_out")[0]["loss"] == pytest.approx(plain.events("held_out")[0]["loss"], 1e-4)
 
     (follower,) = [one for one in sharded.family() if "distro_swarm.train.compute.rank_main" in one.cmdline()]

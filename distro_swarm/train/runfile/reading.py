@@ -158,7 +158,7 @@ def _section(path: Path, section: str, table: dict[str, Any], title: str = "") -
             raise UserError(f"{path}: [{title}] has no key {key!r}.", _suggestion(key, section))
         if key in _LIST_KEYS and isinstance(value, str):
             value = [value]
-        elif key in ("preset", "token_type") and isinstance(value, str):
+        elif key in ("preset", "token_type", "admission") and isinstance(value, str):
             value = value.strip().lower()
         elif isinstance(value, float) and math.isfinite(value) and value.is_integer():
             value = int(value)  # so that rounds = 1e4 works
