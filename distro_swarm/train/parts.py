@@ -156,6 +156,9 @@ def make_source(plan: Plan, encoder: Encoder, blobs: BlobStore, progress: Progre
             ]
             held_out = np.concatenate(first)[: encoder.per_shard] if first else None
         start, part = stream.place, stream.part(0, blobs)
+        is_small = stream.has_ended and (part is None or part.tokens < HELD_OUT_EVERY * encoder.per_shard)
+        if is_small and not (plan.urls or plan.held_out):  # or most of it might be held out
+            return make_source(msgspec.structs.replace(plan, part_tokens=None), encoder, blobs, progress)
         bookmark = () if stream.has_ended else (*stream.place, *start)
     else:
         writer = PartWriter(encoder, blobs)

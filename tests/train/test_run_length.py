@@ -4,7 +4,7 @@ from distro_bootstrap.main import main
 from distro_swarm.store.blobs import BlobStore
 from distro_swarm.train.prepare import build_manifest
 from distro_swarm.train.runfile import load_run_file
-from tests.train.runs import TEXT
+from tests.train.runs import TEXT, build
 from tests.train.small_models import save_model
 
 
@@ -27,3 +27,9 @@ def test_init_says_what_leaves_a_private_peer(tmp_path, capsys):
 
     said = capsys.readouterr().out
     assert "Anyone who has the run's address" in said and "held-out" in said and "--epsilon" in said
+
+
+def test_a_small_stream_is_not_all_held_out(tmp_path):
+    [source] = build(tmp_path, data='path = "text.txt"\nstream = true')[0].sources
+
+    assert source.is_whole and source.parts[0].tokens > 0.8 * len(TEXT)
