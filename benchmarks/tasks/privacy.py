@@ -48,7 +48,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--batch", type=int, default=64, help="samples")
-    parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 8, 1_000])
+    parser.add_argument("--epsilon", type=float, nargs="+", default=[1, 8])
     parser.add_argument("--lr", type=float, nargs="+", default=[0.1, 0.3], help="DP-SGD's search")
     args = parser.parse_args()
     torch.set_num_threads(1)
