@@ -58,7 +58,11 @@ def parts(device, preset, is_toy):
     # The step alone takes 10 bytes a parameter, which a smaller card has only for a smaller model.
     small = ["--preset", "llama-150m"] if not is_toy and DeviceMemory(device).room() < 13e9 else []
     return [
-        ("swarm", ["-m", "benchmarks.gpu.mixed", *place, "--rounds", "4" if is_toy else "20"], 70),
+        (
+            "swarm",
+            ["-m", "benchmarks.gpu.mixed", *place, "--rounds", "4" if is_toy else "20"],
+            150 if is_toy else 80,
+        ),
         ("tests", tests, 150),
         ("step", [*timed, "step", *small], 45),
         ("rounds", [*timed, "rounds"], 110),

@@ -29,7 +29,10 @@ def stage_peers(swarm, name, address, stages, **options):
 
 
 def loss(swarm, args):
-    model, pace = 'preset = "tiny"\nlayers = 3', {"round_seconds": 20, "grace_seconds": 5}
+    model, pace = (
+        'preset = "tiny"\nlayers = 3',
+        {"round_seconds": args.round_seconds, "grace_seconds": args.round_seconds / 4},
+    )
 
     def outcome(name, host, peers):
         for peer in peers:
@@ -108,6 +111,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--rounds", type=int, default=400, help="for loss")
+    parser.add_argument("--round-seconds", type=int, default=20, help="for loss")
     parser.add_argument("--preset", default="llama-150m", help="for size")
     parser.add_argument("--megabits", type=float, nargs="+", default=[100, 30, 10, 3], help="for links")
     parser.add_argument("--seconds", type=float, default=15, help="at each of those")

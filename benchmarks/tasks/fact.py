@@ -71,6 +71,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lr", type=float, nargs="+", default=[2e-4, 1e-3, 3e-3], help="AdamW's search")
     parser.add_argument("--most-steps", type=int, default=40)
+    parser.add_argument("--round-seconds", type=int, default=15)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, Swarm(scratch) as swarm:
         folder = Path(scratch)
@@ -86,8 +87,22 @@ def main():
         cap = (
             SAMPLES_A_STEP // 2 * part.tokens // part.samples
         )  # so that a step has as many samples as AdamW's
-        outcome = train(swarm, "fact", f"{path.read_text()}min_peers = 2\ntoken_cap = {cap}\n", [[], []])
-        swarm.command("export", folder / "adapter", "--home", outcome.home, "--lora", "adapter")
+        outcome = train(
+            swarm,
+            "fact",
+            f"{path.read_text()}min_peers = 2\ntoken_cap = {cap}\nround_seconds = {args.round_seconds}\n",
+            [[], []],
+        )
+        swarm.command(
+            "export",
+            folder / "adapter",
+            "--home",
+            outcome.home,
+            "--lora",
+            "adapter",
+            "--base-model",
+            args.model,
+        )
         reply = reply_of(folder / "adapter")
         print(json.dumps(outcome.summary | {"reply": reply, "knows_it": ANSWER in reply}))
 
