@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..ledger.evidence import Evidence
 from ..optim.probe import agreement_with_momentum, overlap, probe_of
@@ -23,6 +23,8 @@ REDRAW_CHANCE = 0.6  # so that some auditors go first, and their findings spare 
 KEPT_BYTES = 512 * MIB
 FIRST_AUDITED_SLOT = 21  # on the first weights, every batch gives much the same gradient
 MOST_WATCHED = 32
+ACCUSED_UPDATES = 8
+MOST_URGENT = 4  # after one batch
 WATCHED_UPDATES = 500  # then an author makes room for another, in a swarm too large to watch whole
 SAME_PAYLOAD = 0.9
 COMPARABLE_SIZES = 1.4
@@ -71,6 +73,8 @@ class Auditor:
                 self._file(evidence)
         if self._shares_data and (self._credit > 0 or self._random.random() < PROBES_IN_DEBT):
             self._probe()
+        if self._shares_data and self._credit > -ADVANCE_ROUNDS * allowance:
+            self._score(self._urgent()[:MOST_URGENT])
         is_turn = self._random.random() < REDRAW_CHANCE
         advance = 0 if self._has_receipts else ADVANCE_ROUNDS * allowance  # receipts catch the same, sooner
         if self._can_redraw and is_turn and self._credit > -advance:
@@ -142,18 +146,31 @@ class Auditor:
             return True
         return self._credit > 0 and overlap(self._learner.layout, one.payload, other.payload) > SAME_PAYLOAD
 
+    def _unprobed(self) -> dict[bytes, Dossier]:
+        return {key: one for key, one in self._dossiers.items() if key != self._me and one.seen > one.probed}
+
     def _probe(self) -> None:
         """Scores the author that has waited longest, and every one that looks poor."""
+        if fresh := self._unprobed():
+            best = max((one.agreement for one in self._dossiers.values() if one.agreements), default=0.0)
+            poor = [key for key, one in fresh.items() if one.agreements and one.agreements[-1] < best / 6]
+            poor.sort(key=lambda key: fresh[key].probed - fresh[key].seen)
+            self._score({max(fresh, key=lambda key: fresh[key].seen - fresh[key].probed), *poor[:4]})
+
+    def _urgent(self) -> list[bytes]:
+        """Those that are new or last pointed the wrong way, and now and then those whom others accuse."""
+        return [
+            key
+            for key, one in self._unprobed().items()
+            if not one.agreements
+            or one.agreements[-1] < 0
+            or (key in self._accused and one.seen - one.probed >= ACCUSED_UPDATES)
+        ]
+
+    def _score(self, authors: Iterable[bytes]) -> None:
         momentum = self._learner.compressor.state_dict()["momentum"]
-        fresh = {key: one for key, one in self._dossiers.items() if key != self._me and one.seen > one.probed}
-        if not (fresh and len(momentum)):
-            return
-        best = max((one.agreement for one in self._dossiers.values() if one.agreements), default=0.0)
-        poor = [key for key, one in fresh.items() if one.agreements and one.agreements[-1] < best / 6]
-        poor.sort(key=lambda key: (key not in self._accused, fresh[key].probed - fresh[key].seen))
-        named = [key for key in fresh if key in self._accused][:1]
-        for author in {max(fresh, key=lambda key: fresh[key].seen - fresh[key].probed), *poor[:4], *named}:
-            dossier = fresh[author]
+        for author in authors if len(momentum) else ():
+            dossier = self._dossiers[author]
             dossier.probed = dossier.seen
             probe = probe_of(self._learner.layout, dossier.recent[-1].payload)
             dossier.agreements.append(agreement_with_momentum(probe, momentum))
