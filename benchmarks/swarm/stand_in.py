@@ -46,7 +46,7 @@ class StandInWorker:
     def __init__(self, compute_seconds):
         self._seconds, self._stop = compute_seconds, threading.Event()
 
-    def start(self, manifest, blobs, deliver):
+    def start(self, manifest, blobs, deliver, stage):
         self._manifest, self._deliver = manifest, deliver
         self._executor, self._thread = executor_for(manifest, blobs.store), ThreadPoolExecutor(1)
 
