@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Iterable, Sequence
 
-from ..ledger.evidence import Evidence
+from ..ledger.evidence import FIRST_AUDITED_SLOT, Evidence
 from ..optim.probe import agreement_with_momentum, overlap, probe_of
 from ..protocol.limits import MIB
 from ..protocol.standing import Finding, Offence
@@ -21,7 +21,6 @@ ADVANCE_ROUNDS = 100  # of budget that a suspicion may borrow
 PROBES_IN_DEBT = 0.1
 REDRAW_CHANCE = 0.6  # so that some auditors go first, and their findings spare the rest the work
 KEPT_BYTES = 512 * MIB
-FIRST_AUDITED_SLOT = 21  # on the first weights, every batch gives much the same gradient
 MOST_WATCHED = 32
 ACCUSED_UPDATES = 8
 MOST_URGENT = 4  # after one batch
@@ -133,12 +132,12 @@ class Auditor:
                         dossier.twins[author] += 1
                         other.twins[evidence.author] += 1
         own = self._dossiers.get(self._me)
-        if self._learner.rules.by_work:  # any number of identities may copy one, so only a late copy counts
-            self._faults = len(self._dossiers)
-        if own and rules.has_many_twins(own, self._faults):
+        # Where work admits, any number of identities may copy one, so only a late copy counts.
+        faults = len(self._dossiers) if self._learner.rules.by_work else self._faults
+        if own and rules.has_many_twins(own, faults):
             return  # so honest work repeats in this run, as it does on next to no data
         for author, one in list(self._dossiers.items()):
-            if one.late_copies >= rules.COPIES or rules.has_many_twins(one, self._faults):
+            if one.late_copies >= rules.COPIES or rules.has_many_twins(one, faults):
                 self._find(author, "copied")
 
     def _is_twin(self, one: Evidence, other: Evidence) -> bool:

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
-from ..ledger.evidence import Claim
+from ..ledger.evidence import FIRST_AUDITED_SLOT, Claim
 from ..protocol.work import Vouch, claimed_samples, stamp_level
 
 MEMBERS_SHARE, SUSPECTS_SHARE, APPLICANTS_SHARE = 0.01, 0.005, 0.015  # of the training time
 SAVED_BATCHES, ADVANCE_BATCHES = 16, 800  # of a share, that may be unspent, or borrowed for a suspect
 CLEAR = 0.5  # an agreement that needs no comparison. Honest work has about 0.8, and a guess 0 ± 0.06
 SHORT_SHARE = 0.45  # of this peer's agreement with its own receipt of the same age
-FIRST_CHECKED_SLOT = 21  # until then the gradients change too fast
 SUSPECT_SAMPLES, TRIAL_SAMPLES = 4, 3
 CLEARED_BATCHES = 64  # before it looks again at one whom no more have accused
 OWN_KEPT = 32
@@ -69,7 +68,7 @@ class Examiner:
         for budget in (self._members, self._suspects, self._applicants):
             budget.earn(trained_seconds)
         claims = [
-            one for one in cases.landed if one.slot >= FIRST_CHECKED_SLOT and claimed_samples(one.receipt)
+            one for one in cases.landed if one.slot >= FIRST_AUDITED_SLOT and claimed_samples(one.receipt)
         ]
         self._own += (one for one in claims if one.author == self._me)
         others = {one.author: one for one in claims if one.author != self._me}

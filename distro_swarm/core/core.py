@@ -311,9 +311,9 @@ class Core:
                 self._gossip.on_fresh(peer, message, now)
             case messages.Applying(trial) if self._rules.by_work:
                 self._applicants.learn(trial, peer)
-            case messages.Hub() if not self._overlay.is_stranger(peer):
-                self._neighbours.by_key[peer].serves = True
-                self._routing.on_hub(peer)
+            case messages.Hub():
+                self._neighbours.by_key[peer].offers_hub = True
+                self._consider_hub(peer)
             case messages.Subscribe(is_on):
                 self._routing.streams.on_subscribe(peer, is_on=is_on)
             case messages.Streamed():
@@ -365,6 +365,13 @@ class Core:
                 self._overlay.on_contacts(peer, contacts, now)
             case messages.Unknown():
                 _log.debug("Skipped a message of an unknown kind from %s", peer_id(peer))
+
+    def _consider_hub(self, peer: bytes) -> None:
+        """A stranger's offer waits until the run has admitted it."""
+        link = self._neighbours.by_key[peer]
+        if link.offers_hub and not self._overlay.is_stranger(peer):
+            link.serves = True
+            self._routing.on_hub(peer)
 
     def _jumped(self, checkpoint: Checkpoint, now: float) -> None:
         self._sync.jumped_to(checkpoint, now)
@@ -531,6 +538,8 @@ class Core:
                 self._drop(peer, "it went silent", now)
             elif now - self._fetcher.unanswered_since(peer, now) > 3 * self._silence_seconds:
                 self._drop(peer, "it withholds what it announced", now, ban=True)
+            else:
+                self._consider_hub(peer)
         for key, reason in self._admission.review(now).items():
             if key != self._me:
                 self._drop(key, f"it {reason}", now)

@@ -15,6 +15,7 @@ from ..protocol.data import DataSource, Deal, Lease, Part, Span
 from ..protocol.limits import MAX_LEASES, MAX_SPANS, MAX_SPANS_PER_UPDATE
 from ..protocol.manifest import Manifest
 from ..protocol.records import Update
+from ..protocol.standing import Standing
 from .chain import Block
 from .changes import in_force, sources_in
 
@@ -195,14 +196,16 @@ class Dealer:
         )
 
 
+def dealer_of(deal: Deal, standing: Standing, manifest: Manifest) -> Dealer | None:
+    """None in a run that deals no samples."""
+    return Dealer(deal, sources_in(standing, manifest)) if manifest.sources else None
+
+
 def dealt(deal: Deal, block: Block, manifest: Manifest) -> Deal:
     """After that block's round."""
-    if not (block.updates and manifest.sources):
+    if not (block.updates and (dealer := dealer_of(deal, block.standing, manifest))):
         return deal
-    dealer, rules = (
-        Dealer(deal, sources_in(block.standing, manifest)),
-        in_force(block.standing, manifest.rules),
-    )
+    rules = in_force(block.standing, manifest.rules)
     for update in sorted(block.updates, key=lambda update: update.slot):
         if update.stage <= 1:  # later stages draw no samples
             dealer.take(update, block.round, rules.token_cap)

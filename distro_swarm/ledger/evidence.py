@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from .deal import Hand
 
+FIRST_AUDITED_SLOT = 21  # on the first weights, gradients change fast, and all batches give much the same
+
 
 class Evidence(NamedTuple):
     """An update that has landed."""

@@ -225,7 +225,7 @@ class Ledger:
         first = next(islice(arrivals.values(), needed - 1, None), math.inf)
         if self.is_stranded(now) or (self.rules.by_work and not self.head.standing.workers):
             return first
-        return max(first, self.votes.time_to_pass(self.votes.faults, arrivals.items()))
+        return max(first, self.votes.quantile(self.votes.faults, arrivals.items()))
 
     def seal_time(self, now: float) -> float:
         slot = self.head.round + 1
@@ -264,7 +264,7 @@ class Ledger:
         """When most regulars, counting only those `among` them, had delivered for that slot."""
         votes, arrivals = self.votes, self.pool.arrivals.get(slot, {}).items()
         most = max(votes.of(regulars) // 2, votes.faults)
-        return votes.time_to_pass(most, ((author, at) for author, at in arrivals if author in among))
+        return votes.quantile(most, ((author, at) for author, at in arrivals if author in among))
 
     def _straggling_since(self, slot: int) -> float:
         """Half a round after most regulars had delivered: sealing must be over before they are idle."""

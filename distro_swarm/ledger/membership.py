@@ -74,8 +74,7 @@ def _granted(approvals: Sequence[Approval], votes: Votes) -> int:
     if total <= votes.too_few_to_judge:
         return 0
     said = sorted((one.vouch.tokens, one.member) for one in approvals)
-    median = votes.time_to_pass(total // 2, ((member, at) for at, (_, member) in enumerate(said)))
-    return said[int(median)][0]
+    return int(votes.quantile(total // 2, ((member, tokens) for tokens, member in said)))
 
 
 def after_work(

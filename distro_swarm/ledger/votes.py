@@ -27,9 +27,12 @@ class Votes(NamedTuple):
         """It takes more votes than this to admit or exclude."""
         return self.standing.total_weight // 2 if self.rules.by_work else self.rules.faults
 
-    def time_to_pass(self, votes: int, arrivals: Iterable[tuple[bytes, float]]) -> float:
-        """When authors with more than that many had arrived, earliest first. Infinity if they have not."""
-        for author, at in arrivals:
+    def quantile(self, votes: int, ascending: Iterable[tuple[bytes, float]]) -> float:
+        """The least value that authors with more than that many votes reach, such as a time of arrival.
+
+        Infinity if all of them together have too few.
+        """
+        for author, value in ascending:
             if (votes := votes - self.of([author])) < 0:
-                return at
+                return value
         return float("inf")

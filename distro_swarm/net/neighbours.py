@@ -79,6 +79,7 @@ class Neighbour:
     admission: Pass | None = None
     head: Head | None = None
     features: Features | None = None  # until it answers; the first release never does
+    offers_hub: bool = False
     serves: bool = False  # a bootstrap or a hub, which has the upload to spare for checkpoints and history
 
     def knows(self, kind: str) -> bool:

@@ -3,19 +3,29 @@
 import pytest
 from msgspec.structs import replace
 
+from distro_swarm.core.config import Config
 from distro_swarm.core.events import Received
 from distro_swarm.protocol.changes import Settings
 from distro_swarm.protocol.identity import peer_id
 from distro_swarm.protocol.manifest import Rules
-from distro_swarm.protocol.messages import Applying
+from distro_swarm.protocol.messages import Applying, Subscribe
 from distro_swarm.protocol.reports import Admitted, Probation, Reorg
 from distro_swarm.protocol.work import Trial
 from distro_swarm.sim import faulty
-from distro_swarm.sim.machine import SAMPLE_TOKENS, Hardware
+from distro_swarm.sim.machine import SAMPLE_TOKENS, Hardware, Machine
 from distro_swarm.sim.world import World
 
 RULES = Rules(10_000, 2, 128 * SAMPLE_TOKENS, 0.5, 5, audits=True, by_work=True, receipt_tokens=SAMPLE_TOKENS)
 INVITED = Hardware(is_invited=True)
+
+
+class Subscribed(Machine):
+    subscribers = frozenset()
+
+    def handle(self, event):
+        if isinstance(event, Received) and event.message == Subscribe(True):
+            self.subscribers |= {event.peer}
+        super().handle(event)
 
 
 def founded(seed=0, members=3, rules=RULES, rounds=24):
@@ -175,3 +185,19 @@ def test_a_split_network_still_heals(apart):
     world.finish()
 
     assert all(one.has_finished for one in peers)
+
+
+def test_a_strangers_offer_to_be_a_hub_is_taken_up_once_it_is_admitted():
+    world = World(0, RULES, payload_bytes=10_000)
+    host = world.add(INVITED, trains=False)
+    peers = [world.add(INVITED) for _ in range(3)]
+    world.run(lambda: world.round >= 24)
+    host.crash()
+    offering = world.add(via=peers, kind=Subscribed, config=Config(True, hub=True))
+
+    world.run_for(10)
+    assert not is_admitted(offering, peers[0]) and not offering.subscribers
+    world.run(lambda: is_admitted(offering, peers[0]), 90)
+    world.run_for(10)
+
+    assert offering.subscribers == {one.identity.key for one in peers}

@@ -5,12 +5,10 @@ from collections.abc import Iterable
 
 from ...audit.examiner import Cases, Verdicts
 from ...ledger.chain import Block
-from ...ledger.changes import sources_in
-from ...ledger.deal import Dealer, Hand
+from ...ledger.deal import Dealer, Hand, dealer_of
 from ...ledger.evidence import Claim
 from ...ledger.membership import APPROVAL_ROUNDS, approval_of
 from ...ledger.standing import FINDING_ROUNDS
-from ...ledger.votes import Votes
 from ...net.applicants import TRIAL_ROUNDS, Applicant, Applicants
 from ...net.context import Context
 from ...protocol.codec import digest
@@ -54,16 +52,18 @@ class Checking:
         if block.rollback:
             self._deals = {block.id: (deal, block.standing)}
             self._landed.clear()
+        dealers = {
+            base: self._dealer(base) for base in self._deals.keys() & (one.base for one in block.updates)
+        }
         for update in block.updates:
-            if update.base in self._deals:
-                dealer, tokens = self._dealer(update.base), block.tokens_of(update, self._rules)
+            if update.base in dealers:
+                dealer, tokens = dealers[update.base], block.tokens_of(update, self._rules)
                 hand = dealer.hand_of(update) if dealer else None
                 claim = Claim(update.author, update.author, update.slot, hand, tokens, update.receipt)
                 self._landed.append((block.round, claim))
 
     def _dealer(self, base: bytes) -> Dealer | None:
-        deal, standing = self._deals[base]
-        return Dealer(deal, sources_in(standing, self._manifest)) if self._manifest.sources else None
+        return dealer_of(*self._deals[base], self._manifest)
 
     def trial_hand(self, applicant: bytes, base: bytes, slot: int) -> Hand | None:
         dealer = self._dealer(base)
@@ -81,7 +81,7 @@ class Checking:
         return tuple(claims)
 
     def cases(self) -> Cases:
-        head, votes = self._ledger.head, Votes(self._ledger.head.standing, self._rules)
+        head, votes = self._ledger.head, self._ledger.votes
         landed = tuple(claim for round_, claim in self._landed if round_ > head.round - CLAIM_ROUNDS)
         self._landed.clear()
         accusers = defaultdict(list)

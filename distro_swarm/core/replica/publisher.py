@@ -7,8 +7,8 @@ from statistics import median
 
 from ...ledger.batch import payload_size
 from ...ledger.chain import Block, counted_tokens
-from ...ledger.changes import in_force, sources_in
-from ...ledger.deal import Dealer
+from ...ledger.changes import in_force
+from ...ledger.deal import dealer_of
 from ...ledger.evidence import Evidence
 from ...ledger.standing import FINDING_ROUNDS, is_member, last_round
 from ...net.context import Context
@@ -74,7 +74,7 @@ class Publisher:
         """Keeps an applied round for the auditor."""
         if not self._rules.audits or self._manifest.stages:
             return
-        dealer = self._dealer(block.standing, before)
+        dealer = dealer_of(before, block.standing, self._manifest)
         for update, share in zip(filter(block.applies, block.updates), shares, strict=True):
             if (arrived := self._ledger.pool.since.get(update.id)) is not None:
                 hand = dealer.hand_of(update) if dealer else None
@@ -82,9 +82,6 @@ class Publisher:
                 self._evidence.append(
                     Evidence(update.author, update.slot, tokens, share.payload, arrived, hand)
                 )
-
-    def _dealer(self, standing: Standing, deal: Deal) -> Dealer | None:
-        return Dealer(deal, sources_in(standing, self._manifest)) if self._manifest.sources else None
 
     def _carried(self, standing: Standing) -> tuple[Order, ...]:
         return self._rollbacks.carriable(self._orders.unapplied(standing))
@@ -100,7 +97,8 @@ class Publisher:
         self.own.begin_batch()
         landed = tuple(self._evidence)
         self._evidence.clear()
-        dealer, used = self._dealer(head.standing, deal), (span for spans in self._used for span in spans)
+        dealer = dealer_of(deal, head.standing, self._manifest)
+        used = (span for spans in self._used for span in spans)
         takes_others = self._skips and not self._rules.receipt_tokens  # samples, after a skip
         return jobs.Train(
             sample_seed=digest(key + self._skips.to_bytes(8)) if takes_others else key,
