@@ -48,7 +48,8 @@ COMMANDS = [
     "swarm.large_model --preset tiny --threads 1 --rounds 30",
     "tasks.preparation --megabytes 1",
     "optimizer.train toy distro-857 --lr 3e-3 --results {scratch}/toy.jsonl",
-    "optimizer.ideas --rounds 3 --peers 4 --tokens 256 --lr 3e-3 --results {scratch}/ideas.jsonl",
+    "optimizer.ideas adamw product shaped merged every-fourth-round --rounds 3 --tokens 256"
+    " --results {scratch}/ideas.jsonl",
     "optimizer.speed step --preset tiny",
     "optimizer.speed whitening --preset tiny",
     "optimizer.suite --only crowd --results {scratch}/results.jsonl",

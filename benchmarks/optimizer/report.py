@@ -23,13 +23,19 @@ class Best(NamedTuple):
     rates_tried: list[float]
     initial_loss: float | None
 
+    @property
+    def rates(self) -> str:
+        return ", ".join(f"**{1e3 * lr:g}**" if lr == self.lr else f"{1e3 * lr:g}" for lr in self.rates_tried)
+
 
 def best_of(rows: list[dict[str, Any]]) -> Best:
     search = [row for row in rows if row["seed"] == rows[0]["seed"]]
     winner = min(search, key=lambda row: row["loss"])
     losses = [row["loss"] for row in rows if row["lr"] == winner["lr"]]
     rates = sorted(row["lr"] for row in search)
-    return Best(winner["lr"], mean(losses), winner["ratio"], len(losses), rates, winner.get("initial_loss"))
+    return Best(
+        winner["lr"], mean(losses), winner.get("ratio", 0), len(losses), rates, winner.get("initial_loss")
+    )
 
 
 def summarize(results: Path) -> dict[tuple[str, str], Best]:
@@ -51,11 +57,16 @@ def print_table(summary: dict[tuple[str, str], Best]) -> None:
     print("| Setting | Method | Ratio | Rates tried, ×10⁻³ | Seeds | Held-out loss | Against AdamW |")
     print("|---|---|--:|---|--:|--:|--:|")
     for (setting, method), best in summary.items():
-        rates = ", ".join(
-            f"**{1e3 * lr:g}**" if lr == best.lr else f"{1e3 * lr:g}" for lr in best.rates_tried
-        )
         verdict = against(best, summary.get((setting, "adamw")))
-        cells = [setting, method, f"{best.ratio:,.0f}×", rates, str(best.seeds), f"{best.loss:.3f}", verdict]
+        cells = [
+            setting,
+            method,
+            f"{best.ratio:,.0f}×",
+            best.rates,
+            str(best.seeds),
+            f"{best.loss:.3f}",
+            verdict,
+        ]
         print(f"| {' | '.join(cells)} |")
 
 

@@ -31,7 +31,7 @@ class Rule:
     compression: float = 857
     decay: float = compressor.MOMENTUM_DECAY
     look_ahead: float = compressor.LOOK_AHEAD
-    follows_swarm: bool = False  # a larger one warms up for longer, and looks further ahead
+    follows_swarm: bool = True
     knows_all_momenta: bool = False  # looks ahead along their sum, which no real peer could
     shared_look_ahead: float = 0  # steps along a running mean of the applied steps
     shared_power: float = 0  # damps a gradient by this power of that mean's covariance
@@ -47,7 +47,7 @@ class Swarm:
         self.problem, self.rule, peers = problem, rule, problem.setting.peers
         shapes = {name: tuple(p.shape) for name, p in problem.parameters.items()}
         recipe = Recipe.pretraining(lr=lr, compression=rule.compression)
-        self.layout = Layout(shapes, replace(recipe, least_warmup=10 * rule.follows_swarm))
+        self.layout = Layout(shapes, replace(recipe, follows_swarm=rule.follows_swarm))
         larger = Recipe.pretraining(compression=rule.compression / max(rule.merged_payloads, 1))
         self.merged_count = Layout(shapes, larger).code.count
         self.weights = {name: p.data.clone() for name, p in problem.parameters.items()}
@@ -88,7 +88,7 @@ class Swarm:
         rule, group = self.rule, slice(peers.start, peers.stop)
         heading = heading.expand(len(peers), -1) if rule.knows_all_momenta else self.momenta[group]
         stride = rule.look_ahead * math.sqrt(self.layout.parameters) / (heading.norm(dim=1) + 1e-20)
-        rate = self._rate(round - 1) * (len(self.momenta) / 4) ** (0.25 * rule.follows_swarm)
+        rate = self.layout.recipe.rate(round - 1, self.problem.setting.rounds)
         ahead = self._as_weights(heading * stride[:, None] + rule.shared_look_ahead * self.applied, rate)
         guesses = {name: self.weights[name] - move for name, move in ahead.items()}
         gradients = self.model.gradients(round, guesses, peers)
@@ -156,8 +156,9 @@ class Swarm:
         return sent
 
     def _apply(self, step: Tensor, round: int) -> None:
-        rate = self._rate(round)
-        keep = 1 - rate * self.layout.recipe.weight_decay
+        recipe, setting = self.layout.recipe, self.problem.setting
+        rate = recipe.rate(round, setting.rounds) * recipe.shortening([1] * setting.peers)
+        keep = 1 - rate * recipe.weight_decay
         for name, move in self._as_weights(step, rate).items():
             self.weights[name].mul_(keep if move.ndim > 1 else 1).sub_(move)
         self.applied.lerp_(step, 0.05 if self.rule.shared_power else 0.5)
@@ -176,9 +177,6 @@ class Swarm:
         if region not in self.shapes or self.rule.shaping_form == "before sending":
             return talls
         return self.shapes[region][0] @ talls @ self.shapes[region][1]
-
-    def _rate(self, round: int) -> float:
-        return self.layout.recipe.rate(round, self.problem.setting.rounds, len(self.momenta))
 
     def _basis(self) -> Tensor:
         return patterns(torch.device("cpu"))[self.random.integers(BASES)]

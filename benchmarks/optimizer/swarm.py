@@ -28,7 +28,7 @@ def distro(
     """
     setting = problem.setting
     recipe = (Recipe.finetuning if setting.finetune else Recipe.pretraining)(lr=lr, **settings)
-    recipe = recipe if version > 1 else replace(recipe, least_warmup=0)
+    recipe = recipe if version > 1 else replace(recipe, least_warmup=0, follows_swarm=False)
     layout = Layout({name: tuple(p.shape) for name, p in problem.parameters.items()}, recipe)
     model = {name: p.data for name, p in problem.parameters.items()}
     weights = {name: tensor.clone() for name, tensor in model.items()}

@@ -29,6 +29,7 @@ METHODS: dict[str, Callable[[Problem, float], float]] = {
     "distro-3000": partial(distro, compression=3_000),
     "distro-10000": partial(distro, compression=10_000),
     "distro-10000-version-1": partial(distro, compression=10_000, version=1),
+    "distro-857-version-1": partial(distro, compression=857, version=1),
     "distro-857-stateless": partial(distro, compression=857, stateless=True),
     "distro-857-stateless-unwhitened": partial(distro, compression=857, stateless=True, whiten=False),
     "distro-857-unwhitened": partial(distro, compression=857, whiten=False),

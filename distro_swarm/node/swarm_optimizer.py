@@ -68,7 +68,9 @@ def _found(
         rules = with_checkpoints(rules, home.manifest.parameters, home.manifest.payload_bytes)
     founded = Recipe.from_wire(home.manifest.optimizer)  # a run keeps the defaults of its own release
     lr = recipe.lr if has_own_rate else founded.lr
-    recipe = msgspec.structs.replace(recipe, lr=lr, least_warmup=founded.least_warmup)
+    recipe = msgspec.structs.replace(
+        recipe, lr=lr, least_warmup=founded.least_warmup, follows_swarm=founded.follows_swarm
+    )
     if (home.manifest.rules, founded) != (rules, recipe):
         raise UserError(
             f"{home.folder} already holds a run with other settings.",

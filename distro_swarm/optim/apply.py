@@ -70,6 +70,7 @@ def step_of(
     ]
     # Payloads are nearly orthogonal, so their sum grows as the root of the sum of squares.
     energy = sum(count * share * share for count, share in zip(counts, shares, strict=True))
+    rate *= layout.recipe.shortening(shares)
     unit = rate * math.sqrt(layout.parameters / energy) / PATTERN_NORM
     decay = layout.recipe.weight_decay if weight_decay is None else weight_decay
     return Step(layout, ballots, rate, decay, unit)

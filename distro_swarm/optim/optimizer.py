@@ -155,6 +155,7 @@ def _compressor_for(group: dict[str, Any]) -> Compressor:
         raise UserError("DisTrO cannot train complex parameters.", "Store them as pairs of real numbers.")
     settings = {name: group[name] for name in ("compression", "weight_decay", "whiten", "stateless")}
     recipe = Recipe.pretraining(lr=float(group["lr"]) or None, **settings)  # a warm-up may start at 0
-    recipe = replace(recipe, damp=bool(group.get("damp")))  # release 0.1's groups lack it
+    # Release 0.1's groups lack `damp`, and go on under its rule.
+    recipe = replace(recipe, damp=group["damp"]) if "damp" in group else replace(recipe, follows_swarm=False)
     layout = Layout({name: tuple(p.shape) for name, p in trained.items()}, recipe, stretch=True)
     return Compressor(layout, next(iter(trained.values())).device)

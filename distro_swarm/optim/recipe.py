@@ -1,6 +1,7 @@
 """The optimizer settings that all peers of a run must agree on. Needs no torch."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Annotated, Any, Self
 
@@ -12,7 +13,8 @@ from ..protocol.codec import decode_map
 from ..protocol.errors import FormatError, UserError
 
 PAYLOAD_VERSION = 2  # covers the payload's bytes and the arithmetic that applies them
-_ADDED = {"least_warmup", "groups"}  # in version 2
+_ADDED = {"least_warmup", "groups", "follows_swarm"}  # in version 2
+SMALL_SWARM = 4  # updates in a round, up to which a step has its full length
 FINETUNING_WARMUP_ROUNDS = 10  # at the full rate, the first steps damage a trained model
 
 
@@ -35,6 +37,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     damp: bool = False  # shrink the steepest directions, where whitening does not
     least_warmup: Annotated[int, Meta(ge=0, le=MAX_WARMUP_ROUNDS)] = 0  # rounds, for a lone peer
     groups: Annotated[tuple[Group, ...], Meta(max_length=1_024)] = ()
+    follows_swarm: bool = False  # a larger one takes shorter steps
 
     @classmethod
     def pretraining(
@@ -52,6 +55,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             weight_decay=0.1 if weight_decay is None else weight_decay,
             whiten=True if whiten is None else whiten,
             stateless=stateless,
+            follows_swarm=whiten is not False and not stateless,
         )
 
     @classmethod
@@ -115,3 +119,14 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """
         rise = Fraction(min(max(round, 1), rounds), max(math.isqrt(self.least_warmup**2 * updates), 1))
         return float(Fraction(self.lr) * min(rise, (schedule or Schedule()).share_at(round, rounds)))
+
+    def shortening(self, weights: Sequence[int]) -> float:
+        """Of a step, whose updates have these weights. IEEE 754 fixes the result of `/` and `sqrt`.
+
+        What the momenta agree on grows in a step as the root of their number, so a large swarm overshoots.
+        Looking further ahead would stop that too, but adds noise to every gradient.
+        """
+        if not self.follows_swarm:
+            return 1.0
+        # The number of equal updates that these are worth is (Σw)² / Σw².
+        return math.sqrt(math.sqrt(min(1, SMALL_SWARM * sum(w * w for w in weights) / sum(weights) ** 2)))

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from distro_swarm.optim import Contribution, Layout, Recipe, apply_round, checksum
 
@@ -32,9 +33,9 @@ def tensors(label, device="cpu", shapes=SHAPES):
     }
 
 
-def layout_of(shapes=SHAPES, compression=200, shrinks=False, **settings):
+def layout_of(shapes=SHAPES, compression=200, shrinks=False, version=2, **settings):
     recipe = Recipe.pretraining(compression, **{"lr": 0.004, "weight_decay": 0.1} | settings)
-    return Layout(shapes, recipe, shrinks=shrinks)
+    return Layout(shapes, recipe if version > 1 else replace(recipe, follows_swarm=False), shrinks=shrinks)
 
 
 def payload(layout, label, size=None):
@@ -45,9 +46,9 @@ def payload(layout, label, size=None):
     return code.encode(int(draws[0] % 256), entries)
 
 
-def golden_checksum(device="cpu"):
+def golden_checksum(device="cpu", version=2):
     """Twelve rounds of one to twelve unequal updates, from weights that include subnormals."""
-    layout, weights = layout_of(), tensors("weights")
+    layout, weights = layout_of(version=version), tensors("weights")
     weights["square"][:2] = torch.arange(1, 321, dtype=torch.int32).view(torch.float32).view(2, 160)
     weights = {name: weight.to(device) for name, weight in weights.items()}
     for round in range(1, 13):

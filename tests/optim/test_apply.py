@@ -12,7 +12,8 @@ from distro_swarm.optim.basis import MASKS
 from tests.optim.samples import SHAPES, flat, golden_checksum, layout_of, payload, tensors
 
 # If this changes, old and new peers disagree: raise PAYLOAD_VERSION.
-GOLDEN = "af74992bfed006b1b477091b9859d1756f43a4eeae908bf58fcc925ec875762d"
+GOLDEN = "7104dd87a6f3c81f617696caf6da354ca1304d78d957d52ef22d9ecbbc9452c8"
+FIRST_GOLDEN = "af74992bfed006b1b477091b9859d1756f43a4eeae908bf58fcc925ec875762d"
 
 
 def step_of(layout, contributions, device="cpu", rate=0.01):
@@ -23,6 +24,10 @@ def step_of(layout, contributions, device="cpu", rate=0.01):
 
 def test_golden_bits(device):
     assert golden_checksum(device) == GOLDEN
+
+
+def test_a_released_run_keeps_its_bits(quick_device):
+    assert golden_checksum(quick_device, version=1) == FIRST_GOLDEN
 
 
 def test_golden_bits_in_small_blocks_on_several_threads(quick_device, monkeypatch):
@@ -95,12 +100,27 @@ def test_a_concentrated_payload_moves_the_weights_no_further_than_the_rate(devic
 
 def test_the_fullest_round_is_exact(quick_device):
     device = quick_device
-    layout = layout_of({"matrix": (64, 8)}, compression=16)
+    layout = layout_of({"matrix": (64, 8)}, compression=16, version=1)
     full_run = Contribution(layout.code.encode(0, 2 * torch.arange(64)), 1, 0)
     one = step_of(layout, [full_run], device)
     assert step_of(layout, [full_run] * 4096, device).equal(64 * one)
     with pytest.raises(ValueError, match="at most 4096"):
         step_of(layout, [full_run] * 4097)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "length"),
+    [([9], 1), ([9] * 4, 1), ([9] * 64, 0.5), ([4096] * 4 + [1] * 60, 0.9)],  # the last is worth 6.1 updates
+)
+def test_a_larger_swarm_takes_a_shorter_step_and_decays_less(tokens, length):
+    def stepped(version):
+        layout = layout_of(version=version)
+        weights, before = tensors("weights"), flat(tensors("weights"))
+        updates = [Contribution(payload(layout, str(n)), count, 0) for n, count in enumerate(tokens)]
+        apply_round(layout, weights, updates, 0.01, weight_decay=1)
+        return flat(weights) - before
+
+    torch.testing.assert_close(stepped(2), length * stepped(1), rtol=0.002, atol=1e-7)
 
 
 def test_fewer_tokens_and_staleness_count_for_less():

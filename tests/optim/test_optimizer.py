@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 from distro_swarm import DisTrO, UserError
 from distro_swarm.optim import (
@@ -73,6 +74,22 @@ def test_it_ends_with_the_bits_of_a_swarms_lone_peer(recipe, settings):
         apply_round(layout, weights, [Contribution(payload, 1, 0)], 3e-3)
 
     assert all(map(torch.equal, model.parameters(), weights.values()))
+
+
+@pytest.mark.parametrize(("is_released", "length"), [(False, 4), (True, 8)])
+def test_many_ranks_shorten_the_step_unless_release_0_1_saved_the_state(is_released, length, monkeypatch):
+    def step(ranks):
+        model = network()
+        optimizer = DisTrO(model.parameters(), lr=3e-3, compression=100)
+        state = optimizer.state_dict()
+        if is_released:
+            del state["param_groups"][0]["damp"]
+        optimizer.load_state_dict(state)
+        monkeypatch.setattr(optimizer, "_gather", lambda payload, _: [payload] * ranks)
+        train(model, optimizer, 1)
+        return parameters_to_vector(model.parameters()) - parameters_to_vector(network().parameters())
+
+    torch.testing.assert_close(step(64), length * step(1))
 
 
 def test_looking_ahead_gives_the_weights_back_and_refuses_a_step():

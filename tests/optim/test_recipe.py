@@ -56,6 +56,15 @@ def test_each_version_reads_and_a_released_fine_tune_keeps_its_rate():
         Recipe.from_wire(second | {"version": 1})
 
 
+def test_only_new_pretraining_with_momentum_and_whitening_follows_the_swarm():
+    first = {"version": 1, "compression": 857, "lr": 0.5, "weight_decay": 0.1}
+    first |= {"whiten": True, "stateless": False, "damp": False}
+    others = [Recipe.pretraining(stateless=True), Recipe.pretraining(whiten=False), Recipe.finetuning()]
+
+    assert Recipe.pretraining(lr=0.5).to_wire() == first | {"version": 2, "follows_swarm": True}
+    assert {recipe.shortening([1] * 64) for recipe in (Recipe.from_wire(first), *others)} == {1}
+
+
 def test_a_recipe_needs_no_torch():
     script = "import sys; from distro_swarm.optim import Recipe; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

@@ -10,7 +10,7 @@ from distro_swarm.protocol.payload_sizes import LEAST_BYTES, fitting_size, paylo
 from tests.optim.samples import flat, layout_of, payload, tensors
 from tests.optim.test_apply import step_of
 
-LAYOUT = layout_of(shrinks=True)
+LAYOUT = layout_of(shrinks=True, version=1)  # so that only the sizes change a step
 SIZES = payload_sizes(LAYOUT.payload_bytes)
 # If this changes, old and new peers disagree.
 GOLDEN = "a9371c8f847969a47d7c9e9ea34c3a8334de47b76c59b2836cc5de0786eacdfb"

@@ -17,7 +17,7 @@ from torch import nn
 
 from distro_swarm import SwarmOptimizer, UserError
 from distro_swarm.console.governing import invite
-from distro_swarm.optim import checksum
+from distro_swarm.optim import Recipe, checksum
 from distro_swarm.protocol import reports
 from distro_swarm.protocol.release import FIRST_RELEASE
 from tests.harness import small_run, until
@@ -63,10 +63,12 @@ def step(model, optimizer, scale=1.0):
     optimizer.step(loss)
 
 
-def test_a_fine_tune_goes_on_under_the_defaults_that_it_was_founded_with(tmp_path, monkeypatch):
-    settings = {"home": tmp_path, "finetuning": True, "patience_seconds": 0.6, **QUICK}
+@pytest.mark.parametrize("finetuning", [False, True])
+def test_a_run_goes_on_under_the_defaults_that_it_was_founded_with(tmp_path, monkeypatch, finetuning):
+    settings = {"home": tmp_path, "finetuning": finetuning, "patience_seconds": 0.6, **QUICK}
+    chosen, added = Recipe._chosen, {"least_warmup": 0, "follows_swarm": False}
     with monkeypatch.context() as first_release:
-        first_release.setattr("distro_swarm.optim.recipe.FINETUNING_WARMUP_ROUNDS", 0)
+        first_release.setattr(Recipe, "_chosen", lambda **own: chosen(**own | added))
         SwarmOptimizer(small_model(), lr=7.5e-4, **settings).close()
 
     with closing(SwarmOptimizer(model := small_model(), **settings)) as optimizer:
