@@ -40,6 +40,7 @@ invite_only = true
 faults = 2
 grace_seconds = 1
 patience_seconds = 10
+{swarm}
 """
 
 
@@ -160,11 +161,14 @@ def private_corpora(folder, count):
     return paths
 
 
-def play(attack, seed, rounds, *, peers=6, slow=False, private=False):
+def play(attack, seed, rounds, *, peers=6, slow=False, private=False, round_payloads=0):
     torch.manual_seed(seed)
     with tempfile.TemporaryDirectory() as name:
         folder, store = Path(name), MemoryBlobs()
-        (folder / "run.toml").write_text(RUN.format(rounds=rounds, data="private = true" * private))
+        swarm = f"round_payloads = {round_payloads}" if round_payloads else ""
+        (folder / "run.toml").write_text(
+            RUN.format(rounds=rounds, data="private = true" * private, swarm=swarm)
+        )
         manifest = build_manifest(load_run_file(folder / "run.toml"), store)
         world = World(seed, manifest.rules)
         world.manifest = world.founder.sign(
@@ -211,11 +215,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="of the attacks")
     parser.add_argument("--peers", type=int, default=6, help="honest ones, in the attacks")
+    parser.add_argument("--round-payloads", type=int, default=0, help="in the attacks")
     args = parser.parse_args()
     torch.set_num_threads(1)
     time.perf_counter = time.process_time  # so that audits are charged only for their own work
     for attack in args.attacks:
-        print(json.dumps(play(attack, args.seed, args.rounds, peers=args.peers)), flush=True)
+        found = play(attack, args.seed, args.rounds, peers=args.peers, round_payloads=args.round_payloads)
+        print(json.dumps(found), flush=True)
     for seed in args.honest_seeds:
         print(
             json.dumps(play("none", seed, args.rounds, slow=seed % 3 != 1, private=seed % 3 == 0)), flush=True

@@ -51,7 +51,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """For training from random weights. `None` takes the default."""
         return cls._chosen(
             compression=compression,
-            lr=3e-3 if lr is None else lr,
+            lr=4.5e-3 if lr is None else lr,
             weight_decay=0.1 if weight_decay is None else weight_decay,
             whiten=True if whiten is None else whiten,
             stateless=stateless,
