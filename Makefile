@@ -5,7 +5,7 @@ BIN := .venv/bin
 FLOORS ?= .venv/floors
 FLOOR_TESTS ?= tests --ignore tests/shipping
 
-.PHONY: install demo test lint docs benchmarks simulate fuzz floors gpu-check
+.PHONY: install demo test lint docs benchmarks optimizer-results simulate fuzz floors gpu-check
 
 install: .venv/installed
 
@@ -28,6 +28,14 @@ docs: install
 
 benchmarks: .venv/installed-dev
 	$(BIN)/python -m benchmarks.toy
+
+# Measures afresh into build/, and goes on from there if it is stopped.
+optimizer-results: .venv/installed-dev
+	mkdir -p build
+	$(BIN)/python -m benchmarks.optimizer.suite --results build/results.jsonl \
+		--only tiny crowd bpe-32 bpe-64 bpe-96 smollm2 smollm2-lora
+	$(BIN)/python -m benchmarks.optimizer.ideas --again --results build/ideas.jsonl
+	$(BIN)/python -m benchmarks.optimizer.report --results build/results.jsonl
 
 simulate: install
 	$(BIN)/python -m distro_swarm.sim --seeds 10000
