@@ -75,7 +75,9 @@ class Auditor:
         if self._shares_data and self._credit > -ADVANCE_ROUNDS * allowance:
             self._score(self._urgent()[:MOST_URGENT])
         is_turn = self._random.random() < REDRAW_CHANCE
-        advance = 0 if self._has_receipts else ADVANCE_ROUNDS * allowance  # receipts catch the same, sooner
+        # Receipts show sooner who trains too little, but not which of two equal updates is the copy.
+        may_borrow = not self._has_receipts or any(one.disputes for one in self._dossiers.values())
+        advance = ADVANCE_ROUNDS * TIME_SHARE * trained_seconds if may_borrow else 0
         if self._can_redraw and is_turn and self._credit > -advance:
             self._redraw(is_spare=self._credit >= SAVED_ROUNDS * allowance and not self._has_receipts)
         spent = time.perf_counter() - started

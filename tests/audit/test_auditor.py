@@ -66,3 +66,22 @@ def test_only_on_shared_data_is_it_an_offence_to_disagree(tmp_path, monkeypatch,
         findings = auditor.review(landed, frozenset(), 1_000.0)
 
     assert findings == ([] if private else [Finding(SECOND, "useless")])
+
+
+@pytest.mark.parametrize("are_equal", [False, True])
+def test_beside_receipts_only_equal_updates_are_worth_borrowing_time_for(tmp_path, monkeypatch, are_equal):
+    learner, redraws = opened(*build(tmp_path, swarm="token_cap = 32\ninvite_only = true")), []
+    monkeypatch.setattr(auditing, "REDRAW_CHANCE", 1)
+    monkeypatch.setattr(Auditor, "_score", lambda *_: None)
+    monkeypatch.setattr(Auditor, "_redraw", lambda *_, **__: redraws.append(True))
+    landed = [
+        Evidence(author, slot, 32, bytes([slot]) + (b"" if are_equal else author), 0.0)
+        for slot in range(3)
+        for author in (FIRST, SECOND)
+    ]
+    auditor = Auditor(learner, ME)
+    auditor._credit = -1_000.0
+
+    auditor.review(landed, frozenset(), 1_000.0)
+
+    assert learner.rules.receipt_tokens and bool(redraws) == are_equal
