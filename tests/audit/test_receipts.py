@@ -29,7 +29,8 @@ def test_an_honest_receipt_passes_on_another_device_and_on_later_weights(way, tm
         from tests.train.small_models import save_model
 
         save_model(tmp_path)
-    run = build(tmp_path, 'name = "base"\nlora_rank = 2' if way == "lora" else MINI_LLAMA, swarm=WORK)
+    model = 'name = "base"\nlora_rank = 2' if way == "lora" else MINI_LLAMA
+    run = build(tmp_path, model, swarm=WORK, optimizer="lr = 0.003")  # sets how far the weights move
     checker = opened(*run)
     if way == "fp16":
         monkeypatch.setattr(engine, "compute_type", lambda *_, **__: torch.float16)
