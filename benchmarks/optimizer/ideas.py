@@ -60,7 +60,7 @@ def measure(key: dict[str, Any], results: Path) -> None:
 
 def print_table(results: Path) -> None:
     groups = defaultdict(list)
-    for row in sorted(read_results(results), key=lambda row: row["seed"]):
+    for row in read_results(results):
         groups[*(row[name] for name in ("width", "rounds", "tokens", "peers")), row["idea"]].append(row)
     print("| Width | Rounds | Tokens | Peers | Idea | Rates tried, ×10⁻³ | Seeds | Held-out loss |")
     print("|--:|--:|--:|--:|---|---|--:|--:|")

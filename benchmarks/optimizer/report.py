@@ -29,7 +29,8 @@ class Best(NamedTuple):
 
 
 def best_of(rows: list[dict[str, Any]]) -> Best:
-    search = [row for row in rows if row["seed"] == rows[0]["seed"]]
+    first_seed = min(row["seed"] for row in rows)
+    search = [row for row in rows if row["seed"] == first_seed]
     winner = min(search, key=lambda row: row["loss"])
     losses = [row["loss"] for row in rows if row["lr"] == winner["lr"]]
     rates = sorted(row["lr"] for row in search)
@@ -40,7 +41,7 @@ def best_of(rows: list[dict[str, Any]]) -> Best:
 
 def summarize(results: Path) -> dict[tuple[str, str], Best]:
     groups = defaultdict(list)
-    for row in sorted(read_results(results), key=lambda row: row["seed"]):
+    for row in read_results(results):
         groups[row["setting"], row["method"]].append(row)
     return {(s, m): best_of(groups[s, m]) for s in SETTINGS for m in METHODS if (s, m) in groups}
 
