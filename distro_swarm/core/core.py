@@ -12,7 +12,7 @@ from ..ledger.ledger import Ledger, Refusal
 from ..ledger.standing import goes_on
 from ..ledger.tree import Switch
 from ..net.applicants import Applicants
-from ..net.catch_up import CatchUp, Links, Trigger
+from ..net.catch_up import CatchUp, Links
 from ..net.chain_sync import ChainSync
 from ..net.context import Context
 from ..net.fetch.blobs import Downloads
@@ -20,13 +20,12 @@ from ..net.fetch.replies import Replies, seals_after
 from ..net.fetch.requests import BULK_STALL_SECONDS, Fetcher
 from ..net.gossip.gossip import Gossip
 from ..net.gossip.routing import Routing
-from ..net.neighbours import Admit, Answer, Decline, Drop, LinkAction, Misbehaviour, Neighbour, Neighbours
+from ..net.neighbours import Answer, LinkAction, Misbehaviour, Neighbours
 from ..net.orders import OrderBook
 from ..net.overlay import Overlay
 from ..net.pipeline import router
-from ..net.statuses import StatusBook, heartbeat_seconds
+from ..net.statuses import StatusBook
 from ..protocol import messages
-from ..protocol.admission import Pass
 from ..protocol.data import Deal
 from ..protocol.errors import FormatError
 from ..protocol.identity import Identity, peer_id
@@ -34,13 +33,14 @@ from ..protocol.limits import MIB
 from ..protocol.manifest import Manifest
 from ..protocol.packing import unpack_chunk
 from ..protocol.records import Checkpoint
-from ..protocol.reports import Finished, Linked, Report
+from ..protocol.reports import Finished, Report
 from ..protocol.standing import Order
 from ..store.blobs import BlobStore
 from ..store.log import Log
 from . import chores, events, jobs
 from .admission import AdmissionControl
 from .config import Config
+from .linking import Leave, Linking
 from .replica.archiver import Archiver
 from .replica.checking import Checking
 from .replica.checkpoints import Checkpoints
@@ -56,13 +56,6 @@ from .view import LinkView, View
 
 
 @dataclass(frozen=True)
-class Leave:
-    """This node is not welcome in the run. The reason completes "This node …"."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
 class WakeAt:
     """Asks for a `Tick` at this time, in place of any that was asked for before."""
 
@@ -75,10 +68,8 @@ Action = (
 
 LINGER_SECONDS = 2.0  # a finished peer stays while others still fetch from it
 MAX_LINGER_SECONDS = 600.0
-CROSSED_SECONDS = 5.0  # two links this close in time came from both sides dialling at once
 HUB_CACHE_BYTES = 128 * MIB
 SWEEP_SECONDS = 0.02
-STRANGER_PATIENCES = 4  # for which a stranger keeps its link, however many others want one
 
 _log = logging.getLogger(__name__)
 
@@ -151,6 +142,19 @@ class Core:
         self._overlay = Overlay(context, config.name, config.seeds, now, trains=config.trains)
         self._applicants = Applicants(context)
         self._admission = AdmissionControl(context, config.admission, self._orders)
+        self._linking = Linking(
+            context,
+            self._overlay,
+            self._admission,
+            self._applicants,
+            fetcher,
+            downloads,
+            routing,
+            self._statuses,
+            self._orders,
+            act,
+            self._lost,
+        )
         self._reporter = reporter = Reporter(context, downloads, reported_round)
         self._staging = Staging(context, config, self._overlay, act) if config.stage else None
         self._scheduler = None
@@ -163,14 +167,11 @@ class Core:
             )
         self._idleness = Idleness(ledger.current.round_seconds)
         self._follow_rules()
-        self._heartbeat_seconds = heartbeat_seconds(rules)
-        self._silence_seconds = max(10.0, 3 * self._heartbeat_seconds)
-        self._now = self._tick_at = self._tidy_at = self._heartbeat_at = now
+        self._now = self._tick_at = self._tidy_at = now
         self._wake_at, self._served_at = math.inf, -math.inf
         self._finished_at: bytes | None = None
 
     def _follow_rules(self) -> None:
-        """Heartbeats keep the founding rules, since a joiner must know them before it has the log."""
         rules = self._ledger.current
         self._tick_seconds = min(max(rules.grace_seconds / 2, 0.1), 1.0)
         self._fetcher.set_stall_seconds(min(max(rules.grace_seconds, 0.25), 5.0))
@@ -258,7 +259,7 @@ class Core:
                     try:
                         self._receive(peer, message, now)
                     except FormatError as error:
-                        self._drop(peer, str(error), now, ban=True)
+                        self._linking.drop(peer, str(error), now, ban=True)
             case events.Receiving(peer):
                 if neighbour := self._neighbours.by_key.get(peer):
                     neighbour.heard_at = now
@@ -267,9 +268,9 @@ class Core:
             case events.Tick():
                 self._wake_at = math.inf
             case events.Greeted(peer, outbound, hello):
-                self._greeted(peer, outbound, hello, now)
+                self._linking.on_greeted(peer, outbound, hello, now)
             case events.LinkDown(peer, misbehaved, reason):
-                self._link_down(peer, reason, now, ban=misbehaved)
+                self._linking.on_link_down(peer, reason, now, ban=misbehaved)
             case events.DialEnded(peer):
                 self._overlay.dial_ended(peer, now)
             case events.Reachable(addresses):
@@ -312,8 +313,7 @@ class Core:
             case messages.Applying(trial) if self._rules.by_work:
                 self._applicants.learn(trial, peer)
             case messages.Hub():
-                self._neighbours.by_key[peer].offers_hub = True
-                self._consider_hub(peer)
+                self._linking.on_hub_offer(peer)
             case messages.Subscribe(is_on):
                 self._routing.streams.on_subscribe(peer, is_on=is_on)
             case messages.Streamed():
@@ -354,9 +354,7 @@ class Core:
             case messages.Orders(orders):
                 self._orders.learn(orders, self._ledger.head.standing)
             case messages.Refused(reason):
-                self._drop(peer, f"it says that this node {reason}", now)
-                if self._admission.is_turned_away(peer, is_seed=peer in self._seeds):
-                    self._actions.append(Leave(reason))
+                self._linking.on_refused(peer, reason, now, is_seed=peer in self._seeds)
             case messages.GetStatuses():
                 self._neighbours.send(peer, self._statuses.nearby())
             case messages.Statuses(statuses):
@@ -366,92 +364,15 @@ class Core:
             case messages.Unknown():
                 _log.debug("Skipped a message of an unknown kind from %s", peer_id(peer))
 
-    def _consider_hub(self, peer: bytes) -> None:
-        """A stranger's offer waits until the run has admitted it."""
-        link = self._neighbours.by_key[peer]
-        if link.offers_hub and not self._overlay.is_stranger(peer):
-            link.serves = True
-            self._routing.on_hub(peer)
-
     def _jumped(self, checkpoint: Checkpoint, now: float) -> None:
         self._sync.jumped_to(checkpoint, now)
 
-    def _head_message(self) -> messages.Head:
-        head = self._ledger.head
-        return messages.Head(head.id, head.round, head.totals.weight, head.totals.updates)
-
-    def _greeted(self, peer: bytes, outbound: bool, hello: messages.Hello, now: float) -> None:
-        is_visit, old = hello.run is None, self._neighbours.by_key.get(peer)
-        is_crossed = old and old.outbound != outbound and now - old.since < CROSSED_SECONDS
-        reply: tuple[messages.Message, ...]
-        if reason := self._admission.refusal(peer, hello.admission, is_visit=is_visit):
-            _log.info("Refused a link to %s: it %s", peer_id(peer), reason)
-            reply = (messages.Refused(reason),)
-        elif is_visit:
-            reply = (messages.Data(self._manifest.encode()), self._head_message(), self._statuses.nearby())
-        elif not (
-            self._overlay.admits(peer, now) and (outbound or hello.admission or self._makes_room(peer, now))
-        ):
-            _log.info("Refused a link to %s: it is banned, or this node has no room", peer_id(peer))
-            reply = (self._overlay.referrals(),)
-        elif is_crossed and outbound != (self._me < peer):  # both sides keep the lower key's
-            reply = ()
-        else:
-            self._actions.append(Admit(peer))
-            self._link_up(peer, outbound, hello.admission if self._rules.has_invitations else None, now)
-            return
-        self._actions.append(Decline(peer, tuple(one.as_of(self._manifest.release) for one in reply)))
-        if outbound:
-            self._overlay.dial_ended(peer, now)
-
-    def _makes_room(self, peer: bytes, now: float) -> bool:
-        """Strangers have a few places. When those are taken, the one that came first gives way."""
-        links, overlay = self._neighbours.by_key, self._overlay
-        if peer in links or not overlay.is_stranger(peer) or overlay.surplus_strangers() < 0:
-            return True
-        since, front = (
-            now - STRANGER_PATIENCES * self._ledger.current.patience_seconds,
-            self._applicants.front,
-        )
-        for key, link in links.items():
-            if link.since < since and not link.outbound and key not in front and overlay.is_stranger(key):
-                self._drop(key, "another stranger takes its place", now)
-                return True
-        return False
-
-    def _link_up(self, peer: bytes, outbound: bool, admission: Pass | None, now: float) -> None:
-        self._link_down(peer, "a new connection replaces it", now)
-        _log.info("Linked to %s (%s)", peer_id(peer), "outbound" if outbound else "inbound")
-        if not self._neighbours.by_key:
-            self._downloads.resume(now)
-        self._neighbours.by_key[peer] = Neighbour(outbound, now, now, admission)
-        self._fetcher.link_up(peer)
-        self._neighbours.send(peer, self._head_message())
-        self._neighbours.send(peer, messages.ASK_FEATURES)
-        self._overlay.link_up(peer, now)
-        if orders := self._orders.recent:
-            self._neighbours.send(peer, messages.Orders(orders))
-        self._routing.link_up(peer)
-        self._actions.append(Linked(sorted(map(peer_id, self._neighbours.by_key))))
-
-    def _link_down(self, peer: bytes, reason: str, now: float, *, ban: bool = False) -> None:
-        if neighbour := self._neighbours.by_key.pop(peer, None):
-            _log.info("%s %s: %s", "Banned" if ban else "Dropped", peer_id(peer), reason)
-            self._fetcher.link_down(peer)
-            self._routing.link_down(peer)
-            self._sync.forget(peer)
-            if self._staging:
-                self._staging.router.link_down(peer, now)
-            self._overlay.link_down(peer, now - neighbour.since, now, ban=ban)
-            self._actions.append(Linked(sorted(map(peer_id, self._neighbours.by_key))))
-            if not self._neighbours.by_key:
-                self._catch_up.fire(Trigger.CUT_OFF, now)
-                if self._scheduler:
-                    self._scheduler.publisher.own.note_cut_off()
-
-    def _drop(self, peer: bytes, reason: str, now: float, *, ban: bool = False) -> None:
-        self._link_down(peer, reason, now, ban=ban)
-        self._actions.append(Drop(peer, reason, ban))
+    def _lost(self, peer: bytes, now: float) -> None:
+        self._sync.forget(peer)
+        if self._staging:
+            self._staging.router.link_down(peer, now)
+        if self._scheduler and not self._neighbours.by_key:
+            self._scheduler.publisher.own.note_cut_off()
 
     def _agree(self, now: float) -> int | None:
         """Returns the last round of a better chain that is on its way, if one is."""
@@ -460,7 +381,7 @@ class Core:
             try:
                 expected = self._sync.advance(now)
             except Misbehaviour as error:
-                self._drop(error.peer, str(error), now, ban=True)
+                self._linking.drop(error.peer, str(error), now, ban=True)
                 continue
             decisions = self._ledger.decide(now, may_seal=self._is_synced and expected is None)
             for decision in decisions:
@@ -468,7 +389,7 @@ class Core:
             if not (decisions and isinstance(decisions[-1], Switch)):
                 break
         if self._ledger.head is not before:
-            self._neighbours.broadcast(self._head_message())
+            self._linking.announce_head()
             self._applicants.follow()
             if self._ledger.head.standing is not before.standing:
                 self._follow_rules()
@@ -509,9 +430,7 @@ class Core:
         self._gossip.tick(now)
         self._downloads.tick(now)
         self._sync.tick(now)
-        if now >= self._heartbeat_at:
-            self._heartbeat_at = now + self._heartbeat_seconds
-            self._neighbours.broadcast(self._head_message())
+        self._linking.send_heartbeat_if_due(now)
         position, checkpoints = self._position(), self._checkpoints
         checkpoints.tick(position, now, is_stuck=self._rollbacks.is_stalled(now))
         self._rollbacks.tick(now)
@@ -526,28 +445,11 @@ class Core:
         self._finish(now)
         if now >= self._tidy_at:
             self._tidy_at = now + 2 * self._tick_seconds
-            self._tend_links(now)
+            self._linking.review(now)
             self._tidy(now)
 
     def _position(self) -> int | None:
         return self._scheduler.at.block.round if self._scheduler and self._scheduler.at else None
-
-    def _tend_links(self, now: float) -> None:
-        for peer, neighbour in list(self._neighbours.by_key.items()):
-            if now - neighbour.heard_at > self._silence_seconds:
-                self._drop(peer, "it went silent", now)
-            elif now - self._fetcher.unanswered_since(peer, now) > 3 * self._silence_seconds:
-                self._drop(peer, "it withholds what it announced", now, ban=True)
-            else:
-                self._consider_hub(peer)
-        for key, reason in self._admission.review(now).items():
-            if key != self._me:
-                self._drop(key, f"it {reason}", now)
-            elif self._is_synced:
-                self._actions.append(Leave(reason))
-        if surplus := self._overlay.surplus():
-            self._drop(surplus, "a newer link takes its place", now)
-        self._overlay.tick(now)
 
     def _tidy(self, now: float) -> None:
         self._gossip.forget_hopeless()

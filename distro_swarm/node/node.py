@@ -14,7 +14,8 @@ import msgspec
 
 from ..core import chores, events, jobs
 from ..core.config import Config
-from ..core.core import Core, Leave, WakeAt
+from ..core.core import Core, WakeAt
+from ..core.linking import Leave
 from ..core.staging import Move
 from ..core.view import View
 from ..ledger.standing import last_round

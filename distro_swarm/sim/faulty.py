@@ -61,7 +61,7 @@ class Faulty(Machine):
     def _advertise(self, tip: Block) -> None:
         if tip in self._ledger.tree.branches:
             self._core._follow(self._ledger._switch(tip, "forged", self.now))
-            self._core._neighbours.broadcast(self._core._head_message())
+            self._core._linking.announce_head()
 
 
 class Withholder(Faulty):

@@ -9,7 +9,8 @@ from typing import Protocol
 
 from ..core import chores, events, jobs
 from ..core.config import Config
-from ..core.core import Action, Core, Leave, WakeAt
+from ..core.core import Action, Core, WakeAt
+from ..core.linking import Leave
 from ..core.staging import Move
 from ..ledger.chain import genesis
 from ..ledger.changes import in_force
