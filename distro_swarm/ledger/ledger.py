@@ -58,6 +58,7 @@ class Ledger:
         self._unspread: set[bytes] = set()  # own updates that no neighbour has yet
         self._expected = self._regulars()
         self._last_turn = 0, 0, 0  # for which slot, and how many authors
+        self._last_wait: tuple[tuple[int, int], float] | None = None  # with how many arrivals at this head
         self._round_lengths: deque[float] = deque(maxlen=5)  # in seconds, lately
 
     @property
@@ -194,7 +195,7 @@ class Ledger:
             self._round_lengths.append(now - self._grew_at)
             self._grew_at = now
         self.head_since = now
-        self._expected = self._regulars()
+        self._expected, self._last_wait = self._regulars(), None
         self._drop_dead_contenders()
         return switch
 
@@ -235,9 +236,7 @@ class Ledger:
         # If this node died with the only copy of a last seal's update, the others would finish without it.
         awaits_spread = self._unspread and slot >= last_round(self.head.standing, self.rules)
         if not (awaits_spread or self._held_back(slot)):
-            due = min(due, self._idle_since(slot), self._straggling_since(slot), self._batch_since(slot, now))
-            if self._expected and self._expected <= arrivals.keys():
-                due = min(due, max(arrivals[author] for author in self._expected))
+            due = min(due, self._regulars_done_at(slot), self._batch_since(slot, now))
         due = max(due, self.head_since)
         if now < due:
             return due  # the turn is worked out only when it matters: it costs a hash for each author
@@ -253,6 +252,17 @@ class Ledger:
             for id_ in self._unspread
             if (update := self.pool.pending.get(id_)) and self.pool.includable.get(update.claim) is update
         ]
+
+    def _regulars_done_at(self, slot: int) -> float:
+        """When to stop waiting for regulars. It is asked for after every event, and goes through them all."""
+        arrivals = self.pool.arrivals[slot]
+        counts = len(arrivals), len(self.pool.arrivals.get(slot + 1, ()))
+        if self._last_wait is None or self._last_wait[0] != counts:
+            done_at = min(self._idle_since(slot), self._straggling_since(slot))
+            if self._expected and self._expected <= arrivals.keys():
+                done_at = min(done_at, max(arrivals[author] for author in self._expected))
+            self._last_wait = counts, done_at
+        return self._last_wait[1]
 
     def _idle_since(self, slot: int) -> float:
         """When most regulars had finished the next slot too: waiting longer would leave them idle."""

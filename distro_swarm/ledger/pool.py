@@ -58,7 +58,7 @@ class Pool:
             for update in block.updates:
                 self.pending.pop(update.id, None)
         self._head, self._tokens, self.batch_since = head, 0, math.inf
-        self._count_pending()
+        self._count()
         self.includable.clear()
         self.arrivals.clear()
         for update in sorted(self.pending.values(), key=lambda update: self.since[update.id]):
@@ -69,10 +69,10 @@ class Pool:
             if self.updates.pop(id_, None):
                 del self.since[id_]
                 self.pending.pop(id_, None)
-        self.rivals = Counter(update.claim for update in self.updates.values())
-        self._count_pending()
+        self._count()
 
-    def _count_pending(self) -> None:
+    def _count(self) -> None:
+        self.rivals = Counter(update.claim for update in self.updates.values())
         self.pending_bytes = sum(update.size for update in self.pending.values())
 
     def prune(self, last_slot: int, pinned: Container[bytes], *, is_short: bool) -> list[bytes]:
@@ -87,7 +87,8 @@ class Pool:
             if id_ not in pinned
             and (not oldest <= update.slot <= last_slot or (is_short and self._is_hopeless(update)))
         ]
-        self.forget(dropped)
+        if dropped:
+            self.forget(dropped)
         return dropped
 
     def _is_hopeless(self, update: Update) -> bool:

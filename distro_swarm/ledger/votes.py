@@ -1,6 +1,7 @@
 """How much each author counts in agreement: one each, or by its work in a run that admits by work."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import NamedTuple
 
 from ..protocol.manifest import Rules
@@ -32,6 +33,8 @@ class Votes(NamedTuple):
 
         Infinity if all of them together have too few.
         """
+        if not self.rules.by_work:
+            return next((value for _, value in islice(ascending, votes, None)), float("inf"))
         for author, value in ascending:
             if (votes := votes - self.of([author])) < 0:
                 return value

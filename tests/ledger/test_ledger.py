@@ -42,6 +42,16 @@ def test_a_round_does_not_wait_once_its_regulars_are_in():
     assert ledger.seal_time(5.0) == 5.1
 
 
+def test_each_round_is_timed_by_its_own_arrivals():
+    run = Run()
+    ledger = ledger_of(run, chain=run.grow(run.genesis, 1, A, B))
+    for now in (5.0, 7.0):
+        for author in (A, B):
+            ledger.hold(run.update(author, ledger.head), now)
+        assert ledger.seal_time(now - 0.1) == now
+        assert ledger.decide(now + 0.9, may_seal=True)
+
+
 def test_a_round_does_not_wait_once_most_regulars_are_idle():
     run = Run()
     [head] = run.grow(run.genesis, 1, A, B, C)
