@@ -243,12 +243,15 @@ def one_for_each_invitation(updates: Iterable[Update]) -> list[Update]:
     ]
 
 
+def covered_tokens(tokens: int, samples: int, rules: Rules) -> int:
+    """Those that are within the cap, and that a receipt for so many samples covers if the run has them."""
+    return min(tokens, rules.token_cap, rules.receipt_tokens * samples if rules.receipt_tokens else tokens)
+
+
 def counted_tokens(update: Update, rules: Rules) -> int:
-    """Each stage of a pipeline gets its share of the tokens that pass through it."""
-    most = max(1, rules.receipt_tokens * update.claimed) if rules.receipt_tokens else update.tokens
-    return -(
-        -min(update.tokens, most, rules.token_cap) // (rules.stages if update.stage and rules.stages else 1)
-    )
+    """At least 1. Each stage of a pipeline gets its share of the tokens that pass through it."""
+    tokens = max(1, covered_tokens(update.tokens, update.claimed, rules))
+    return -(-tokens // (rules.stages if update.stage and rules.stages else 1))
 
 
 def mean_loss(block: Block, rules: Rules) -> float:

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from ...audit.examiner import Cases, Verdicts
-from ...ledger.chain import Block
+from ...ledger.chain import Block, covered_tokens
 from ...ledger.deal import Dealer, Hand, dealer_of
 from ...ledger.evidence import Claim
 from ...ledger.membership import APPROVAL_ROUNDS, approval_of
@@ -73,8 +73,8 @@ class Checking:
         claims = []
         for trial in applicant.trials.values():
             if trial.base in self._deals and (base := self._ledger.tree.blocks.get(trial.base)):
-                most = self._rules.receipt_tokens * len(claimed_samples(trial.receipt))
-                key, tokens = trial.author, min(trial.tokens, most, self._ledger.current.token_cap)
+                samples = len(claimed_samples(trial.receipt))
+                key, tokens = trial.author, covered_tokens(trial.tokens, samples, self._ledger.current)
                 hand = self.trial_hand(key, base.id, trial.slot)
                 claim = Claim(key, trial_seed(key, base.id), trial.slot, hand, tokens, trial.receipt)
                 claims += [claim] * (trial.slot == base.round + 1)
