@@ -179,6 +179,18 @@ def test_a_run_file_gives_the_speed_the_time_and_the_disk(capsys, tmp_path):
     assert 6 * many["checkpoint_bytes"] < many["disk"]["peer_least"] < many["disk"]["peer"] < 50e9
 
 
+def test_receipts_count_as_traffic_that_round_payloads_does_not_limit(capsys, tmp_path):
+    def received(receipts):
+        (path := tmp_path / "run.toml").write_text(
+            '[model]\npreset = "llama-1.2b"\n[swarm]\nadmission = "invite"\nround_payloads = 8\n'
+            f"token_cap = 204_800\nreceipts = {receipts}\n"
+        )
+        return planned(capsys, "plan", str(path), "--peers", "1001")["hub"]["received"]
+
+    others, samples = 1_000, 204_800 // 2_048
+    assert received("true") - received("false") == pytest.approx(1.06 * others * samples * 64, rel=0.01)
+
+
 def test_it_counts_what_a_run_file_trains_as_the_run_will(capsys, tmp_path):
     save_model(tmp_path, "llama", hidden_size=256)
     (tmp_path / "text.txt").write_text("Some words to train on. " * 400)

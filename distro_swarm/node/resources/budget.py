@@ -1,5 +1,6 @@
 """What a run needs of a machine, whether this one has it, and how to share out what is left."""
 
+import math
 import shutil
 import sys
 from contextlib import suppress
@@ -12,10 +13,11 @@ from ...core.config import Config
 from ...core.replica.checkpoints import NEWEST_KEPT
 from ...core.replica.log_budget import history_bytes
 from ...protocol.errors import UserError
-from ...protocol.limits import MIB
-from ...protocol.manifest import Manifest
+from ...protocol.limits import MAX_RECEIPT_SAMPLES, MIB
+from ...protocol.manifest import Manifest, Rules
 from ...protocol.payload_sizes import fitting_size
 from ...protocol.reports import Needs
+from ...protocol.work import SAMPLE_BYTES
 from ...store.log import stored_bytes
 from ...train.compute.memory_modes import OFFLOADED, STREAMED, MemoryMode, mode_for
 from ...train.requirements import can_stream
@@ -59,12 +61,18 @@ def _least_log(manifest: Manifest) -> int:
     return max(LEAST_UPDATES, 3 * rounds * USUAL_PEERS) * stored_bytes(manifest.payload_bytes)
 
 
+def record_bytes(rules: Rules, tokens: float) -> int:
+    """Of an update for so many tokens, with its receipt but without its payload."""
+    samples = math.ceil(tokens / rules.receipt_tokens) if rules.receipt_tokens else 0
+    return RECORD_BYTES + SAMPLE_BYTES * min(samples, MAX_RECEIPT_SAMPLES)
+
+
 def log_to_join(manifest: Manifest, peers: int = MANY_PEERS) -> int:
     """The most that lies between two checkpoints."""
     rules = manifest.rules
     updates = min(rules.rounds, rules.checkpoint_every) * peers
     size = fitting_size(manifest.payload_bytes, rules.round_payloads, peers)
-    return min(updates, rules.checkpoint_updates or updates) * (size + RECORD_BYTES)
+    return min(updates, rules.checkpoint_updates or updates) * (size + record_bytes(rules, rules.token_cap))
 
 
 def held_by(manifest: Manifest, stage: int) -> Manifest:
@@ -93,7 +101,7 @@ def needs_of(manifest: Manifest, *, trains: bool, is_gpu: bool = False) -> Needs
         memory=trains * in_memory + (0 if is_gpu else PROCESS_BYTES),
         disk=on_disk * weights + manifest.asset_bytes + data + _least_log(manifest) + SMALL_FILES_BYTES,
         download=weights + manifest.asset_bytes + data + log_to_join(manifest),
-        round_bytes_per_peer=manifest.payload_bytes + RECORD_BYTES,
+        round_bytes_per_peer=manifest.payload_bytes + record_bytes(manifest.rules, manifest.rules.token_cap),
         round_seconds=manifest.rules.round_seconds,
     )
 

@@ -14,7 +14,7 @@ from ...protocol.manifest import Manifest, Rules
 from ...protocol.payload_sizes import fitting_size
 from ...train.compute.memory_modes import MEMORY_MODES
 from ...train.runfile.rules import with_checkpoints
-from .budget import PROCESS_BYTES, RECORD_BYTES, log_to_join, needs_of, usual_disk
+from .budget import PROCESS_BYTES, log_to_join, needs_of, record_bytes, usual_disk
 from .ways_to_train import WayToTrain
 
 WIRE_SHARE = 1.06  # TCP, encryption and framing
@@ -57,7 +57,8 @@ class Workload(msgspec.Struct, frozen=True):
 
     def update_at(self, peers: int) -> float:
         """On the wire."""
-        return WIRE_SHARE * (self.payload_at(peers) + RECORD_BYTES)
+        tokens = self.compute_seconds(peers) * self.tokens_per_second
+        return WIRE_SHARE * (self.payload_at(peers) + record_bytes(self.rules, tokens))
 
     def compute_seconds(self, peers: int) -> float:
         rules = self.rules
