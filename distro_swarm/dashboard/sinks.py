@@ -14,11 +14,9 @@ class Sink(ABC):
     def close(self) -> None: ...
 
     def add_round(self, record: RoundRecord) -> None:
-        scalars = {
-            "loss/training": record.loss,
-            "swarm/trainers": record.trainers,
-            "round/tokens": record.tokens,
-        }
+        scalars: dict[str, float] = {"swarm/trainers": record.trainers, "round/tokens": record.tokens}
+        if record.loss:  # 0 if nobody told it
+            scalars["loss/training"] = record.loss
         if record.seconds:
             scalars |= {
                 "round/seconds": record.seconds,

@@ -49,6 +49,18 @@ def test_sorting_paging_finding_copying_and_themes(browser, tmp_path):
         assert browser.complaints() == []
 
 
+def test_rounds_whose_loss_nobody_told_are_not_drawn_at_zero(browser, scene):
+    scene.grow(3, keys(2), loss=0.0)
+    with serving(source := Still(scene.snapshot())) as url:
+        open_page(browser, url)
+        assert browser.text("#loss-chart .plot") == "The loss appears once a peer has told it."
+        assert "No peer has told it" in browser.text("body")
+
+        scene.grow(1, keys(2), loss=2.5)
+        source.show(scene.snapshot())
+        until(lambda: "From 2.500 at round 4" in browser.text("body"), "the first loss")
+
+
 def test_traffic_gives_both_ratios_and_its_window(browser, scene):
     with serving(source := Still(scene.snapshot())) as url:
         open_page(browser, url, "#traffic p")

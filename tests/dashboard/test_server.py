@@ -151,11 +151,12 @@ def test_a_public_page_shows_no_local_path(monkeypatch, host, source, is_shown):
     assert observer_watcher.source_to_show([Endpoint(host, 0)]) == (source if is_shown else None)
 
 
-def test_tensorboard_forgets_undone_rounds(tmp_path):
+def test_tensorboard_forgets_undone_rounds_and_skips_losses_that_nobody_told(tmp_path):
     scene = Scene(tmp_path, sink=(log := TensorBoardLog(tmp_path / "logs")))
     scene.grow(4, [ANN], loss=3.0)
     scene.poll()
     scene.switch(scene.block(scene.head.parent.parent, [BOB, CAT], loss=1.0))
+    scene.grow(2, [BOB], loss=0.0)
     scene.poll()
     log.close()
     scalars = EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("loss/training")

@@ -22,7 +22,7 @@ const losses = new Chart("loss-chart", {
   format: loss,
   tick: (value) => String(Number(value.toPrecision(5))),
   fromZero: false,
-  placeholder: "The loss appears with the first round.",
+  placeholder: "The loss appears once a peer has told it.",
 });
 const speeds = new Chart("speed-chart", {
   lines: [{ label: "Swarm", colour: "good" }],
@@ -43,7 +43,8 @@ function showCharts() {
   const rounds = stats[range];
   const { round, value } = stats.held_out;
   const skipped = range === "recent" ? round.filter((one) => one < rounds.round[0]).length : 0;
-  losses.show([rounds.round, rounds.loss], [round.slice(skipped), value.slice(skipped)]);
+  const told = rounds.loss.map((one) => one || null); // 0 means that nobody told it
+  losses.show([rounds.round, told], [round.slice(skipped), value.slice(skipped)]);
   speeds.show([rounds.round, rounds.tokens_per_second]);
   times.show([rounds.round, rounds.round_seconds]);
 }

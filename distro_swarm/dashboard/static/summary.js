@@ -40,11 +40,13 @@ function replicas({ agreeing, differing }) {
 }
 
 function tiles({ progress, swarm, history, held_out }) {
-  const firstLoss = `From ${loss(history.loss[0])} at round ${whole(history.round[0])}`;
+  const first = history.loss.findIndex(Boolean);
+  const noLoss = history.loss.length ? "No peer has told it" : "No rounds yet";
+  const firstLoss = first < 0 ? noLoss : `From ${loss(history.loss[first])} at round ${whole(history.round[first])}`;
   const measuredAt = held_out.round.length ? `At round ${whole(held_out.round.at(-1))}` : "Not measured yet";
   const speedNote = progress.phase === "finished" ? "In the last rounds" : "The whole swarm";
   return [
-    { label: "Training loss", own: true, value: loss(progress.loss), note: history.loss.length ? firstLoss : "No rounds yet" },
+    { label: "Training loss", own: true, value: loss(progress.loss), note: firstLoss },
     { label: "Held-out loss", own: true, value: loss(held_out.value.at(-1)), note: measuredAt },
     { label: "Tokens per second", value: compact(progress.tokens_per_second), note: speedNote },
     { label: "Trainers online", value: whole(swarm.trainers), note: `and ${plural(swarm.bootstraps, "bootstrap")}` },
