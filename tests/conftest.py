@@ -1,18 +1,21 @@
+import gc
 import os
 
 import pytest
 import torch
 
-from tests.harness import Swarm
+from tests.harness import Swarm, preload
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when anything first imports it
+preload("torch._dynamo")  # torch imports it for an optimizer, or a model without weights
 
 # Workers take whole files in this order, and then the rest, so that none is left with a long one at the end.
 FIRST = [
-    "tests/tasks/test_commands.py",  # while its worker can still preload
+    "tests/tasks/test_commands.py",  # these two while their workers can still preload
+    "tests/tasks/test_frameworks.py",
     "tests/swarm/test_training.py",
     "tests/swarm/test_resilience.py",
     "tests/optim/",
@@ -28,6 +31,11 @@ FIRST = [
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [item.nodeid.startswith(one) for one in FIRST], reverse=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every library that a test imports
+    gc.set_threshold(20_000)  # the simulator makes many short-lived objects
 
 
 def pytest_configure(config):

@@ -50,8 +50,9 @@ def test_stage_peers_and_a_streamed_whole_model_hold_the_same_bits(swarm):
     assert sum(one.numel() for one in exported.values()) == host.wait_for("joined")["parameters"]
 
 
-def move_at_once():
-    staging.MOVE_STATUSES, staging.SILENT_STATUSES = 0, 2
+def move_soon():
+    """With no wait at all, it would move to and fro before it had heard every holder's status."""
+    staging.MOVE_STATUSES, staging.SILENT_STATUSES = 1, 2
 
 
 def test_a_run_outlives_both_holders_of_a_stage_and_then_its_bootstrap(swarm):
@@ -59,15 +60,14 @@ def test_a_run_outlives_both_holders_of_a_stage_and_then_its_bootstrap(swarm):
     doomed = stage_peers(swarm, host.address, [2, 2])
     first = swarm.peer("first", host.address, "--stage", 1)
     until(lambda: has_contributed([first, *doomed], host), first.story)
-    spare = swarm.peer("spare", host.address, "--stage", "auto", prepare=move_at_once)
+    spare = swarm.peer("spare", host.address, "--stage", "auto", prepare=move_soon)
     assert spare.wait_for("joined")["stage"] == 1
     until(lambda: has_contributed([spare], host), spare.story)
 
     doomed.pop().kill()
     first.wait_for_round(first.round + 5)
     doomed.pop().kill()
-    spare.wait_for("joined", stage=2)
-    spare.wait_for("round", lambda done: "2" in done["stages"])
+    until(lambda: "2" in spare.events("round")[-1]["stages"], spare.story)
     host.kill()
 
     since = first.round + 5

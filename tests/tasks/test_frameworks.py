@@ -7,10 +7,15 @@ import pytest
 import torch
 
 from distro_swarm.store.home import open_home
-from tests.harness import until
+from tests.harness import preload, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples/frameworks"
 LIBRARIES = {"trainer": "transformers", "lightning": "lightning", "accelerate": "accelerate"}
+
+
+@pytest.fixture(autouse=True)
+def libraries_imported_once():
+    preload("transformers.trainer", "lightning", "accelerate")
 
 
 def last_round(folder):
