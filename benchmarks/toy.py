@@ -58,6 +58,7 @@ COMMANDS = [
     "swarm.traffic --rounds 6",
     "swarm.hub --peers 3",
     "swarm.sizes 3",
+    "swarm.fixed_download 3 --round-payloads 1",
     "dashboard --peers 1 --rounds 100 --repeats 1",
 ]
 

@@ -15,6 +15,11 @@ PAYLOAD_BYTES = 1_148
 BATCH_SECONDS = 16
 
 
+def share_signature_checks():
+    """All nodes then share one check of each signature, so a CPU figure leaves those out."""
+    identity._verify = lru_cache(maxsize=None)(identity._verify.__wrapped__)
+
+
 def measure(size):
     world = World(0, Rules(1, 30.0, 1_024, 12.0, 100.0, min_peers=size), payload_bytes=PAYLOAD_BYTES)
     world.add(trains=False)
@@ -49,8 +54,7 @@ def measure(size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", type=int, nargs="*", default=[32, 100, 320, 1_000])
-    # All nodes share one check of each signature, so the CPU figure leaves those out.
-    identity._verify = lru_cache(maxsize=None)(identity._verify.__wrapped__)
+    share_signature_checks()
     for size in parser.parse_args().sizes:
         print(json.dumps(measure(size)), flush=True)
 
