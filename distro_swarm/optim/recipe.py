@@ -16,6 +16,7 @@ PAYLOAD_VERSION = 2  # covers the payload's bytes and the arithmetic that applie
 _ADDED = {"least_warmup", "groups", "follows_swarm"}  # in version 2
 SMALL_SWARM = 4  # updates in a round, up to which a step has its full length
 FINETUNING_WARMUP_ROUNDS = 10  # at the full rate, the first steps damage a trained model
+MOST_RELATIVE_RATE = 3e-3  # in a fine-tune; models differ tenfold in the size of their weights
 
 
 class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -67,11 +68,16 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         whiten: bool | None = None,
         stateless: bool = False,
         layers: int = 24,
+        weight_size: float = math.inf,
     ) -> Self:
-        """For adapting a trained model. `None` takes the default, whose rate falls with the `layers`."""
+        """For adapting a trained model. `None` takes the default.
+
+        The default rate falls with the `layers`, and is at most a small share of the weights' RMS.
+        """
+        default_lr = min(4.5e-3 / max(layers, 6), MOST_RELATIVE_RATE * weight_size)
         return cls._chosen(
             compression=compression,
-            lr=4.5e-3 / max(layers, 6) if lr is None else lr,
+            lr=default_lr if lr is None else lr,
             weight_decay=0.0 if weight_decay is None else weight_decay,
             whiten=False if whiten is None else whiten,
             stateless=stateless,

@@ -1,10 +1,14 @@
 """Which of a model's tensors are trained, and which are fixed. A tied tensor appears once."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from statistics import median
 
 from torch import Tensor, nn
+
+SAMPLED_ROWS = 256
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -28,6 +32,13 @@ def count_layers(model: nn.Module) -> int:
     """The longest stack of blocks."""
     stacks = (one for one in model.modules() if isinstance(one, nn.ModuleList | nn.Sequential))
     return max(map(len, stacks), default=1)
+
+
+def weight_size(parameters: Iterable[Tensor]) -> float:
+    """The median RMS of the matrices, from the start of each, to two digits. Infinity if none has values."""
+    starts = (one.detach()[:SAMPLED_ROWS] for one in parameters if one.ndim > 1 and not one.is_meta)
+    sizes = [float(one.float().square().mean().sqrt()) for one in starts]
+    return float(f"{median([size for size in sizes if size > 0] or [math.inf]):.2g}")
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from .data.notes import warned
 from .data.shards import encode_shard
 from .data.sources import Progress, no_progress
 from .origins import hub_sources, origin_of, seed_weights
-from .parameters import count_layers, fixed, freeze, trained
+from .parameters import count_layers, fixed, freeze, trained, weight_size
 from .parts import LIVE_PARTS, make_source
 from .run_data import note_idle_settings, plans_of, shared_held_out
 from .runfile import RunFile
@@ -42,6 +42,7 @@ from .tensorfile import decode_tensors, encode_tensors
 LORA_COMPRESSION = 100
 LORA_WARMUP_ROUNDS = 4  # an adapter starts at zero, so its first steps do less harm
 LORA_RATE, LORA_LAYERS = 0.09, 30  # so 0.003, and less for a deeper model
+LORA_RELATIVE_RATE = 0.025  # at most, of the frozen weights' RMS
 LEAST_STEP_SAMPLES = 2
 LEAST_ROUNDS = 40  # of a run whose length is in epochs, if its data allows
 _WEIGHT_FILES = ("model.safetensors", "unet/diffusion_pytorch_model.safetensors")
@@ -209,10 +210,11 @@ def _recipe(run_file: RunFile, draft: Draft) -> Recipe:
         chosen.setdefault("compression", LORA_COMPRESSION)
     layers = count_layers(draft.model)
     if draft.pretrained and run_file.model.lora_rank:
-        chosen.setdefault("lr", LORA_RATE / max(layers, LORA_LAYERS))
+        size = weight_size(one for one in draft.model.parameters() if not one.requires_grad)
+        chosen.setdefault("lr", min(LORA_RATE / max(layers, LORA_LAYERS), LORA_RELATIVE_RATE * size))
         return msgspec.structs.replace(Recipe.finetuning(**chosen), least_warmup=LORA_WARMUP_ROUNDS)
     if draft.pretrained:
-        return Recipe.finetuning(**chosen, layers=layers)
+        return Recipe.finetuning(**chosen, layers=layers, weight_size=weight_size(draft.model.parameters()))
     return Recipe.pretraining(**chosen)
 
 

@@ -26,10 +26,19 @@ def assert_same_logits(learner, model):
 
 
 @pytest.mark.parametrize(
-    ("layers", "settings", "lr"), [(1, "", 7.5e-4), (30, "", 1.5e-4), (30, "lora_rank = 4", 3e-3)]
+    ("layers", "size", "settings", "lr"),
+    [
+        (1, 0.5, "", 7.5e-4),
+        (30, 0.5, "", 1.5e-4),
+        (1, 0.02, "", 6e-5),
+        (30, 0.5, "lora_rank = 4", 3e-3),
+        (1, 0.02, "lora_rank = 4", 5e-4),
+    ],
 )
-def test_a_deeper_model_is_fine_tuned_at_a_lower_rate(tmp_path, layers, settings, lr):
-    save_model(tmp_path, "llama", num_hidden_layers=layers)
+def test_a_deeper_model_or_one_with_small_weights_is_fine_tuned_at_a_lower_rate(
+    tmp_path, layers, size, settings, lr
+):
+    save_model(tmp_path, "llama", num_hidden_layers=layers, initializer_range=size)
     manifest, _ = build_from_base(tmp_path, settings)
     assert manifest.optimizer["lr"] == pytest.approx(lr)
 

@@ -12,7 +12,7 @@ from ...optim import Recipe
 from ...optim.recipe import Group
 from ...protocol.errors import UserError
 from ...protocol.manifest import Rules
-from ..parameters import count_layers, trained
+from ..parameters import count_layers, trained, weight_size
 from ..runfile.rules import derive_rules
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def loop_rules(model: nn.Module, rounds: int, swarm: Mapping[str, Any]) -> Rules
 def default_recipe(model: nn.Module, finetuning: bool, settings: Mapping[str, Any]) -> Recipe:
     chosen = {key: value for key, value in settings.items() if value is not None}
     return (
-        Recipe.finetuning(**chosen, layers=count_layers(model))
+        Recipe.finetuning(**chosen, layers=count_layers(model), weight_size=weight_size(model.parameters()))
         if finetuning
         else Recipe.pretraining(**chosen)
     )
