@@ -38,6 +38,10 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)  # the simulator makes many short-lived objects
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 def pytest_configure(config):
     # A backend that fails its self-test gives way to another, which would hide its fault from a test.
     config.addinivalue_line("filterwarnings", "error:.* cannot use .* Rounds are applied:RuntimeWarning")
