@@ -33,7 +33,7 @@ benchmarks: .venv/installed-dev
 optimizer-results: .venv/installed-dev
 	mkdir -p build
 	$(BIN)/python -m benchmarks.optimizer.suite --results build/results.jsonl \
-		--only tiny crowd bpe-32 bpe-64 bpe-96 smollm2 smollm2-lora
+		--only tiny crowd bpe-32 bpe-64 bpe-96 pythia smollm2 smollm2-lora
 	$(BIN)/python -m benchmarks.optimizer.ideas --again --results build/ideas.jsonl
 	$(BIN)/python -m benchmarks.optimizer.report --results build/results.jsonl
 

@@ -48,7 +48,8 @@ def measure(key: dict[str, Any], results: Path) -> None:
     if any(key.items() <= row.items() for row in read_results(results)):
         return
     sequences = key["tokens"] // (CONTEXT * key["peers"])
-    setting = Setting(key["peers"], sequences, CONTEXT, key["rounds"], key["width"], held_out_sequences=512)
+    shape = key["width"], key["layers"]
+    setting = Setting(key["peers"], sequences, CONTEXT, key["rounds"], *shape, held_out_sequences=512)
     problem = Problem(setting, key["seed"], None)
     if rule := IDEAS[key["idea"]]:
         Swarm(problem, key["lr"], rule).train()
@@ -61,9 +62,11 @@ def measure(key: dict[str, Any], results: Path) -> None:
 def print_table(results: Path) -> None:
     groups = defaultdict(list)
     for row in read_results(results):
-        groups[*(row[name] for name in ("width", "rounds", "tokens", "peers")), row["idea"]].append(row)
-    print("| Width | Rounds | Tokens | Peers | Idea | Rates tried, ×10⁻³ | Seeds | Held-out loss |")
-    print("|--:|--:|--:|--:|---|---|--:|--:|")
+        groups[*(row[name] for name in ("width", "layers", "rounds", "tokens", "peers")), row["idea"]].append(
+            row
+        )
+    print("| Width | Layers | Rounds | Tokens | Peers | Idea | Rates tried, ×10⁻³ | Seeds | Held-out loss |")
+    print("|--:|--:|--:|--:|--:|---|---|--:|--:|")
     for key in sorted(groups, key=lambda key: (key[:-1], list(IDEAS).index(key[-1]))):
         best = best_of(groups[key])
         print(f"| {' | '.join(map(str, key))} | {best.rates} | {best.seeds} | {best.loss:.3f} |")
@@ -78,6 +81,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096, help="in a round, of all peers together")
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--again", action="store_true", help="also make every run that has a kept result")
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
@@ -85,7 +89,7 @@ def main() -> None:
         parser.error(f"no idea is called {min(unknown)}")
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    fixed = {name: getattr(args, name) for name in ("width", "rounds", "tokens")}
+    fixed = {name: getattr(args, name) for name in ("width", "layers", "rounds", "tokens")}
     for idea, peers, lr, seed in product(args.ideas, args.peers, args.lr, args.seed):
         measure({"idea": idea, "peers": peers, "lr": lr, **fixed, "seed": seed}, args.results)
     for row in read_results(RESULTS) if args.again else ():

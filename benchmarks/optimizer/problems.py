@@ -47,6 +47,7 @@ SETTINGS = {
     "finetune": _finetuning("distilbert/distilgpt2", own_text=True, trains="blocks"),
     "finetune-12": _finetuning("openai-community/gpt2", own_text=True, trains="blocks"),
     "smollm2": _finetuning("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "pythia": _finetuning("EleutherAI/pythia-70m"),
     "smollm2-lora": _finetuning("HuggingFaceTB/SmolLM2-135M-Instruct", trains="lora"),
 }
 
