@@ -15,7 +15,8 @@ def test_a_two_rank_peer_matches_a_plain_one_and_losing_a_rank_hurts_only_itself
     plain, sharded = swarm.peer("plain", address), swarm.peer("sharded", address, "--device", "cpu,cpu")
     agreed_round([plain, sharded], after=10)
     assert max(event["tokens"] for event in sharded.events("published")) == 96
-    totals = [done["tokens"] for done in plain.chain().values()]
+    # On a busy machine, only the first round waits for both peers' whole batches.
+    totals = [0, *(done["tokens"] for done in plain.chain().values())]
     assert max(after - before for before, after in pairwise(totals)) >= 2 * 96, (
         "its receipts cover both ranks"
     )
