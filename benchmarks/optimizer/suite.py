@@ -37,7 +37,7 @@ PLAN = (  # setting, method, rates, seeds
     ("bpe-64", "distro-857", (6e-3,), 3),
     ("bpe-64", "distro-3000", (3e-3, 6e-3), 3),
     ("bpe-96", "adamw", (4e-3, 8e-3), 3),
-    ("bpe-96", "distro-857", (6e-3,), 1),
+    ("bpe-96", "distro-857", (6e-3,), 3),
     ("bpe-96", "distro-3000", (6e-3,), 3),
     ("tiny", "distro-857-stateless-unwhitened", (3e-3,), 1),
     ("tiny", "muon", (2e-3, 4e-3, 8e-3), 3),
