@@ -2,8 +2,10 @@
 
 import errno
 import socket
+import sys
+import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -14,7 +16,7 @@ from ..protocol.errors import UserError
 
 @dataclass(frozen=True)
 class Placement:
-    listen: Endpoint  # its port is known, and was free
+    listen: Endpoint  # as `claim_port` returned it, so that its port stays reserved
     announce: tuple[Endpoint, ...] = ()
     port_map: bool = True
     is_bootstrap: bool = False
@@ -87,16 +89,24 @@ def default_listen(seeds: Sequence[Address], port: int) -> Endpoint:
 
 
 def claim_port(endpoint: Endpoint, flag: str, preferred: int = 0) -> Endpoint:
-    """Checks by binding, since go-libp2p would share a busy port. For port 0, tries `preferred` first."""
+    """Checks by binding, since go-libp2p would share a busy port. For port 0, tries `preferred` first.
+
+    Minutes may pass before anything listens there, or hours in a pause. So on Linux the port stays bound
+    for as long as the result is kept, and the system gives it to no other socket that asks for any port.
+    """
     if preferred and not endpoint.port:
         with suppress(UserError):
             return claim_port(Endpoint(endpoint.host, preferred), flag)
     try:
         family, _, _, _, (host, *_) = socket.getaddrinfo(endpoint.host, 0, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family) as probe:
+        with ExitStack() as opened:
+            probe = opened.enter_context(socket.socket(family))
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((host, endpoint.port))
-            return Endpoint(str(host), probe.getsockname()[1])
+            claimed = Endpoint(str(host), probe.getsockname()[1])
+            if sys.platform == "linux":  # elsewhere it would keep this node's own listener out too
+                weakref.finalize(claimed, opened.pop_all().close)
+            return claimed
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             cause, remedy = "another program is using that port", f"Stop it, or pass {flag} with another port"

@@ -4,7 +4,9 @@ import socket
 
 import pytest
 
+from distro_swarm.protocol.address import Endpoint
 from distro_swarm.protocol.identity import Identity
+from distro_swarm.transport.listen import claim_port
 from tests import faults
 from tests.harness import BOOTSTRAP, Swarm, small_run
 
@@ -41,11 +43,10 @@ def test_a_malformed_address(swarm):
     assert "/p2p/" in swarm.peer("peer", "example.org:31337").refusal()
 
 
-def test_an_address_where_nothing_listens(swarm, listener):
-    port = listener.getsockname()[1]
-    listener.close()
-    peer = swarm.peer("peer", f"/ip4/127.0.0.1/tcp/{port}/p2p/{STRANGER}", "--wait", 1)
-    assert f"nothing is listening at 127.0.0.1:{port}" in peer.refusal()
+def test_an_address_where_nothing_listens(swarm):
+    unused = claim_port(Endpoint("127.0.0.1", 0), "--listen")
+    peer = swarm.peer("peer", f"{unused.multiaddr}/p2p/{STRANGER}", "--wait", 1)
+    assert f"nothing is listening at 127.0.0.1:{unused.port}" in peer.refusal()
     assert "host is running" in peer.wait_for("error")["remedy"]
 
 

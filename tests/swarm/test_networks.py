@@ -1,10 +1,14 @@
 """Partitions and home routers, in network namespaces."""
 
+import socket
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import pytest
 
 from benchmarks.swarm import relay
+from distro_swarm.protocol.address import decode_address
+from distro_swarm.protocol.identity import Identity
 from tests import faults, netns
 from tests.harness import agreed_round, small_run, until
 
@@ -17,6 +21,35 @@ def internet():
         pytest.skip(reason)
     with netns.Internet() as made:
         yield made
+
+
+def take_every_free_port(namespace, sockets):
+    """As other programs would: by listening on any port, and by connecting from any."""
+    taken = []
+    with netns.entered(namespace), suppress(OSError):
+        server = sockets.enter_context(socket.create_server(("127.0.0.1", 4000), backlog=100))
+        for _ in range(50):
+            taken.append(sockets.enter_context(socket.create_server(("127.0.0.1", 0))))
+    with netns.entered(namespace), suppress(OSError):
+        for _ in range(50):
+            taken.append(sockets.enter_context(socket.create_connection(server.getsockname())))
+    return {one.getsockname()[1] for one in taken}
+
+
+def test_a_waiting_peer_keeps_its_port_from_other_programs(internet, swarm, tmp_path):
+    place, identity = internet.public_host(), Identity()
+    internet.inside(place, "sh", "-c", "echo 40000 40019 > /proc/sys/net/ipv4/ip_local_port_range")
+    (tmp_path / "host").mkdir()
+    (tmp_path / "host" / "identity.key").write_bytes(identity.encode())
+    peer = swarm.peer("peer", f"/ip4/127.0.0.1/tcp/5000/p2p/{identity.peer_id}", namespace=place)
+    peer.wait_for("notice", kind="unreachable")
+
+    with ExitStack() as sockets:
+        taken = take_every_free_port(place, sockets)
+    swarm.host(small_run(2), "--listen", "127.0.0.1:5000", namespace=place)
+
+    assert len(taken) >= 18 and decode_address(peer.address).endpoint.port not in taken
+    assert peer.finish()
 
 
 def test_splits_heal_into_one_chain(internet, swarm):

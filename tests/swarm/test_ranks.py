@@ -31,8 +31,8 @@ def test_a_two_rank_peer_matches_a_plain_one_and_losing_a_rank_hurts_only_itself
 
 def test_under_torchrun_the_first_rank_is_the_node(swarm, tmp_path):
     address = swarm.host(small_run(12, min_peers=2)).address
-    port = claim_port(Endpoint("127.0.0.1", 0), "--listen").port
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "-m", PEER]
+    master = claim_port(Endpoint("127.0.0.1", 0), "--listen")
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={master.port}", "-m", PEER]
     join = ["join", address, "--device", "cpu", "--home", tmp_path / "ranks", "--json", "--no-port-map"]
     sharded = swarm.start("torch.distributed.run", *launch, *join, env={"GLOO_SOCKET_IFNAME": "lo"})
 

@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import socket
 import sqlite3
 import subprocess
 import time
@@ -12,8 +11,10 @@ from functools import partial
 
 import pytest
 
+from distro_swarm.protocol.address import Endpoint
 from distro_swarm.protocol.identity import Identity
 from distro_swarm.train.replica import Replica
+from distro_swarm.transport.listen import claim_port
 from tests import faults
 from tests.harness import PEER, agreed_round, small_run, until
 
@@ -24,9 +25,10 @@ def paced_peers(swarm, address, names):
     return [swarm.peer(name, address, prepare=faults.paced) for name in names]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+@pytest.fixture
+def port():
+    claimed = claim_port(Endpoint("127.0.0.1", 0), "--listen")
+    yield claimed.port
 
 
 def test_one_survivor_goes_on_and_a_newcomer_joins_through_it(swarm):
@@ -168,8 +170,8 @@ def test_a_corrupt_replica_repairs_itself(swarm):
     )
 
 
-def test_a_peer_waits_for_a_late_bootstrap_and_both_survive_their_daemons(swarm, tmp_path):
-    identity, port = Identity(), free_port()
+def test_a_peer_waits_for_a_late_bootstrap_and_both_survive_their_daemons(swarm, tmp_path, port):
+    identity = Identity()
     (tmp_path / "host").mkdir()
     (tmp_path / "host" / "identity.key").write_bytes(identity.encode())
     [peer] = paced_peers(swarm, f"/ip4/127.0.0.1/tcp/{port}/p2p/{identity.peer_id}", ["peer"])
@@ -198,8 +200,7 @@ def test_wrong_clocks_a_small_gpu_and_infinite_losses_stop_nobody(swarm):
     assert jumpy.chain()[40]["loss"] < jumpy.chain()[1]["loss"]
 
 
-def test_ipv6_names_and_announced_addresses(swarm):
-    port = free_port()
+def test_ipv6_names_and_announced_addresses(swarm, port):
     host = swarm.host(small_run(ENDLESS), "--listen", f"127.0.0.1:{port}", "--announce", f"localhost:{port}")
     assert host.address.startswith(f"/dns/localhost/tcp/{port}/")
     first = swarm.peer("first", host.address, "--listen", "[::1]:0", prepare=faults.paced)
