@@ -18,7 +18,7 @@ from distro_swarm.core import jobs
 from distro_swarm.core.config import Config
 from distro_swarm.node.worker.executor import Executor
 from distro_swarm.node.worker.reviewer import Reviewer
-from distro_swarm.optim import Compressor
+from distro_swarm.optim import Compressor, Contribution, apply_round
 from distro_swarm.protocol.work import SAMPLE_BYTES
 from distro_swarm.sim.machine import Hardware, Machine
 from distro_swarm.sim.model import MemoryBlobs
@@ -74,6 +74,7 @@ class Honest(Machine):
         update = self.train(job, tokens)
         if self.is_honest:
             self.world.latest = self.latest = update
+            self.world.by_basis[update.payload[0]] = update.payload
         trained = self.reviewer.after_batch(job, update, time.process_time() - started)
         self.blamed |= {
             *(one.accused for one in trained.findings),
@@ -100,7 +101,7 @@ class Bad(Honest):
 class RandomUpdates(Bad):
     def corrupt(self, payload):
         noise = {name: torch.randn_like(weight) for name, weight in self.learner.weights.items()}
-        return Compressor(self.learner.layout, "cpu").compress(noise)
+        return Compressor(self.learner.layout, "cpu").compress(noise, len(payload), payload[0])
 
 
 class FlippedSigns(Bad):
@@ -119,6 +120,24 @@ class CopiedUpdates(Bad):
         machines = list(self.world.machines.values())
         source = machines[1] if self is machines[-1] else self.world
         return source.latest.payload if source.latest else payload
+
+
+class MatchingCopies(Bad):
+    """It copies the latest honest update that happens to have its own basis, and else sends its own."""
+
+    def corrupt(self, payload):
+        return self.world.by_basis.get(payload[0], payload)
+
+
+class RecodedCopies(CopiedUpdates):
+    """It takes each copy for a gradient, and compresses that in its own basis."""
+
+    def corrupt(self, payload):
+        layout = self.learner.layout
+        step = {name: torch.zeros_like(weight) for name, weight in self.learner.weights.items()}
+        apply_round(layout, step, [Contribution(super().corrupt(payload), 1, 0)], 1.0)
+        gradient = {name: -one for name, one in step.items()}
+        return Compressor(layout, "cpu").compress(gradient, len(payload), payload[0])
 
 
 class InflatedTokens(Bad):
@@ -146,6 +165,8 @@ ATTACKS = {
     "random": RandomUpdates,
     "flipped": FlippedSigns,
     "copied": CopiedUpdates,
+    "matching": MatchingCopies,
+    "recoded": RecodedCopies,
     "inflated": InflatedTokens,
     "corrupt": CorruptReplica,
 }
@@ -175,6 +196,7 @@ def play(attack, seed, rounds, *, peers=6, slow=False, private=False, round_payl
             msgspec.structs.replace(manifest, nonce=random.Random(seed).randbytes(32))
         )
         world.store, world.latest, world.private = store, None, private_corpora(folder, 6) if private else []
+        world.by_basis = {}
         host = Machine(world, "host", Config(trains=False), Hardware())
         host.blobs = store
         world.machines[host.identity.key] = host

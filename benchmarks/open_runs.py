@@ -100,7 +100,7 @@ def found(seed, rounds):
     world = World(seed, manifest.rules)
     nonce = random.Random(seed).randbytes(32)
     world.manifest = world.founder.sign(msgspec.structs.replace(manifest, nonce=nonce))
-    world.store, world.latest, world.private = store, None, []
+    world.store, world.latest, world.by_basis, world.private = store, None, {}, []
     host = Machine(world, "host", Config(trains=False), Hardware(is_invited=True))
     host.blobs = store
     world.machines[host.identity.key] = host

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Iterable, Sequence
 
-from ..ledger.evidence import FIRST_AUDITED_SLOT, Evidence
+from ..ledger.evidence import FIRST_AUDITED_SLOT, Evidence, assigned_basis
 from ..optim.probe import agreement_with_momentum, overlap, probe_of
 from ..protocol.limits import MIB
 from ..protocol.standing import Finding, Offence
@@ -27,6 +27,7 @@ MOST_URGENT = 4  # after one batch
 WATCHED_UPDATES = 500  # then an author makes room for another, in a swarm too large to watch whole
 SAME_PAYLOAD = 0.9
 COMPARABLE_SIZES = 1.4
+CLEAR_BYTES = 2_048  # of payloads, in which honest work shows
 
 
 class Auditor:
@@ -117,6 +118,10 @@ class Auditor:
         return len(self._dossiers) < self._capacity * (2 if newest.author in self._accused else 1)
 
     def _file(self, evidence: Evidence) -> None:
+        basis = assigned_basis(self._learner.manifest, evidence.author, evidence.slot)
+        if basis not in (None, evidence.payload[0]) and len(evidence.payload) > 1:  # one byte moves nothing
+            self._find(evidence.author, "copied")
+            return
         if evidence.author not in self._dossiers and not self._has_room(evidence):
             return
         dossier = self._dossiers.setdefault(evidence.author, Dossier())
@@ -147,8 +152,15 @@ class Auditor:
             return True
         return self._credit > 0 and overlap(self._learner.layout, one.payload, other.payload) > SAME_PAYLOAD
 
+    @property
+    def _pooled(self) -> int:
+        """Updates in one score. Payloads that have shrunk show too little one by one."""
+        wanted = min(CLEAR_BYTES, self._learner.manifest.payload_bytes)
+        return min(HISTORY, max(1, round(wanted / self._payload_bytes)))
+
     def _unprobed(self) -> dict[bytes, Dossier]:
-        return {key: one for key, one in self._dossiers.items() if key != self._me and one.seen > one.probed}
+        others = ((key, one) for key, one in self._dossiers.items() if key != self._me)
+        return {key: one for key, one in others if one.seen - one.probed >= self._pooled}
 
     def _probe(self) -> None:
         """Scores the author that has waited longest, and every one that looks poor."""
@@ -159,12 +171,13 @@ class Auditor:
             self._score({max(fresh, key=lambda key: fresh[key].seen - fresh[key].probed), *poor[:4]})
 
     def _urgent(self) -> list[bytes]:
-        """Those that are new or last pointed the wrong way, and now and then those whom others accuse."""
+        """Those that are new, look random or last pointed the wrong way, and now and then the accused."""
         return [
             key
             for key, one in self._unprobed().items()
             if not one.agreements
             or one.agreements[-1] < 0
+            or (len(one.agreements) < rules.AGREEMENTS and one.agreement < rules.RANDOM_MEAN)
             or (key in self._accused and one.seen - one.probed >= ACCUSED_UPDATES)
         ]
 
@@ -173,7 +186,8 @@ class Auditor:
         for author in authors if len(momentum) else ():
             dossier = self._dossiers[author]
             dossier.probed = dossier.seen
-            probe = probe_of(self._learner.layout, dossier.recent[-1].payload)
+            latest = list(dossier.recent)[-self._pooled :]
+            probe = probe_of(self._learner.layout, *(evidence.payload for evidence in latest))
             dossier.agreements.append(agreement_with_momentum(probe, momentum))
             if rules.is_useless(dossier, self._others(author)):
                 self._find(author, "useless")

@@ -96,6 +96,7 @@ class Train:
     cases: Cases = field(default_factory=Cases)
     accused: frozenset[bytes] = frozenset()  # by other peers
     is_trial: bool = False  # an applicant's
+    basis: int | None = None  # by default, the compressor's own choice
 
 
 Job = Load | Apply | Rewind | Save | Measure | Train

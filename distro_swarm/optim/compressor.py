@@ -88,14 +88,16 @@ class Compressor:
             self._recent = torch.zeros(recent, dtype=torch.bfloat16, device=store)
 
     @torch.no_grad()
-    def compress(self, grads: Mapping[str, Tensor], size: int | None = None) -> bytes:
+    def compress(
+        self, grads: Mapping[str, Tensor], size: int | None = None, basis: int | None = None
+    ) -> bytes:
         """Adds the gradients to the momentum and sends its largest coefficients.
 
         A missing gradient counts as zero. Only directions matter, so gradients need no clipping. After
         running out of memory, call it again: no parameter then takes its gradient in twice.
-        A layout that shrinks can give a payload of a smaller `size`.
+        A layout that shrinks can give a payload of a smaller `size`. The `basis` should change every time.
         """
-        layout, momentum, basis = self.layout, self._momentum, int(self._basis)
+        layout, momentum, basis = self.layout, self._momentum, int(self._basis) if basis is None else basis
         momentum.settle()
         code, tails = layout.code_of(size), Tails(layout, basis)
         with torch.autocast("cuda" if self._device.type == "cuda" else "cpu", enabled=False):

@@ -25,8 +25,12 @@ class Probe(NamedTuple):
     signs: Tensor
 
 
-def probe_of(layout: Layout, payload: bytes) -> Probe:
+def probe_of(layout: Layout, *payloads: bytes) -> Probe:
     """A payload that does not decode has no coefficients, and scores 0."""
+    return Probe(*map(torch.cat, zip(*(_sampled(layout, payload) for payload in payloads), strict=True)))
+
+
+def _sampled(layout: Layout, payload: bytes) -> Probe:
     entries = layout.entries_of(payload)
     if entries is None or not len(entries):
         return Probe(*torch.zeros(3, 0, dtype=torch.int64))

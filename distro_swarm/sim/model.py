@@ -111,7 +111,9 @@ class Model:
     def losses_by_source(self, standing: Standing) -> dict[str, float]:
         return {}
 
-    def prepare(self, standing: Standing, payload_bytes: int | None, hand: Hand | None) -> None:
+    def prepare(
+        self, standing: Standing, payload_bytes: int | None, hand: Hand | None, basis: int | None = None
+    ) -> None:
         self.standing = standing
 
     def put_back(self, payload: bytes) -> None:

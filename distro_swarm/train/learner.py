@@ -303,12 +303,12 @@ class Learner(Replica):
         """A round's work is at stake, so a lack of memory gets a second try before the gradients go."""
         grads = self._gradients()
         with unless_out_of_memory():
-            return self.compressor.compress(grads, size=self.payload_bytes)
+            return self.compressor.compress(grads, size=self.payload_bytes, basis=self.basis)
         self.memory_failures += 1
         release_memory(self.device)
         time.sleep(RETRY_SECONDS)
         self._memory.enforce(self._memory.room())
-        return self.compressor.compress(grads, size=self.payload_bytes)
+        return self.compressor.compress(grads, size=self.payload_bytes, basis=self.basis)
 
     def gradients_on(self, draw: Draw, numbers: range) -> dict[str, Tensor]:
         """The summed gradient of those samples, which no momentum takes in."""

@@ -127,6 +127,7 @@ class Replica:
         self.standing = Standing()  # with the host's changes
         self.payload_bytes: int | None = None  # of the next update, if it is not whole
         self.hand: Hand | None = None  # of the next update
+        self.basis: int | None = None  # likewise
         self._momentum_path: Path | None = None
         self._momentum_since = 0  # the round of the rollback that last reset it
         self._made_compressor: Compressor | StagedCompressor | None = None
@@ -149,9 +150,11 @@ class Replica:
     def rules(self) -> Rules:
         return in_force(self.standing, self.manifest.rules)
 
-    def prepare(self, standing: Standing, payload_bytes: int | None, hand: Hand | None) -> None:
+    def prepare(
+        self, standing: Standing, payload_bytes: int | None, hand: Hand | None, basis: int | None = None
+    ) -> None:
         """For the next update."""
-        self.standing, self.payload_bytes, self.hand = standing, payload_bytes, hand
+        self.standing, self.payload_bytes, self.hand, self.basis = standing, payload_bytes, hand, basis
         self.rounds = last_round(standing, self.manifest.rules)
         if standing.rolled_back_at != self._momentum_since:
             self._momentum_since = standing.rolled_back_at

@@ -125,4 +125,7 @@ def test_a_probe_tells_a_payloads_gradient_from_its_opposite_and_from_noise():
         [agreement_with_momentum(probe, momentum) for probe in probes],
     ):
         assert same > 20 > 4 > abs(unrelated) and opposite < -20 and junk == 0
+    again = compressors[0].compress(gradient)
+    one, both = (agreement_with_momentum(probe_of(layout, *of), momentum) for of in ([again], [again] * 2))
+    assert both == pytest.approx(2**0.5 * one)
     assert overlap(layout, payloads[0], payloads[0]) == 1 > 0.1 > overlap(layout, payloads[0], payloads[2])

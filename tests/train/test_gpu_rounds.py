@@ -118,7 +118,7 @@ def test_more_micro_batches_mean_no_more_waits(tmp_path):
         for size in (3, 1):
             learner.micro_batches.size = learner.micro_batches.most = size
             before = gpu.waits
-            learner.compressor.compress = lambda grads, size: b""
+            learner.compressor.compress = lambda grads, **_: b""
             assert compute(learner).tokens == 96
             waits.append(gpu.waits - before)
     assert waits == [1, 1]

@@ -30,7 +30,7 @@ def test_two_learners_lower_the_loss_and_stay_identical(run):
 def test_accumulated_gradients_equal_those_of_one_batch(run, monkeypatch):
     learner, seen = opened(*run), {}
 
-    def capture(grads, size):
+    def capture(grads, **_):
         seen.update({name: grad / 256 for name, grad in grads.items()})
 
     monkeypatch.setattr(learner.compressor, "compress", capture)

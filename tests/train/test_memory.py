@@ -87,7 +87,7 @@ def test_batches_are_sized_without_running_out_of_memory(tmp_path, megabytes, is
     run = build(tmp_path, model, swarm="token_cap = 4096")
     with pretend_gpu(capacity=megabytes * MB):
         learner = opened(*run, CUDA)
-        learner.compressor.compress = lambda grads, size: b""
+        learner.compressor.compress = lambda grads, **_: b""
         compute(learner)
         assert learner.memory_failures == 0 and learner.engine.is_checkpointing == is_checkpointing
         assert 1 + (not is_checkpointing) <= learner.micro_batches.size < 16

@@ -77,7 +77,7 @@ def test_a_card_holds_a_few_layers_however_many_there_are(tmp_path):
         run = build(tmp_path / str(layers), shape, swarm="token_cap = 2")
         with pretend_gpu() as gpu:
             learner = opened(*run, CUDA, mode=STREAMED)
-            learner.compressor.compress = lambda grads, size: b""
+            learner.compressor.compress = lambda grads, **_: b""
             gpu.highest = before = gpu.allocated
             compute(learner, look_ahead=True)
         peaks[layers] = gpu.highest - before, 2 * run[0].parameters

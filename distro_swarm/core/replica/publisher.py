@@ -9,7 +9,7 @@ from ...ledger.batch import payload_size
 from ...ledger.chain import Block, counted_tokens
 from ...ledger.changes import in_force
 from ...ledger.deal import dealer_of
-from ...ledger.evidence import Evidence
+from ...ledger.evidence import Evidence, assigned_basis
 from ...ledger.standing import FINDING_ROUNDS, is_member, last_round
 from ...net.context import Context
 from ...net.gossip.gossip import Gossip
@@ -112,6 +112,7 @@ class Publisher:
             hand=dealer.hand_for(key, slot, used) if dealer else None,
             cases=self.checking.cases(),
             accused=frozenset(one.finding.accused for one in head.standing.accusations),
+            basis=assigned_basis(self._manifest, key, slot),
         )
 
     def _next_trial(self, head: Block) -> jobs.Train | None:

@@ -35,7 +35,9 @@ class Model(Undoable, Protocol):
 
     def losses_by_source(self, standing: Standing) -> dict[str, float]: ...
 
-    def prepare(self, standing: Standing, payload_bytes: int | None, hand: Hand | None) -> None: ...
+    def prepare(
+        self, standing: Standing, payload_bytes: int | None, hand: Hand | None, basis: int | None = None
+    ) -> None: ...
 
     def put_back(self, payload: bytes) -> None: ...
 
@@ -76,7 +78,7 @@ class Executor:
             return jobs.Moved(model.checksum(), shares, model.stage_checksums())
 
     def begin(self, job: jobs.Train) -> None:
-        self._model.prepare(job.standing, job.payload_bytes, job.hand)
+        self._model.prepare(job.standing, job.payload_bytes, job.hand, job.basis)
         for payload in job.put_back:
             self._model.put_back(payload)
 

@@ -63,7 +63,9 @@ class LoopReplica(Replica):
             if not math.isfinite(loss := float(self._loss)):
                 raise NonFiniteGradient("the loss is NaN or infinite")
             return LocalUpdate(
-                self.compressor.compress(self._sums, size=self.payload_bytes), self.steps, loss / self.steps
+                self.compressor.compress(self._sums, size=self.payload_bytes, basis=self.basis),
+                self.steps,
+                loss / self.steps,
             )
         finally:
             self.abandon()

@@ -18,13 +18,15 @@ class StagedCompressor:
         self._manifest, self._compressors = manifest, compressors
         self._done: dict[int, bytes] = {}  # the parts that a call made before it ran out of memory
 
-    def compress(self, grads: Mapping[str, Tensor], size: int | None = None) -> bytes:
+    def compress(
+        self, grads: Mapping[str, Tensor], size: int | None = None, basis: int | None = None
+    ) -> bytes:
         whole = self._manifest.payload_bytes
         for stage, compressor in self._compressors.items():
             if stage not in self._done:
                 own = compressor.layout.payload_bytes
                 self._done[stage] = compressor.compress(
-                    grads, fitting_size(own, 0, 0, max(1, own * (size or whole) // whole))
+                    grads, fitting_size(own, 0, 0, max(1, own * (size or whole) // whole)), basis
                 )
         done, self._done = self._done, {}
         return joined_payload([done.get(stage + 1, b"") for stage in range(len(self._manifest.stages))])
