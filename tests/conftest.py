@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when anything first imports it
-preload("torch._dynamo")  # torch imports it for an optimizer, or a model without weights
+preload("torch._dynamo")  # torch imports it for an optimizer
 
 # Workers take whole files in this order, and then the rest, so that none is left with a long one at the end.
 FIRST = [

@@ -218,15 +218,19 @@ def test_a_manifest_that_does_not_add_up_is_refused(run, change, error):
         opened(msgspec.structs.replace(manifest), blobs)
 
 
-def test_the_byte_level_llama_needs_no_extra(tmp_path):
+def test_the_byte_level_llama_needs_no_extra_and_no_compiler(tmp_path):
     code = f"""
 import pathlib, sys
+from distro_swarm.train.compute.memory_modes import STREAMED
 from tests.train.runs import build, opened, train
-learner = opened(*build(pathlib.Path({str(tmp_path)!r})))
+run = build(pathlib.Path({str(tmp_path)!r}))
+train(opened(*run, mode=STREAMED), rounds=1)
+learner = opened(*run)
 train(learner, rounds=1)
 learner.generate("a", 2)
 learner.export({str(tmp_path / "out")!r})
-print(*{{"transformers", "tokenizers", "diffusers", "peft", "pyarrow", "PIL"}} & set(sys.modules))
+heavy = {{"transformers", "tokenizers", "diffusers", "peft", "pyarrow", "PIL", "torch._dynamo"}}
+print(*heavy & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2]) == b"\n"
 

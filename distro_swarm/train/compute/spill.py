@@ -15,6 +15,7 @@ from typing import IO, Any
 import psutil
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...protocol.limits import GIB, MIB
 
@@ -119,9 +120,23 @@ def _registering(change: Callable[[nn.Parameter], nn.Parameter]) -> Iterator[Non
         yield
 
 
-def weightless() -> AbstractContextManager[None]:
+class _SkippingMetaDraws(TorchFunctionMode):
+    """To draw a tensor that has no values, PyTorch would import its compiler, which takes 150 MB."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.init.normal_ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
     """A model that is built inside has real buffers, and parameters that take no memory until `fill`."""
-    return _registering(lambda one: one if one.is_meta else nn.Parameter(one.to("meta"), one.requires_grad))
+    with (
+        _registering(lambda one: one if one.is_meta else nn.Parameter(one.to("meta"), one.requires_grad)),
+        _SkippingMetaDraws(),
+    ):
+        yield
 
 
 def fill(model: nn.Module, make: Callable[[str, nn.Parameter], Tensor]) -> None:
