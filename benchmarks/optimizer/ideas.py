@@ -27,6 +27,9 @@ IDEAS = {
     "adamw": None,  # its loss does not depend on the number of peers
     "product": Rule(),
     "product-eighth-payloads": Rule(compression=8 * 857),
+    "shorter-look-ahead": Rule(look_ahead=2.2),
+    "shaped-before-whitening": Rule(shaping=0.5, shaping_form="before whitening"),
+    "shaped-before-whitening-and-shorter": Rule(look_ahead=2.2, shaping=0.5, shaping_form="before whitening"),
     "version-1": _first(),
     "all-momenta-known": _first(knows_all_momenta=True),
     "shared-look-ahead": _first(shared_look_ahead=3),

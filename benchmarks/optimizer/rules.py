@@ -22,6 +22,7 @@ from .stacked import StackedModel
 
 GROUPS = 4  # of peers that go through the model together
 SHAPE_EVERY, COVARIANCE_DECAY, COVARIANCE_FLOOR = 5, 0.95, 0.05
+PRIVATE_FORMS = "before whitening", "before sending"  # they leave the applied step alone
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Rule:
     shared_look_ahead: float = 0  # steps along a running mean of the applied steps
     shared_power: float = 0  # damps a gradient by this power of that mean's covariance
     shaping: float = 0  # damps the hidden matrices' steps by this power of their gradients' covariances
-    shaping_form: str = "full"  # or "diagonal", "rank 4", or "before sending", which needs no agreement
+    shaping_form: str = "full"  # or "diagonal", "rank 4", or one of PRIVATE_FORMS
     embedding_gain: float = 1
     merged_payloads: int = 0  # a hub sums the payloads, sends so many payloads' bytes, and keeps the rest
     turn: int = 1  # a peer sums its gradients, and sends once in so many rounds
@@ -117,9 +118,8 @@ class Swarm:
             for covariance, side in zip(self.covariances[region], (talls.mT, talls), strict=True):
                 covariance.lerp_(side.flatten(0, 1).T @ side.flatten(0, 1), 1 - COVARIANCE_DECAY)
         talls = _part(self.recent[group], region).lerp_(talls, 1 - compressor.RECENT_DECAY)
-        talls = whiten(self._shaped(talls, region).contiguous())
-        if self.rule.shaping_form == "before sending" and region in self.shapes:
-            talls = self.shapes[region][0] @ talls @ self.shapes[region][1]
+        talls = self._shaped(self._shaped(talls, region), region, "before whitening")
+        talls = self._shaped(whiten(talls.contiguous()), region, "before sending")
         if self.rule.shared_power and (applied := _part(self.applied, region)).any():
             talls = talls @ _inverse_power(applied.T @ applied, self.rule.shared_power, "full")
         squares, history = talls.square(), self.histories[region]
@@ -173,8 +173,9 @@ class Swarm:
             )
         return moves
 
-    def _shaped(self, talls: Tensor, region: Region) -> Tensor:
-        if region not in self.shapes or self.rule.shaping_form == "before sending":
+    def _shaped(self, talls: Tensor, region: Region, when: str = "") -> Tensor:
+        form = self.rule.shaping_form
+        if region not in self.shapes or when != (form if form in PRIVATE_FORMS else ""):
             return talls
         return self.shapes[region][0] @ talls @ self.shapes[region][1]
 
