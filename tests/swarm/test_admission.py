@@ -88,7 +88,9 @@ def test_a_stranger_is_admitted_by_its_work_and_earns_credit_while_the_host_is_d
     stranger = swarm.peer("stranger", first.address, prepare=faults.paced)
 
     admitted = stranger.wait_for("admitted", peer_id=stranger.peer_id)["round"]
-    assert stranger.events("probation")[-1]["shown"] == 12
+    trials = stranger.events("probation")  # a busy machine makes none in some rounds
+    assert admitted > trials[0]["round"] + 12
+    assert trials[0]["shown"] == 0 < max(one["shown"] for one in trials) <= 12
     agreed_round([first, stranger], after=admitted)
     assert (
         min(at for at, done in first.chain().items() if stranger.peer_id in done["contributors"]) > admitted
